@@ -1,0 +1,20 @@
+"""The failures that localrl explains to its user. Any other exception is a bug and keeps its traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(Exception):
+    """A recipe, file or argument is wrong. Commands exit with 2."""
+
+
+class RunError(Exception):
+    """The input is fine, but something that the run relies on failed. Commands exit with 1."""
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """A sentence that names the nearest valid word, or all of them when none is near."""
+    choices = sorted(valid)
+    if near := get_close_matches(word, choices, n=1):
+        return f"Did you mean '{near[0]}'?"
+    return f"Choose from: {', '.join(choices)}." if choices else "It takes none."

@@ -1,0 +1,99 @@
+"""Reading users' text files, and writing files and folders that appear whole or not at all."""
+
+import codecs
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from localrl.errors import InputError
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Opens UTF-8, or UTF-16 with a byte-order mark."""
+    try:
+        with path.open("rb") as raw:
+            utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        stream = path.open(encoding="utf-16" if utf16 else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    with stream:
+        try:
+            yield stream
+        except UnicodeError:
+            raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    """Reads a file of ours, whose `format` is at most `version`."""
+    with open_text(path) as stream:
+        try:
+            content = json.load(stream)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path} is not valid JSON: {error}.") from None
+    return check_format(content, version, path)
+
+
+def check_format(content: Any, version: int, path: Path) -> dict[str, Any]:
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise InputError(f"{path} was not written by localrl: it has no 'format' number.")
+    if content["format"] > version:
+        raise InputError(f"{path} has format {content['format']}, from a newer localrl. Upgrade localrl to read it.")
+    return content
+
+
+def write_json(path: Path, version: int, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format": version, **content}, indent=2) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yields a scratch path for a file or folder, and renames it to `path` if the block succeeds."""
+    partial = path.with_name(f".partial-{path.name}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove(partial)
+    try:
+        yield partial
+        publish(partial, path)
+    finally:
+        remove(partial)
+
+
+def publish(source: Path, path: Path) -> None:
+    """Flushes a file or folder to disk, then renames it."""
+    for item in (*source.rglob("*"), source):
+        _sync(item)
+    if path.is_dir():
+        remove(path)
+    source.replace(path)
+    _sync(path.parent)
+
+
+def remove(path: Path) -> None:
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    # Renamed first, so that a kill cannot leave half a folder under a name that means "finished".
+    doomed = path.with_name(f".removed-{path.name}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(path.rename(doomed))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network and FUSE file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

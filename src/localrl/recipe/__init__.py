@@ -1,0 +1,1 @@
+"""Recipe schema, overrides and lookup."""

@@ -1,0 +1,41 @@
+"""Copies a recipe, with the files that it names, for editing."""
+
+import shutil
+from pathlib import Path
+
+from localrl.errors import InputError
+from localrl.files import write_text
+from localrl.recipe import yaml_io
+from localrl.recipe.loading import load_recipe, read_raw
+from localrl.recipe.lookup import find
+from localrl.recipe.paths import path_settings
+
+
+def copy_recipe(name: str, folder: Path) -> Path:
+    """Writes `folder/recipe.yaml`. Model, adapter and game folders are large, so they are named, not copied."""
+    recipe = load_recipe(name)
+    raw = read_raw(find("recipes", name), keep_comments=True)
+    if recipe.grpo:
+        if not isinstance(raw["grpo"].get("rewards"), dict):
+            raw["grpo"]["rewards"] = {reward: {} for reward in recipe.grpo.rewards}
+        for reward, settings in recipe.grpo.rewards.items():
+            raw["grpo"]["rewards"][reward]["file"] = settings.file or str(find("reward_fns", reward))
+
+    copies: dict[Path, Path] = {}
+    for setting in (setting for setting in path_settings(raw) if setting.is_file):
+        source = Path(setting.value)
+        relative = Path("reward_fns" if setting.key.startswith("grpo.rewards") else "data", source.name)
+        if copies.setdefault(folder / relative, source) != source:
+            raise InputError(f"The recipe names two different files called {source.name}. Rename one.")
+        setting.set(relative.as_posix())
+
+    target = folder / "recipe.yaml"
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Name a folder.")
+    if taken := [path for path in (target, *copies) if path.exists()]:
+        raise InputError(f"{taken[0]} already exists, and init never overwrites. Name another folder.")
+    for path, source in copies.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, path)
+    write_text(target, yaml_io.dump(raw))
+    return target

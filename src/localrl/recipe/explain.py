@@ -1,0 +1,73 @@
+"""Looks keys up in the schema, to explain what is wrong with a recipe in the recipe's own words."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from localrl.errors import suggest
+from localrl.recipe.schema import AlfworldSettings, HouseholdSettings, Recipe
+
+_ENVS: dict[str, type[BaseModel]] = {"household": HouseholdSettings, "alfworld": AlfworldSettings}
+
+
+def explain(error: ValidationError) -> str:
+    return "\n".join(_explain(detail) for detail in error.errors())
+
+
+def default_at(names: Sequence[str]) -> dict[str, Any]:
+    """A copy of the mapping that a key defaults to, or an empty one."""
+    section = _section_at(names[:-1])
+    field = section.model_fields.get(names[-1]) if section else None
+    if field is None or not isinstance(field.default, dict):
+        return {}
+    return dict(TypeAdapter(field.annotation).dump_python(field.default))
+
+
+def _explain(detail: ErrorDetails) -> str:
+    location = [str(part) for part in detail["loc"] if part != "[key]"]
+    in_env = location[:1] == ["env"] and len(location) > 1
+    key = ".".join(location[:1] + location[2:] if in_env else location)
+    match detail["type"]:
+        case "extra_forbidden":
+            return f"Unknown key '{key}'. {_nearest(location)}"
+        case "missing":
+            return f"{key} is required."
+        case "union_tag_invalid" | "union_tag_not_found":
+            name = str(detail["input"].get("name", ""))
+            return f"env.name: no environment is named '{name}'. {suggest(name, _ENVS)}"
+        case "value_error":
+            return f"{key or 'recipe'}: {detail['ctx']['error']}."
+        case "model_type" | "model_attributes_type":
+            return f"{key} must be a section of settings, not {detail['input']!r}."
+    return f"{key}: {detail['msg'].replace('Input should', 'must')}, not {detail['input']!r}."
+
+
+def _nearest(location: list[str]) -> str:
+    *parents, name = location
+    section = _section_at(parents) or Recipe
+    homes = [f"{top}.{name}" for top in Recipe.model_fields if name in _keys_of(top)]
+    if homes:
+        return f"Did you mean {' or '.join(map(repr, homes))}?"
+    prefix = "env." if parents[:1] == ["env"] else "".join(f"{parent}." for parent in parents)
+    sentence = suggest(name, section.model_fields)
+    return sentence.replace("mean '", f"mean '{prefix}")
+
+
+def _keys_of(top: str) -> list[str]:
+    section = None if top == "env" else _section_at([top])
+    return list(section.model_fields) if section else []
+
+
+def _section_at(names: Sequence[str]) -> type[BaseModel] | None:
+    if len(names) == 2 and names[0] == "env":
+        return _ENVS.get(names[1])
+    section: type[BaseModel] | None = Recipe
+    for name in names:
+        if section is None or name not in section.model_fields:
+            return None
+        annotation = section.model_fields[name].annotation
+        options = (annotation, *get_args(annotation))
+        section = next((kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+    return section

@@ -1,0 +1,42 @@
+"""From a name or a path, and overrides, to a checked recipe."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from localrl.errors import InputError
+from localrl.files import open_text
+from localrl.recipe import paths, yaml_io
+from localrl.recipe.explain import explain
+from localrl.recipe.lookup import find
+from localrl.recipe.overrides import apply_override
+from localrl.recipe.schema import Recipe
+
+
+def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
+    return resolve(read_raw(find("recipes", str(name))), overrides)
+
+
+def read_raw(path: Path, keep_comments: bool = False) -> dict[str, Any]:
+    """A recipe file's content. Its relative paths start at its own folder."""
+    with open_text(path) as stream:
+        raw = yaml_io.parse(stream.read(), str(path), keep_comments)
+    if not isinstance(raw, dict):
+        raise InputError(f"{path} is not a recipe: it should hold keys such as 'model' and 'env'.")
+    paths.anchor(raw, path.parent)
+    return raw
+
+
+def resolve(raw: dict[str, Any], overrides: Iterable[str] = ()) -> Recipe:
+    """Applies overrides, whose relative paths start at the working folder, and checks the result."""
+    for override in overrides:
+        apply_override(raw, override)
+    paths.anchor(raw, Path.cwd())
+    try:
+        recipe = Recipe.model_validate(raw)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+    paths.require_existing(raw)
+    return recipe

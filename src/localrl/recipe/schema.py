@@ -1,0 +1,211 @@
+"""Every recipe setting, with its default and its limits."""
+
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Stage = Literal["base", "start", "sft", "grpo"]
+Split = Literal["seen", "unseen"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class ModelSettings(Section):
+    name: str = Field(min_length=1, description="A Hugging Face model name, or a folder.")
+    adapter: str | None = Field(None, description="A LoRA adapter folder to continue. Its own rank and alpha apply.")
+    quantization: Literal["nf4", "none"] = Field("nf4", description="How the frozen base is stored.")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="The type that the base computes in. Adapters are always float32."
+    )
+    lora_rank: int = Field(16, ge=1, description="The rank of the adapter, which covers every linear layer.")
+    lora_alpha: int = Field(32, ge=1, description="The adapter's output is scaled by alpha over rank.")
+    max_length: int = Field(8192, ge=16, description="The most tokens in a prompt and its reply.")
+    token_budget: int = Field(4096, ge=16, description="The most tokens in one forward pass of sampling or GRPO.")
+    gradient_checkpointing: bool = Field(True, description="Recompute activations: less memory, more time.")
+    share_prefixes: bool = Field(True, description="Compute shared context once, if the start-up check passes.")
+
+
+class HouseholdSettings(Section):
+    name: Literal["household"] = Field(description="The environment.")
+    max_steps: int = Field(8, ge=1, description="An episode's steps, harness calls included.")
+    houses: int = Field(12, ge=1, le=1000, description="The number of seen houses, and of unseen ones.")
+    seed: int = Field(0, ge=0, description="Decides the layouts and which tasks are held out.")
+
+
+class AlfworldSettings(Section):
+    name: Literal["alfworld"] = Field(description="The environment.")
+    max_steps: int = Field(70, ge=1, description="An episode's steps, harness calls included.")
+    data: str | None = Field(None, description="The games' folder. Default: `$ALFWORLD_DATA`, or `~/.cache/alfworld`.")
+    admissible_commands: bool = Field(False, description="List the valid commands after each observation.")
+    workers: int = Field(2, ge=1, description="Processes that run games.")
+    timeout: float = Field(120, gt=0, description="Seconds that a game may take to load or to answer.")
+
+
+EnvSettings = HouseholdSettings | AlfworldSettings
+
+
+class AgentSettings(Section):
+    actions: Literal["text", "tools"] = Field("text", description="A line of text, or the model's own tool calls.")
+    thinking: bool = Field(False, description="Let the model think before it acts. Its template must support it.")
+    max_reply_tokens: int = Field(128, ge=1, description="A longer reply is cut off and counts as invalid.")
+    max_invalid: int = Field(5, ge=1, description="This many invalid actions in a row end an episode.")
+    parallel: int = Field(32, ge=1, description="Episodes that are played at once.")
+
+
+class HarnessSettings(Section):
+    mode: Literal["off", "always_on", "inline"] = Field("inline", description="How the workspace reaches the model.")
+    belief: bool = Field(True, description="Offer belief, and `track`.")
+    progress: bool = Field(True, description="Offer progress, and `commit`.")
+    experience: bool = Field(True, description="Offer experience, with `recall` and `note`.")
+    window: int | None = Field(None, ge=1, description="Keep the task and this many recent turns. Null keeps all.")
+    experience_file: str | None = Field(None, description="An `experience.json` to start from.")
+    capacity: int = Field(1000, ge=1, description="The most entries that experience holds.")
+    results: int = Field(3, ge=1, description="The most lines in an answer to `recall`.")
+
+
+class EndpointSettings(Section):
+    base_url: str = Field(description="An OpenAI-compatible address, such as `http://localhost:11434/v1`.")
+    model: str = Field(min_length=1, description="The model's name at that address.")
+    api_key_env: str | None = Field(None, description="The environment variable that holds the key, if one is needed.")
+    temperature: float = Field(0.7, ge=0, description="The teacher's sampling temperature.")
+    max_tokens: int = Field(1024, ge=1, description="The most tokens in one of the teacher's replies.")
+    timeout: float = Field(120, gt=0, description="Seconds to wait for a reply.")
+
+    @field_validator("base_url")
+    @classmethod
+    def _plain_address(cls, value: str) -> str:
+        url = urlsplit(value)
+        if url.scheme not in ("http", "https") or not url.hostname:
+            raise ValueError("must be an address that starts with http:// or https://")
+        if url.username or url.password or url.query:
+            raise ValueError("must hold no credentials or query, as recipes are saved. Use api_key_env for a key")
+        return value
+
+
+class SftSettings(Section):
+    demonstrations: int = Field(0, ge=0, description="Episodes that the teacher plays. Those it wins are trained on.")
+    teacher: EndpointSettings | None = Field(None, description="Null means the environment's scripted expert.")
+    data: list[str] = Field([], description="JSONL files of OpenAI-style conversations.")
+    epochs: float = Field(1, gt=0, description="Passes over the examples.")
+    batch_size: int = Field(1, ge=1, description="Conversations in one forward pass.")
+    accumulation: int = Field(8, ge=1, description="Forward passes in one optimizer step.")
+    learning_rate: float = Field(
+        2e-4, gt=0, le=1, description="The peak rate, after a warm-up and before linear decay."
+    )
+    checkpoint_every: int = Field(25, ge=1, description="Optimizer steps between checkpoints.")
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _one_file(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _has_examples(self) -> Self:
+        if not self.demonstrations and not self.data:
+            raise ValueError("there is nothing to train on. Set sft.demonstrations or sft.data, or skip with sft=null")
+        if self.teacher and not self.demonstrations:
+            raise ValueError("sft.teacher is set, but sft.demonstrations is 0")
+        return self
+
+
+class RewardSettings(Section):
+    """Further keys are the reward function's own settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    file: str | None = Field(None, description="A Python file that defines the function. Null means a bundled one.")
+    weight: float = Field(1.0, description="Multiplies the function's result.")
+
+
+class GrpoSettings(Section):
+    steps: int = Field(100, ge=1, description="Batches of rollouts.")
+    tasks_per_step: int = Field(8, ge=1, description="Groups in a batch.")
+    group_size: int = Field(8, ge=2, description="Rollouts of each task.")
+    updates_per_step: int = Field(1, ge=1, description="Optimizer steps that a batch's groups are divided among.")
+    learning_rate: float = Field(1e-5, gt=0, le=1, description="AdamW's constant rate.")
+    max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
+    temperature: float = Field(1.0, gt=0, description="For sampling, and for the log-probs that are trained.")
+    clip_low: float = Field(0.2, ge=0, lt=1, description="The probability ratio is clipped at 1 minus this.")
+    clip_high: float = Field(0.28, ge=0, description="The probability ratio is clipped at 1 plus this.")
+    kl: float = Field(0.0, ge=0, description="The weight of the KL from the policy that GRPO started with.")
+    scale_advantages: bool = Field(False, description="Divide by the group's deviation, which cancels a call's price.")
+    step_credit: float = Field(0.0, ge=0, description="The weight of step-level advantages.")
+    discount: float = Field(0.95, gt=0, le=1, description="Discounts returns, for step-level advantages.")
+    rewards: dict[str, RewardSettings] = Field(
+        {"success": RewardSettings(), "harness_cost": RewardSettings()},
+        min_length=1,
+        description="Reward functions by name, each with its settings.",
+    )
+    protect_wins: bool = Field(True, description="In a group, any win outranks any loss, and quitting never pays.")
+    checkpoint_every: int = Field(1, ge=1, description="Steps between checkpoints.")
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _names_alone(cls, value: Any) -> Any:
+        if isinstance(value, list) and all(isinstance(name, str) for name in value):
+            return {name: {} for name in value}
+        if isinstance(value, dict) and (bare := [name for name, settings in value.items() if settings is None]):
+            raise ValueError(f"'{bare[0]}' has no settings. Write '{bare[0]}: {{}}' for its defaults")
+        return value
+
+    @model_validator(mode="after")
+    def _enough_groups(self) -> Self:
+        if self.updates_per_step > self.tasks_per_step:
+            raise ValueError("updates_per_step cannot exceed tasks_per_step, since a group is never divided")
+        return self
+
+
+class EvalSettings(Section):
+    tasks: dict[Split, Annotated[int, Field(ge=0)]] = Field(
+        {"seen": 140, "unseen": 140}, description="The most held-out tasks of each split. One number sets both."
+    )
+    temperature: float = Field(0.0, ge=0, description="0 decodes greedily.")
+    models: list[Stage] = Field(
+        ["base", "start", "sft", "grpo"],
+        min_length=1,
+        description="Which to score, where they exist. `start` is `model.adapter`.",
+    )
+    empty_experience: bool = Field(False, description="Score with nothing to recall, to see what experience is worth.")
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _same_for_both(cls, value: Any) -> Any:
+        return {"seen": value, "unseen": value} if isinstance(value, int) else value
+
+    @model_validator(mode="after")
+    def _has_tasks(self) -> Self:
+        if not any(self.tasks.values()):
+            raise ValueError("eval.tasks holds no task. To skip evaluation, use eval=null")
+        return self
+
+
+class ExportSettings(Section):
+    to: list[Literal["merged", "gguf"]] = Field(["gguf"], min_length=1, description="The builds. GGUF needs the merge.")
+    gguf_type: Literal["q8_0", "f16", "bf16"] = Field("q8_0", description="How the GGUF file stores weights.")
+    converter: str | None = Field(None, description="A llama.cpp source folder. Null fetches the matching one, once.")
+
+
+class Recipe(Section):
+    seed: int = Field(0, ge=0, lt=2**32, description="Decides the adapter's start, the order of tasks and sampling.")
+    model: ModelSettings
+    env: EnvSettings | None = Field(None, discriminator="name")
+    agent: AgentSettings = AgentSettings()
+    harness: HarnessSettings = HarnessSettings()
+    sft: SftSettings | None = None
+    grpo: GrpoSettings | None = None
+    eval: EvalSettings | None = None
+    export: ExportSettings | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not (self.sft or self.grpo or self.eval or self.export):
+            raise ValueError("the recipe has no stage. Add an sft, grpo, eval or export section")
+        playing = {"sft.demonstrations": self.sft and self.sft.demonstrations, "grpo": self.grpo, "eval": self.eval}
+        if self.env is None and (names := [name for name, used in playing.items() if used]):
+            raise ValueError(f"env is not set, and is needed by {', '.join(names)}")
+        if self.agent.max_reply_tokens >= self.model.max_length:
+            raise ValueError("agent.max_reply_tokens must be less than model.max_length, to leave room for a prompt")
+        return self

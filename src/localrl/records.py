@@ -1,0 +1,134 @@
+"""The records that every part of localrl passes around."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Message = dict[str, Any]
+"""An OpenAI-style chat message. Tool-call arguments are mappings, never JSON text."""
+
+Tool = dict[str, Any]
+"""An OpenAI-style function schema."""
+
+Ending = Literal["won", "lost", "out_of_steps", "out_of_context", "stuck", "failed"]
+"""Why an episode ended. `failed` is the fault of an environment or an endpoint, and is never scored."""
+
+ACT = "act"
+"""The tool through which a text environment takes its commands."""
+
+HARNESS_PARAMETERS = {"track": "query", "commit": "subgoal", "recall": "query", "note": "insight"}
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    kind: str
+    needed_calls: int | None = None
+    """The fewest harness calls that solve it without guessing, where the environment can tell."""
+
+
+@dataclass(frozen=True)
+class Action:
+    name: str
+    arguments: dict[str, Any]
+
+    @classmethod
+    def command(cls, text: str) -> "Action":
+        return cls(ACT, {"command": text})
+
+    @classmethod
+    def call(cls, name: str, text: str) -> "Action":
+        """A harness call."""
+        return cls(name, {HARNESS_PARAMETERS[name]: text})
+
+    @property
+    def argument(self) -> str:
+        return " ".join(str(value) for value in self.arguments.values()).strip()
+
+    @property
+    def text(self) -> str:
+        return self.argument if self.name == ACT else f"{self.name} {self.argument}".strip()
+
+    @property
+    def verb(self) -> str:
+        return self.text.partition(" ")[0].lower()
+
+
+@dataclass
+class Tokens:
+    """One turn's ids. Its prompt is the first `kept` ids of the previous turn's prompt and reply, then `added`."""
+
+    kept: int
+    added: list[int]
+    reply: list[int]
+    logprobs: list[float] = field(default_factory=list)
+    policy_version: int = 0
+
+    @classmethod
+    def after(cls, previous: list[int], prompt: list[int], reply: list[int]) -> "Tokens":
+        shared = min(len(previous), len(prompt))
+        kept = next((i for i in range(shared) if previous[i] != prompt[i]), shared)
+        return cls(kept, prompt[kept:], reply)
+
+
+@dataclass
+class Turn:
+    message: Message
+    action: Action | None
+    """None when the reply held no usable action."""
+    observation: str
+    valid: bool = True
+    harness: bool = False
+    useless: bool = False
+    """A harness call that provably told and changed nothing."""
+    cut_off: bool = False
+    shown: dict[str, str] = field(default_factory=dict)
+    """The workspace parts that `always_on` mode showed before this reply."""
+    tokens: Tokens | None = None
+
+
+@dataclass
+class Episode:
+    task: Task
+    max_steps: int
+    system: str = ""
+    opening: str = ""
+    turns: list[Turn] = field(default_factory=list)
+    ending: Ending | None = None
+    error: str = ""
+    rewards: dict[str, float] = field(default_factory=dict)
+    """Each term of the reward, after weighting."""
+
+    @property
+    def won(self) -> bool:
+        return self.ending == "won"
+
+    @property
+    def failed(self) -> bool:
+        return self.ending == "failed"
+
+    @property
+    def harness_calls(self) -> int:
+        return sum(turn.harness for turn in self.turns)
+
+    @property
+    def reward(self) -> float:
+        return sum(self.rewards.values())
+
+    @property
+    def token_count(self) -> int:
+        """Tokens read and written, counting once what a turn shares with the one before."""
+        return sum(len(tokens.added) + len(tokens.reply) for tokens in self.tokens())
+
+    def tokens(self) -> Iterator[Tokens]:
+        return (turn.tokens for turn in self.turns if turn.tokens)
+
+
+Group = list[Episode]
+"""Rollouts of one task."""
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed that depends on its parts alone, so that no random state has to survive a restart."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")

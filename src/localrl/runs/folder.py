@@ -1,0 +1,118 @@
+"""The run folder: where things are, who holds it, and which recipe it belongs to."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from localrl import console
+from localrl.errors import InputError
+from localrl.files import read_json, write_json, write_text
+from localrl.recipe import yaml_io
+from localrl.recipe.schema import Recipe
+from localrl.runs.identity import affects_training, changed_keys, identity
+
+FORMAT = 1
+_LIBRARIES = ("localrl", "torch", "transformers", "trl", "peft", "bitsandbytes", "llama-cpp-python", "alfworld")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.recipe = path / "recipe.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.episodes = path / "episodes"
+        self.export = path / "export"
+        self._identity = path / "run.json"
+        self._summary = path / "summary.json"
+
+    def exists(self) -> bool:
+        return self._identity.is_file()
+
+    def adapter(self, stage: str) -> Path:
+        """Appears when the stage has finished."""
+        return self.path / stage / "adapter"
+
+    def experience(self, stage: str) -> Path:
+        """The experience as the stage left it."""
+        return self.path / stage / "experience.json"
+
+    def checkpoints(self, stage: str) -> Path:
+        return self.path / stage / "checkpoints"
+
+    def trained_stages(self) -> list[str]:
+        return [stage for stage in ("sft", "grpo") if self.adapter(stage).is_dir()]
+
+    def summary(self) -> dict[str, Any]:
+        if self._summary.is_file():
+            return read_json(self._summary, FORMAT)
+        return {"format": FORMAT, "versions": _versions(), "seconds": {}, "eval": {}}
+
+    @contextmanager
+    def editing_summary(self) -> Iterator[dict[str, Any]]:
+        summary = self.summary()
+        yield summary
+        write_json(self._summary, FORMAT, summary)
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        """Adds the block's time to the stage's, so that a resumed stage counts every part that ended cleanly."""
+        started = time.monotonic()
+        try:
+            yield
+        except KeyboardInterrupt:
+            self._add_seconds(stage, time.monotonic() - started)
+            raise
+        self._add_seconds(stage, time.monotonic() - started)
+
+    @contextmanager
+    def claimed(self, recipe: Recipe) -> Iterator[None]:
+        """Holds the folder for a run of `recipe`. The system frees the lock if the process dies."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError, PermissionError) as error:
+            raise InputError(f"Cannot use {self.path} as a run folder: {error.strerror}.") from None
+        if not self.exists() and any(not item.name.startswith(".") for item in self.path.iterdir()):
+            raise InputError(f"{self.path} holds other files and is not a run folder. Name a new folder with --out.")
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another run is using {self.path}. Wait for it, or name a new folder with --out."
+            ) from None
+        try:
+            self._adopt(recipe)
+            yield
+        finally:
+            lock.release()
+
+    def _adopt(self, recipe: Recipe) -> None:
+        settings = identity(recipe)
+        if self.exists() and self._has_work():
+            old = read_json(self._identity, FORMAT)["settings"]
+            changed = changed_keys(old, settings)
+            if refused := [key for key in changed if affects_training(key)]:
+                lines = "".join(f"\n  {key}: {old.get(key)} -> {settings.get(key)}" for key in refused[:10])
+                raise InputError(
+                    f"{self.path} holds a run of a different recipe:{lines}\n"
+                    f"Name a new folder with --out, or resume the old run with: localrl run {self.recipe}"
+                )
+            console.say(f"Resuming {self.path}" + (f", with new values for {', '.join(changed)}." if changed else "."))
+        write_json(self._identity, FORMAT, {"settings": settings})
+        write_text(self.recipe, yaml_io.dump(recipe.model_dump()))
+
+    def _has_work(self) -> bool:
+        return any((self.path / name).exists() for name in ("episodes", "sft", "grpo", "export"))
+
+    def _add_seconds(self, stage: str, seconds: float) -> None:
+        with self.editing_summary() as summary:
+            summary["seconds"][stage] = round(summary["seconds"].get(stage, 0) + seconds, 1)
+
+
+def _versions() -> dict[str, str]:
+    return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}

@@ -1,0 +1,48 @@
+"""The run's JSON Lines files: metrics and episodes."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from localrl.files import check_format, write_text
+from localrl.records import Episode
+
+FORMAT = 1
+
+
+class MetricsLog:
+    """Appends one stage's steps. Opening it drops the lines after `resumed_at`, whose steps are about to rerun."""
+
+    def __init__(self, path: Path, stage: str, resumed_at: int) -> None:
+        self._path = path
+        self._stage = stage
+        kept = [row for row in read_metrics(path) if row["stage"] != stage or row["step"] <= resumed_at]
+        write_text(path, "".join(f"{json.dumps(row)}\n" for row in kept))
+
+    def append(self, step: int, values: dict[str, Any]) -> None:
+        with self._path.open("a", encoding="utf-8") as stream:
+            stream.write(json.dumps({"format": FORMAT, "stage": self._stage, "step": step, **values}) + "\n")
+            stream.flush()
+            os.fsync(stream.fileno())
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    if not path.is_file():
+        return []
+    *whole, _torn_by_a_kill = path.read_text(encoding="utf-8").split("\n")
+    return [check_format(json.loads(line), FORMAT, path) for line in whole]
+
+
+def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
+    write_text(path, "".join(json.dumps({"format": FORMAT, **asdict(episode)}) + "\n" for episode in episodes))
+
+
+def read_episodes(path: Path) -> list[Episode]:
+    reader = TypeAdapter(Episode)
+    with path.open(encoding="utf-8") as stream:
+        return [reader.validate_python(check_format(json.loads(line), FORMAT, path)) for line in stream]
