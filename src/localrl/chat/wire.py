@@ -1,0 +1,68 @@
+"""Messages in OpenAI's wire form, to and from the form that chat templates take."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from localrl.chat.tool_calls import assistant_message, calls_in, decode_arguments
+from localrl.records import Action, Message
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+def from_wire(message: Any) -> Message:
+    """Raises ValueError, with the cause, for anything that would otherwise be dropped or misread."""
+    if not isinstance(message, dict):
+        raise ValueError("it is not an object")
+    role = _ROLES.get(str(message.get("role")).strip().lower())
+    if role is None:
+        raise ValueError(f"its role is {message.get('role')!r}, not one of {', '.join(_ROLES)}")
+    if message.get("function_call"):
+        raise ValueError("it has the old 'function_call' field. Write 'tool_calls'")
+    content = _text(message.get("content"))
+    if role != "assistant":
+        if message.get("tool_calls"):
+            raise ValueError(f"a {role} message cannot hold tool calls")
+        if message.get("content") is None:
+            raise ValueError("it has no 'content'")
+        return {"role": role, "content": content}
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list):
+        raise ValueError("'tool_calls' is not a list")
+    reasoning = _text(message.get("reasoning_content") or message.get("reasoning"))
+    return assistant_message(content, [_call(call) for call in calls], reasoning)
+
+
+def to_wire(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Numbers the calls, and pairs each result with the oldest call that has none."""
+    wire: list[dict[str, Any]] = []
+    unanswered: list[str] = []
+    for index, message in enumerate(messages):
+        wire.append({"role": message["role"], "content": message["content"]})
+        for number, call in enumerate(calls_in(message)):
+            unanswered.append(f"call_{index}_{number}")
+            function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+            wire[-1].setdefault("tool_calls", []).append(
+                {"id": unanswered[-1], "type": "function", "function": function}
+            )
+        if message["role"] == "tool":
+            wire[-1]["tool_call_id"] = unanswered.pop(0)
+    return wire
+
+
+def _text(content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list) and all(isinstance(b, dict) and isinstance(b.get("text"), str) for b in content):
+        return "".join(block["text"] for block in content)
+    raise ValueError("its content is neither text nor a list of text blocks")
+
+
+def _call(call: Any) -> Action:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError("a tool call has no function name")
+    arguments = decode_arguments(function.get("arguments", {}))
+    if arguments is None:
+        raise ValueError(f"the arguments of its call to '{function['name']}' are not a JSON object")
+    return Action(function["name"], arguments)

@@ -1,0 +1,1 @@
+"""Loading the policy and running it."""

@@ -1,0 +1,23 @@
+"""Which device and number type the base model uses."""
+
+import torch
+
+from localrl.errors import InputError
+
+
+def pick_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def pick_dtype(setting: str, device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        if setting == "float16":
+            raise InputError("model.precision=float16 needs a GPU. On a CPU, use float32 or bfloat16.")
+        features = torch.cpu.get_capabilities()
+        best = torch.bfloat16 if features.get("avx512_bf16") or features.get("amx_bf16") else torch.float32
+    else:
+        # Not torch.cuda.is_bf16_supported(), which counts emulation and so says yes on a T4.
+        best = torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+        if setting == "bfloat16" and best != torch.bfloat16:
+            raise InputError("This GPU has no bfloat16. Set model.precision to auto or float16.")
+    return best if setting == "auto" else getattr(torch, setting)
