@@ -1,0 +1,117 @@
+"""The real ALFWorld games, played in worker processes."""
+
+import json
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from random import Random
+
+from localrl.envs.alfworld import text
+from localrl.envs.alfworld.expert import expert
+from localrl.envs.alfworld.process import Worker
+from localrl.envs.protocol import COMMAND_TOOLS, EnvFailure, Outcome
+from localrl.errors import InputError
+from localrl.recipe.schema import AlfworldSettings
+from localrl.records import Action, Task, Tool
+
+_FOLDERS = {"train": "train", "seen": "valid_seen", "unseen": "valid_unseen"}
+_KINDS = {
+    "pick_and_place_simple": "put",
+    "look_at_obj_in_light": "look",
+    "pick_clean_then_place_in_recep": "clean",
+    "pick_heat_then_place_in_recep": "heat",
+    "pick_cool_then_place_in_recep": "cool",
+    "pick_two_obj_and_place": "two",
+}
+_GAME = "game.tw-pddl"
+
+
+class Alfworld:
+    instructions = text.INSTRUCTIONS
+    tools: Sequence[Tool] = COMMAND_TOOLS
+    perceive = staticmethod(text.perceive)
+    expert = staticmethod(expert)
+
+    def __init__(self, settings: AlfworldSettings) -> None:
+        if find_spec("alfworld") is None:
+            raise InputError(
+                "env.name=alfworld needs the alfworld extra. In localrl's folder: pip install '.[alfworld]'"
+            )
+        data = Path(settings.data or os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser().absolute()
+        self._root = data if data.name == "json_2.1.1" else data / "json_2.1.1"
+        if not self._root.is_dir():
+            raise InputError(f"There are no ALFWorld games in {data}. Run alfworld-download, or set env.data.")
+        self.max_steps = settings.max_steps
+        self._settings = settings
+        self._splits: dict[str, list[Task]] = {}
+        self._workers: list[Worker] = []
+        self._numbers = count()
+        self._lock = threading.Lock()
+
+    def tasks(self, split: str) -> list[Task]:
+        if split not in self._splits:
+            games = sorted((self._root / _FOLDERS[split]).glob(f"*/*/{_GAME}"))
+            tasks = [
+                Task(game.parent.relative_to(self._root).as_posix(), _KINDS[kind])
+                for game in games
+                if (kind := game.parents[1].name.partition("-")[0]) in _KINDS and _playable(game)
+            ]
+            Random(0).shuffle(tasks)
+            self._splits[split] = tasks
+        return list(self._splits[split])
+
+    def start(self, task: Task) -> "_Game":
+        with self._lock:
+            for dead in [worker for worker in self._workers if not worker.alive]:
+                dead.close()
+                self._workers.remove(dead)
+            if len(self._workers) < self._settings.workers and all(worker.games for worker in self._workers):
+                self._workers.append(Worker(self._settings.timeout))
+            worker = min(self._workers, key=lambda worker: worker.games)
+            worker.games += 1
+        return _Game(worker, next(self._numbers), self._root / task.id / _GAME, self._settings.admissible_commands)
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
+
+
+def _playable(game: Path) -> bool:
+    """ALFWorld's own selection: no sliced items, and a known solution."""
+    try:
+        return "Sliced" not in game.parents[1].name and bool(json.loads(game.read_bytes()).get("solvable"))
+    except ValueError:
+        raise InputError(f"{game} is damaged. Run alfworld-download again.") from None
+
+
+class _Game:
+    def __init__(self, worker: Worker, number: int, path: Path, list_commands: bool) -> None:
+        self._worker = worker
+        self._number = number
+        self._list_commands = list_commands
+        try:
+            self._state = worker.ask(game=number, load=str(path))
+        except EnvFailure:
+            self.close()
+            raise
+        self.opening = self._observation().removeprefix("-= Welcome to TextWorld, ALFRED! =-").strip()
+
+    def step(self, action: Action) -> Outcome:
+        command = text.in_game_wording(action.argument, self._state["admissible"])
+        if command not in self._state["admissible"]:
+            return Outcome(self._observation("Nothing happens."), valid=False)
+        self._state = self._worker.ask(game=self._number, command=command)
+        return Outcome(self._observation(), done=self._state["won"], won=self._state["won"])
+
+    def close(self) -> None:
+        self._worker.games -= 1
+        with suppress(EnvFailure):
+            self._worker.ask(game=self._number, close=True)
+
+    def _observation(self, feedback: str = "") -> str:
+        listing = f"\nYou can: {', '.join(self._state['admissible'])}." if self._list_commands else ""
+        return f"{feedback or self._state['text'].strip()}{listing}"

@@ -1,0 +1,43 @@
+"""A process that runs ALFWorld games, one JSON request and one JSON reply a line.
+
+The planner under the games is native code with global state, so it is kept away from the trainer. The process ends
+when its input closes, and so never outlives a killed run.
+"""
+
+import json
+import os
+import sys
+from typing import Any
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # The planner prints.
+
+    import textworld
+    from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
+
+    games: dict[int, Any] = {}
+
+    def answer(request: dict[str, Any]) -> dict[str, Any]:
+        if "close" in request:
+            games.pop(request["game"]).close()
+            return {}
+        if "load" in request:
+            infos = textworld.EnvInfos(won=True, admissible_commands=True)
+            games[request["game"]] = textworld.start(request["load"], infos, wrappers=[AlfredDemangler])
+            state = games[request["game"]].reset()
+        else:
+            state, _, _ = games[request["game"]].step(request["command"])
+        return {"text": state.feedback, "won": bool(state["won"]), "admissible": state["admissible_commands"]}
+
+    for line in sys.stdin:
+        try:
+            reply = answer(json.loads(line))
+        except Exception as error:  # One broken game must not take the others with it.
+            reply = {"error": f"{type(error).__name__}: {error}"}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

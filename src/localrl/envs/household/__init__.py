@@ -1,0 +1,1 @@
+"""A built-in, seeded world of short errands."""

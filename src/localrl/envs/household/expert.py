@@ -1,0 +1,43 @@
+"""A scripted teacher that plans, recalls and checks as a careful large model does, and never repeats a call."""
+
+import re
+from collections.abc import Callable
+from random import Random
+
+from localrl.envs.household.world import PLACES, Errand, perceive
+from localrl.envs.protocol import Expert
+from localrl.records import Action
+
+_PLANS = 0.7
+"""The chance that it commits to a subgoal before starting on it."""
+_DOUBLE_CHECKS = 0.35
+"""The chance that it recalls what it was told, or tracks what it has just picked up."""
+
+
+def expert(opening: str, steps_left: Callable[[], int], rng: Random) -> Expert:
+    errand = Errand.read(opening)
+    assert errand is not None
+    item = errand.item
+
+    def perhaps(chance: float, steps_needed: int, name: str, text: str) -> Expert:
+        if rng.random() < chance and steps_left() > steps_needed:
+            yield Action.call(name, text)
+
+    yield from perhaps(_PLANS, 5, "commit", f"find {item}")
+    expected = errand.told
+    if expected:
+        yield from perhaps(_DOUBLE_CHECKS, 4, "recall", item)
+    else:
+        recalled = re.search(rf"\b{item} is at (\w+)", (yield Action.call("recall", item)))
+        expected = recalled[1] if recalled else ""
+
+    for place in sorted(rng.sample(PLACES, len(PLACES)), key=lambda place: place != expected):
+        if item in perceive((yield Action.command(f"go {place}"))).contents[place]:
+            break
+    yield Action.command(f"take {item}")
+    if place != expected:
+        yield from perhaps(1, 2, "note", f"{item} is at {place}")
+    yield from perhaps(_DOUBLE_CHECKS, 2, "track", item)
+    yield from perhaps(_PLANS, 2, "commit", f"{errand.kind} {item}")
+    yield Action.command(f"go {errand.destination}")
+    yield Action.command(f"{errand.kind} {item}")

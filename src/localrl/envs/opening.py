@@ -1,0 +1,10 @@
+"""Opens the environment that a recipe names."""
+
+from localrl.envs.alfworld.env import Alfworld
+from localrl.envs.household.env import Household
+from localrl.envs.protocol import Environment
+from localrl.recipe.schema import EnvSettings
+
+
+def open_environment(settings: EnvSettings) -> Environment:
+    return Household(settings) if settings.name == "household" else Alfworld(settings)

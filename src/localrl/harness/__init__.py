@@ -1,0 +1,1 @@
+"""The agent's workspace: belief, progress and experience."""

@@ -1,0 +1,1 @@
+"""The episode loop, and the agents and the driver around it."""
