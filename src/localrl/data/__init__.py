@@ -1,0 +1,1 @@
+"""Training conversations: reading and tokenizing them."""

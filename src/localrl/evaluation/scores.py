@@ -1,0 +1,74 @@
+"""Plays held-out tasks and sums them up. Nothing here can change experience."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from localrl import console
+from localrl.errors import RunError
+from localrl.evaluation.intervals import success_interval
+from localrl.harness.experience import Experience
+from localrl.recipe.schema import EvalSettings
+from localrl.records import HARNESS_PARAMETERS, Episode, derive_seed
+from localrl.rollout.driver import Driver
+from localrl.rollout.loop import Agent
+
+
+def evaluate(
+    name: str, driver: Driver, agent: Agent, experience: Experience, settings: EvalSettings, seed: int
+) -> tuple[dict[str, Any], list[Episode]]:
+    """Every model gets the same tasks and seeds. The top-level figures are those of `seen`, if it was played."""
+    if settings.empty_experience:
+        experience = Experience()
+    env = driver.rules.env
+    tasks = {
+        split: env.tasks(split)[: settings.tasks[split]] for split in sorted(settings.tasks) if settings.tasks[split]
+    }
+    played = {}
+    with console.progress(f"Evaluating {name}", sum(map(len, tasks.values()))) as advance:
+        for split, chosen in tasks.items():
+            jobs = [(task, derive_seed(seed, "eval", task.id)) for task in chosen]
+            played[split] = driver.play(jobs, agent, experience, lambda episode: advance(1, ""))
+    episodes = [episode for split in played.values() for episode in split]
+    if failures := [episode.error for episode in episodes if episode.failed]:
+        console.warn(f"{len(failures)} episodes could not be played and are not scored. The first: {failures[0]}")
+    if any(all(episode.failed for episode in split) for split in played.values()):
+        raise RunError("A whole split could not be played, so there is no score.")
+
+    splits = {split: _score(played[split]) for split in played}
+    headline = next(iter(splits))
+    harness = driver.rules.harness.model_dump(exclude={"experience_file"})
+    harness |= {"experience_entries": len(experience.entries), "experience_digest": experience.digest}
+    figures = {key: value for key, value in splits[headline].items() if key != "outcomes"}
+    details = {"split": headline, "temperature": settings.temperature, "harness": harness, "splits": splits}
+    return figures | details, episodes
+
+
+def behaviour(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """Means over episodes that were played to an end."""
+    turns = [turn for episode in episodes for turn in episode.turns]
+    calls = Counter(turn.action.name for turn in turns if turn.action and turn.harness)
+    return {
+        "episodes": len(episodes),
+        "success": fmean(episode.won for episode in episodes),
+        "harness_calls": calls.total() / len(episodes),
+        "calls": {name: calls[name] / len(episodes) for name in HARNESS_PARAMETERS},
+        "useless_calls": sum(turn.useless for turn in turns) / len(episodes),
+        "steps": len(turns) / len(episodes),
+        "invalid": sum(not turn.valid for turn in turns) / len(episodes),
+        "cut_off": sum(turn.cut_off for turn in turns) / len(episodes),
+        "tokens": fmean(episode.token_count for episode in episodes),
+        "endings": dict(Counter(episode.ending for episode in episodes)),
+    }
+
+
+def _score(episodes: Sequence[Episode]) -> dict[str, Any]:
+    scored = [episode for episode in episodes if not episode.failed]
+    needs = [episode.task.needed_calls for episode in scored if episode.task.needed_calls is not None]
+    return behaviour(scored) | {
+        "interval": list(success_interval(sum(episode.won for episode in scored), len(scored))),
+        "needed_calls": fmean(needs) if len(needs) == len(scored) else None,
+        "failed": len(episodes) - len(scored),
+        "outcomes": "".join("-" if episode.failed else str(int(episode.won)) for episode in episodes),
+    }

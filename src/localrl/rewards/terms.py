@@ -1,0 +1,83 @@
+"""Loads a reward function, checks its settings, and calls it."""
+
+import importlib.util
+import inspect
+import math
+import sys
+from collections.abc import Callable, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from localrl.errors import InputError, RunError, suggest
+from localrl.recipe.lookup import find
+from localrl.recipe.schema import RewardSettings
+from localrl.records import Episode
+
+_SUPPLIED = ("episodes", "progress", "state")
+
+
+class Term:
+    """A function that is given, by name, whichever it asks for of the batch's `episodes`, the share of training
+    that is done (`progress`) and a dictionary of its own that is kept in checkpoints (`state`)."""
+
+    def __init__(self, name: str, settings: RewardSettings) -> None:
+        self.name = name
+        self._weight = settings.weight
+        self._function = _import(name, Path(settings.file) if settings.file else find("reward_fns", name))
+        self._parameters = inspect.signature(self._function, eval_str=True).parameters
+        self._settings = dict(settings.model_extra or {})
+        self._check_settings()
+
+    def __call__(self, episodes: Sequence[Episode], progress: float, state: dict[str, Any]) -> list[float]:
+        supplied = dict(zip(_SUPPLIED, (episodes, progress, state), strict=True))
+        wanted = {name: value for name, value in supplied.items() if name in self._parameters}
+        try:
+            values = list(self._function(**wanted, **self._settings))
+        except Exception as error:
+            raise RunError(f"The reward '{self.name}' raised {type(error).__name__}: {error}") from error
+        if len(values) != len(episodes):
+            raise RunError(f"The reward '{self.name}' returned {len(values)} values for {len(episodes)} episodes.")
+        if bad := [value for value in values if not isinstance(value, Real) or not math.isfinite(value)]:
+            raise RunError(f"The reward '{self.name}' returned {bad[0]!r}, which is not a finite number.")
+        return [self._weight * float(value) for value in values]
+
+    def _check_settings(self) -> None:
+        key = f"grpo.rewards.{self.name}"
+        if "episodes" not in self._parameters:
+            raise InputError(f"{key}: the function must have a parameter named 'episodes'.")
+        own = {
+            name: parameter
+            for name, parameter in self._parameters.items()
+            if name not in _SUPPLIED and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        }
+        for name, value in self._settings.items():
+            if name not in own:
+                raise InputError(f"Unknown key '{key}.{name}'. {suggest(name, [*own, *RewardSettings.model_fields])}")
+            if own[name].annotation is not inspect.Parameter.empty:
+                strict = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
+                try:
+                    TypeAdapter(own[name].annotation, config=strict).validate_python(value)
+                except ValidationError as error:
+                    problem = error.errors()[0]["msg"].replace("Input should", "must")
+                    raise InputError(f"{key}.{name}: {problem}, not {value!r}.") from None
+        for name, parameter in own.items():
+            if parameter.default is parameter.empty and name not in self._settings:
+                raise InputError(f"{key}.{name} is required.")
+
+
+def _import(name: str, path: Path) -> Callable[..., Any]:
+    spec = importlib.util.spec_from_file_location(f"localrl_reward_{name}", path)
+    if spec is None or spec.loader is None:
+        raise InputError(f"grpo.rewards.{name}: {path} is not a Python file.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"grpo.rewards.{name}: importing {path} raised {type(error).__name__}: {error}") from None
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if function is None or not callable(function):
+        raise InputError(f"grpo.rewards.{name}: {path} has no function named '{name}'.")
+    return function

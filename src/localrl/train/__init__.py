@@ -1,0 +1,1 @@
+"""Advantages, packing and loss; the SFT and GRPO loops."""

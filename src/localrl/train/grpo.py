@@ -1,0 +1,130 @@
+"""The GRPO loop: play groups, score them, update the adapter, consolidate experience.
+
+It departs from the original in three ways. Advantages are not divided by the group's deviation, the loss is a mean
+over the batch's tokens and not over each episode's, and the upper clip is wider than the lower.
+"""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from localrl import console
+from localrl.chat.format import ChatFormat
+from localrl.evaluation.scores import behaviour
+from localrl.files import read_json, remove, staged, write_json
+from localrl.harness.experience import Experience
+from localrl.models.policy import Policy
+from localrl.recipe.schema import Recipe
+from localrl.records import Episode, derive_seed
+from localrl.rewards.combined import Rewards
+from localrl.rollout.driver import Driver
+from localrl.rollout.model_agent import ModelAgent
+from localrl.rollout.schedule import scheduled
+from localrl.runs.checkpoints import checkpoint_path, drop_older_checkpoints, latest_checkpoint
+from localrl.runs.folder import RunFolder
+from localrl.runs.logs import MetricsLog, write_episodes
+from localrl.sampling.choice import new_sampler
+from localrl.train.stalls import StallWatch
+from localrl.train.update import Updater
+
+FORMAT = 1
+
+
+class Grpo:
+    def __init__(
+        self, policy: Policy, chat: ChatFormat, driver: Driver, rewards: Rewards, experience: Experience, recipe: Recipe
+    ) -> None:
+        assert recipe.grpo
+        self.experience = experience
+        self._policy = policy
+        self._chat = chat
+        self._driver = driver
+        self._rewards = rewards
+        self._recipe = recipe
+        self._settings = recipe.grpo
+        self._updater = Updater(policy, recipe.grpo)
+
+    def train(self, folder: RunFolder) -> None:
+        """Continues from the newest checkpoint, and leaves the adapter and the experience in the run folder."""
+        steps, checkpoints = self._settings.steps, folder.checkpoints("grpo")
+        done, checkpoint = latest_checkpoint(checkpoints)
+        if checkpoint:
+            self._load(checkpoint)
+        log = MetricsLog(folder.metrics, "grpo", done)
+        watch = StallWatch()
+        with console.progress("GRPO", steps, done) as advance:
+            for step in range(done + 1, steps + 1):
+                episodes, metrics = self.step(step)
+                write_episodes(folder.episodes / f"grpo-{step:06d}.jsonl", episodes)
+                log.append(step, metrics)
+                if step % self._settings.checkpoint_every == 0:
+                    self._save(checkpoint_path(checkpoints, step))
+                    drop_older_checkpoints(checkpoints)
+                watch.see(metrics)
+                advance(1, _status(metrics))
+        self.experience.save(folder.experience("grpo"))
+        with staged(folder.adapter("grpo")) as partial:
+            self._policy.save(partial)
+        remove(checkpoints)
+
+    def step(self, step: int) -> tuple[list[Episode], dict[str, Any]]:
+        """All its randomness comes from the seed and the step's number, which is what makes resuming exact."""
+        settings, started = self._settings, time.monotonic()
+        self._policy.version = step - 1
+        episodes = self._roll_out(step)
+        played = time.monotonic()
+
+        size = settings.group_size
+        groups = [
+            [e for e in episodes[start : start + size] if not e.failed] for start in range(0, len(episodes), size)
+        ]
+        self._rewards.score(groups, progress=(step - 1) / max(settings.steps - 1, 1))
+        metrics = self._describe(episodes) | self._updater.update(groups)
+        self.experience = self._driver.learn(self.experience, episodes)
+        self._policy.version = step
+        seconds = {"rollout": round(played - started, 2), "update": round(time.monotonic() - played, 2)}
+        return episodes, metrics | {"experience_entries": len(self.experience.entries), "seconds": seconds}
+
+    def _roll_out(self, step: int) -> list[Episode]:
+        settings, seed = self._settings, derive_seed(self._recipe.seed, "grpo")
+        count = settings.tasks_per_step
+        tasks = scheduled(self._driver.rules.env.tasks("train"), (step - 1) * count, count, seed)
+        repeated = [task for task in tasks for _ in range(settings.group_size)]
+        agent = ModelAgent(new_sampler(self._policy), self._chat, self._recipe, settings.temperature)
+        jobs = [(task, derive_seed(seed, step, index)) for index, task in enumerate(repeated)]
+        return self._driver.play(jobs, agent, self.experience)
+
+    def _describe(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        scored = [episode for episode in episodes if not episode.failed]
+        failures = [episode.error for episode in episodes if episode.failed]
+        if failures:
+            console.warn(f"{len(failures)} episodes could not be played and are left out. The first: {failures[0]}")
+        if not scored:
+            return {"episodes": 0, "failed": len(failures)}
+        return behaviour(scored) | {
+            "failed": len(failures),
+            "reward": fmean(episode.reward for episode in scored),
+            "rewards": {name: fmean(episode.rewards[name] for episode in scored) for name in scored[0].rewards},
+            "reward_state": {name: dict(state) for name, state in self._rewards.state.items() if state},
+        }
+
+    def _save(self, path: Path) -> None:
+        with staged(path) as partial:
+            self._policy.save(partial)
+            self._updater.save(partial / "optimizer.pt")
+            self.experience.save(partial / "experience.json")
+            write_json(partial / "state.json", FORMAT, {"rewards": self._rewards.state})
+
+    def _load(self, path: Path) -> None:
+        self._rewards.state = read_json(path / "state.json", FORMAT)["rewards"]
+        self._policy.load(path)
+        self._updater.load(path / "optimizer.pt")
+        self.experience = Experience.load(path / "experience.json")
+
+
+def _status(metrics: dict[str, Any]) -> str:
+    if not metrics["episodes"]:
+        return "no episodes"
+    return f"success {metrics['success']:.0%}, calls {metrics['harness_calls']:.1f}, flat {metrics['flat_groups']:.0%}"

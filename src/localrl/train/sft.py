@@ -1,0 +1,120 @@
+"""Supervised fine-tuning with TRL's SFTTrainer, on tokens and labels of our making."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+from transformers import PrinterCallback, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+from localrl import console
+from localrl.data.examples import Example
+from localrl.errors import RunError
+from localrl.files import publish, remove, staged
+from localrl.models.policy import Policy
+from localrl.recipe.schema import SftSettings
+from localrl.runs.checkpoints import checkpoint_path, drop_older_checkpoints, latest_checkpoint
+from localrl.runs.folder import RunFolder
+from localrl.runs.logs import MetricsLog
+from localrl.train.logprobs import model_inputs
+from localrl.train.packing import Segment, pack, segments
+
+IGNORED = -100
+
+
+def train_sft(
+    policy: Policy, tokenizer: Any, examples: Sequence[Example], settings: SftSettings, seed: int, folder: RunFolder
+) -> None:
+    """Continues from the newest checkpoint, and leaves the adapter in the run folder."""
+    checkpoints = folder.checkpoints("sft")
+    done, checkpoint = latest_checkpoint(checkpoints)
+    rows = [row for example in examples for row in _rows(segments(example), policy)]
+    weights = policy.weights()
+    trainer = SFTTrainer(
+        model=policy.model,
+        args=_arguments(policy, settings, seed, checkpoints / ".unfinished"),
+        train_dataset=datasets.Dataset.from_dict({"row": range(len(rows))}),
+        data_collator=lambda batch: collate([s for item in batch for s in rows[item["row"]]], policy.shares_prefixes),
+        processing_class=tokenizer,
+    )
+    policy.set_weights(weights)  # SFTTrainer has cast the adapter to bfloat16, in which small updates round to nothing.
+    trainer.remove_callback(PrinterCallback)
+    steps = math.ceil(settings.epochs * math.ceil(math.ceil(len(rows) / settings.batch_size) / settings.accumulation))
+    with console.progress("SFT", steps, done) as advance, policy.training():
+        trainer.add_callback(_Recorder(checkpoints, MetricsLog(folder.metrics, "sft", done), advance))
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    policy.model.zero_grad()
+    with staged(folder.adapter("sft")) as partial:
+        policy.save(partial)
+    remove(checkpoints)
+
+
+def collate(sequences: Sequence[Segment], share: bool) -> dict[str, torch.Tensor]:
+    """One batch, with a label only where the next token is the assistant's."""
+    (packed,) = pack(sequences, sys.maxsize, share, one_target_each=True)
+    labels = torch.full(packed.ids.shape, IGNORED)
+    labels.view(-1)[torch.as_tensor(packed.sources)] = torch.as_tensor(packed.targets)
+    # In a tree, a token's successor need not be its neighbour, so the loss reads `shift_labels`.
+    # The trainer also wants `labels`, but only to see that there is a loss.
+    return {**model_inputs(packed, torch.device("cpu")), "shift_labels": labels, "labels": labels}
+
+
+def _rows(sequences: list[Segment], policy: Policy) -> list[list[Segment]]:
+    """A conversation is one row of the data set, unless its turns add up to more than `model.max_length`."""
+    packs = pack(sequences, policy.settings.max_length, policy.shares_prefixes, one_target_each=True)
+    return [[sequences[index] for index in packed.members] for packed in packs]
+
+
+def _arguments(policy: Policy, settings: SftSettings, seed: int, output: Path) -> Any:
+    arguments = SFTConfig(
+        output_dir=str(output),
+        seed=seed,
+        num_train_epochs=settings.epochs,
+        per_device_train_batch_size=settings.batch_size,
+        gradient_accumulation_steps=settings.accumulation,
+        learning_rate=settings.learning_rate,
+        warmup_steps=0.05,
+        use_cpu=policy.device.type == "cpu",
+        bf16=policy.dtype == torch.bfloat16,
+        fp16=policy.dtype == torch.float16,
+        gradient_checkpointing=policy.settings.gradient_checkpointing,
+        loss_type="chunked_nll",
+        max_length=None,
+        dataset_kwargs={"skip_prepare_dataset": True},
+        remove_unused_columns=False,
+        dataloader_pin_memory=False,
+        save_steps=settings.checkpoint_every,
+        logging_steps=1,
+        logging_nan_inf_filter=False,
+        disable_tqdm=True,
+        report_to="none",
+    )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # With several cards in view, the trainer would use DataParallel.
+    return arguments
+
+
+class _Recorder(TrainerCallback):
+    """Logs each step, and moves each checkpoint into place once the trainer has written all of it."""
+
+    def __init__(self, checkpoints: Path, log: MetricsLog, advance: Callable[[int, str], None]) -> None:
+        self._checkpoints = checkpoints
+        self._log = log
+        self._advance = advance
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "loss" not in logs:
+            return
+        if not math.isfinite(logs["loss"]):
+            raise RunError("The SFT loss is not finite. Lower sft.learning_rate, or set model.precision=float32.")
+        names = ("loss", "learning_rate", "grad_norm", "mean_token_accuracy")
+        self._log.append(state.global_step, {name: logs[name] for name in names if math.isfinite(logs[name])})
+        self._advance(1, f"loss {logs['loss']:.3f}")
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        written = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        publish(written, checkpoint_path(self._checkpoints, state.global_step))
+        drop_older_checkpoints(self._checkpoints)
