@@ -1,0 +1,43 @@
+# A 135M model learns household errands, then learns to stop asking. Minutes on a CPU.
+#
+#   localrl run quickstart
+
+seed: 0
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  max_length: 1024
+  token_budget: 1024
+  gradient_checkpointing: false # This model is small enough to keep its activations, which is faster.
+
+env:
+  name: household
+
+agent:
+  max_reply_tokens: 10 # Commands are two to five words.
+  max_invalid: 3
+  parallel: 48
+
+harness:
+  mode: inline
+
+sft:
+  demonstrations: 288
+  batch_size: 4
+  accumulation: 1
+  learning_rate: 1.5e-3 # High, as suits a small model and a short run. An 8B model wants about 2e-4.
+
+grpo:
+  steps: 14
+  tasks_per_step: 6
+  group_size: 6
+  learning_rate: 1.5e-4
+  rewards:
+    success: {}
+    harness_cost: {price: 0.1}
+
+eval:
+  tasks: {seen: 144, unseen: 48}
+
+export:
+  to: [gguf]

@@ -1,0 +1,3 @@
+from localrl.cli.main import app
+
+app(prog_name="localrl")

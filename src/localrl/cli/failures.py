@@ -1,0 +1,47 @@
+"""Turns failures into messages and exit statuses."""
+
+import errno
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import NoReturn
+
+import typer
+
+from localrl import console
+from localrl.errors import InputError, RunError
+
+
+@contextmanager
+def explained(resumable: bool = False) -> Iterator[None]:
+    """Also sends whatever libraries print to standard error."""
+    again = " The same command resumes from the last checkpoint." if resumable else ""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except InputError as error:
+        _exit(2, f"error: {error}")
+    except RunError as error:
+        _exit(1, f"error: {error}")
+    except KeyboardInterrupt:
+        _exit(1, f"Stopped.{again}")
+    except Exception as error:
+        if _disk_is_full(error):
+            _exit(1, f"error: the disk is full. Free some space.{again}")
+        if isinstance(error, PermissionError):
+            _exit(1, f"error: permission denied: {error.filename}")
+        raise
+
+
+def _disk_is_full(error: BaseException | None) -> bool:
+    """Native writers, such as torch's and safetensors', report it only in their text or in a chained error."""
+    if error is None:
+        return False
+    signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "PytorchStreamWriter failed writing")
+    return any(sign in str(error) for sign in signs) or _disk_is_full(error.__context__)
+
+
+def _exit(status: int, message: str) -> NoReturn:
+    console.say(message)
+    raise typer.Exit(status)

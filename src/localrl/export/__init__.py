@@ -1,0 +1,1 @@
+"""Builds of the trained model for other runtimes."""

@@ -1,0 +1,133 @@
+"""A recipe's stages, in order. Each is skipped if the run folder already has its result.
+
+Modules that import torch are imported by the stage that needs them, so that bad input is refused at once.
+"""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from localrl.data.conversations import from_episode, read_conversations
+from localrl.data.examples import tokenize
+from localrl.export.converter import find_converter
+from localrl.harness.experience import Experience
+from localrl.recipe.schema import EvalSettings, ExportSettings, Recipe, SftSettings
+from localrl.rewards.combined import Rewards
+from localrl.rollout.demonstrations import demonstrate
+from localrl.rollout.expert_agent import ExpertAgent
+from localrl.rollout.loop import Agent, Rules
+from localrl.runs.folder import RunFolder
+from localrl.runs.logs import write_episodes
+from localrl.workbench import Workbench
+
+
+def run_recipe(recipe: Recipe, out: Path) -> dict[str, Any]:
+    """Returns the summary."""
+    folder = RunFolder(out)
+    pipeline = _Pipeline(recipe, folder)
+    with closing(pipeline.bench), folder.claimed(recipe):
+        pipeline.run()
+    return folder.summary()
+
+
+class _Pipeline:
+    def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
+        """Checks everything that can be checked without the model, and writes nothing."""
+        self._recipe = recipe
+        self._folder = folder
+        self._data = [row for path in recipe.sft.data for row in read_conversations(Path(path))] if recipe.sft else []
+        self._rewards = Rewards(recipe.grpo) if recipe.grpo else None
+        self.bench = Workbench(recipe, any(conversation.uses_tools for conversation in self._data))
+        self._teacher = _teacher(recipe.sft, self.bench.driver.rules) if recipe.sft and self.bench.driver else None
+        adapters = {stage: folder.adapter(stage) for stage in ("sft", "grpo") if getattr(recipe, stage)}
+        self._to_score = self.bench.models_to_score(adapters) if recipe.eval else {}
+        export = recipe.export
+        self._converter = find_converter(export.converter) if export and "gguf" in export.to else None
+
+    def run(self) -> None:
+        recipe, finished = self._recipe, self._folder.trained_stages()
+        if recipe.sft and "sft" not in finished:
+            self._sft(recipe.sft)
+        if self._rewards and "grpo" not in finished:
+            self._grpo(self._rewards)
+        if recipe.eval:
+            self._evaluate(recipe.eval)
+        if recipe.export:
+            self._export(recipe.export)
+
+    def _sft(self, settings: SftSettings) -> None:
+        bench, folder, recipe = self.bench, self._folder, self._recipe
+        chat, experience = bench.chat, bench.experience
+        examples = tokenize(self._data, chat, recipe.model.max_length) if self._data else []
+        if settings.demonstrations:
+            assert bench.driver and self._teacher
+            with folder.timed("demonstrations"):
+                episodes, experience = demonstrate(
+                    bench.driver, self._teacher, experience, settings.demonstrations, recipe.seed, folder.episodes
+                )
+                won = [from_episode(episode, bench.driver.rules) for episode in episodes if episode.won]
+                examples += tokenize(won, chat, recipe.model.max_length)
+        with folder.timed("sft"):
+            from localrl.train.sft import train_sft
+
+            policy = bench.policy
+            experience.save(folder.experience("sft"))
+            train_sft(policy, chat.tokenizer, examples, settings, recipe.seed, folder)
+
+    def _grpo(self, rewards: Rewards) -> None:
+        from localrl.train.grpo import Grpo
+
+        bench = self.bench
+        assert bench.driver
+        with self._folder.timed("grpo"):
+            self._load_newest_adapter()
+            Grpo(bench.policy, bench.chat, bench.driver, rewards, self._experience(), self._recipe).train(self._folder)
+
+    def _evaluate(self, settings: EvalSettings) -> None:
+        """All models are scored after training, so that they recall the same experience."""
+        folder, protocol = self._folder, settings.model_dump(exclude={"models"})
+        with folder.editing_summary() as summary:
+            if summary.get("eval_settings") != protocol:
+                summary |= {"eval": {}, "eval_settings": protocol}
+        for name, adapter in self._to_score.items():
+            if name not in summary["eval"]:
+                with folder.timed("eval"):
+                    score, episodes = self.bench.score(name, adapter, self._experience())
+                    write_episodes(folder.episodes / f"eval-{name}.jsonl", episodes)
+                    with folder.editing_summary() as summary:
+                        summary["eval"][name] = score
+
+    def _export(self, settings: ExportSettings) -> None:
+        bench, folder, wanted = self.bench, self._folder, settings.model_dump(exclude={"converter"})
+        done = folder.summary().get("export", {})
+        on_disk = all((folder.path / done[build]).exists() for build in ("merged", "gguf") if build in done)
+        if done.get("settings") == wanted and on_disk:
+            return
+        from localrl.export.builds import export_gguf, export_merged
+
+        with folder.timed("export"):
+            self._load_newest_adapter()
+            merged = export_merged(bench.policy, bench.chat, folder)
+            result = {"settings": wanted, "merged": merged.relative_to(folder.path).as_posix()}
+            if self._converter:
+                result |= export_gguf(
+                    self._converter, self._recipe, bench.chat, bench.driver, self._experience(), folder
+                )
+            with folder.editing_summary() as summary:
+                summary["export"] = result
+
+    def _load_newest_adapter(self) -> None:
+        for stage in self._folder.trained_stages()[-1:]:
+            self.bench.policy.load(self._folder.adapter(stage))
+
+    def _experience(self) -> Experience:
+        stages = self._folder.trained_stages()
+        return Experience.load(self._folder.experience(stages[-1])) if stages else self.bench.experience
+
+
+def _teacher(settings: SftSettings, rules: Rules) -> Agent:
+    if settings.teacher is None:
+        return ExpertAgent(rules)
+    from localrl.rollout.endpoint_agent import EndpointAgent
+
+    return EndpointAgent(settings.teacher)

@@ -1,0 +1,96 @@
+"""The parts that a recipe's stages share. Cheap ones are checked at once, and heavy ones load on first use."""
+
+from contextlib import nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from localrl import console
+from localrl.chat.format import ChatFormat
+from localrl.envs.opening import open_environment
+from localrl.errors import InputError
+from localrl.harness.experience import Experience
+from localrl.models.source import load_tokenizer, read_adapter_config
+from localrl.recipe.schema import Recipe
+from localrl.records import Episode
+from localrl.rollout.driver import Driver
+from localrl.rollout.loop import Rules
+from localrl.rollout.model_agent import ModelAgent
+
+if TYPE_CHECKING:
+    from localrl.models.policy import Policy
+
+
+class Workbench:
+    def __init__(self, recipe: Recipe, data_uses_tools: bool = False) -> None:
+        self.recipe = recipe
+        self._uses_tools = data_uses_tools or recipe.agent.actions == "tools"
+        if recipe.model.adapter:
+            read_adapter_config(Path(recipe.model.adapter))
+        file = recipe.harness.experience_file
+        self.experience = Experience.load(Path(file)) if file else Experience()
+        """What the recipe starts from."""
+        self.driver = Driver(Rules(open_environment(recipe.env), recipe.agent, recipe.harness)) if recipe.env else None
+        self._require_tasks()
+
+    def close(self) -> None:
+        if self.driver:
+            self.driver.rules.env.close()
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        recipe = self.recipe
+        chat = ChatFormat(load_tokenizer(recipe.model), recipe.agent.thinking, self._uses_tools)
+        if self.driver:
+            rules = self.driver.rules
+            if rules.actions.tools and chat.parser is None:
+                raise InputError(f"localrl cannot read the tool calls of {recipe.model.name}. Set agent.actions=text.")
+            messages = [{"role": "system", "content": rules.system}, {"role": "user", "content": "task"}]
+            needed = len(chat.prompt(messages, rules.actions.tools)) + recipe.agent.max_reply_tokens
+            if needed > recipe.model.max_length:
+                raise InputError(
+                    f"model.max_length is {recipe.model.max_length}, "
+                    f"but the instructions and one reply alone take {needed} tokens."
+                )
+        return chat
+
+    @cached_property
+    def policy(self) -> "Policy":
+        from localrl.models.policy import Policy
+        from localrl.preflight.sharing import PROBE, choose_paths
+
+        probe = self.chat.encode(PROBE)
+        console.say(f"Loading {self.recipe.model.name}.")
+        policy = Policy(self.recipe.model, self.recipe.seed)
+        choose_paths(policy, probe)
+        console.say(f"It runs on {policy.device} in {str(policy.dtype).removeprefix('torch.')}.")
+        return policy
+
+    def models_to_score(self, trained: dict[str, Path]) -> dict[str, Path | None]:
+        """The adapter of each model that `eval.models` names and that exists. The base has none."""
+        assert self.recipe.eval
+        start = {"start": Path(self.recipe.model.adapter)} if self.recipe.model.adapter else {}
+        existing: dict[str, Path | None] = {"base": None, **start, **trained}
+        chosen = {name: adapter for name, adapter in existing.items() if name in self.recipe.eval.models}
+        if not chosen:
+            raise InputError(f"eval.models names none of the models that there are: {', '.join(existing)}.")
+        return chosen
+
+    def score(self, name: str, adapter: Path | None, experience: Experience) -> tuple[dict[str, Any], list[Episode]]:
+        from localrl.evaluation.scores import evaluate
+        from localrl.sampling.choice import new_sampler
+
+        assert self.driver and self.recipe.eval
+        if adapter:
+            self.policy.load(adapter)
+        with nullcontext() if adapter else self.policy.model.disable_adapter():
+            agent = ModelAgent(new_sampler(self.policy), self.chat, self.recipe, self.recipe.eval.temperature)
+            return evaluate(name, self.driver, agent, experience, self.recipe.eval, self.recipe.seed)
+
+    def _require_tasks(self) -> None:
+        recipe = self.recipe
+        splits = ["train"] if recipe.grpo or (recipe.sft and recipe.sft.demonstrations) else []
+        splits += [split for split, count in recipe.eval.tasks.items() if count] if recipe.eval else []
+        for split in splits:
+            if self.driver and not self.driver.rules.env.tasks(split):
+                raise InputError(f"The environment has no '{split}' tasks. Check env.data.")
