@@ -22,22 +22,22 @@ harness:
   mode: inline
 
 sft:
-  demonstrations: 288
+  demonstrations: 192
   batch_size: 4
   accumulation: 1
   learning_rate: 1.5e-3 # High, as suits a small model and a short run. An 8B model wants about 2e-4.
 
 grpo:
-  steps: 14
-  tasks_per_step: 6
+  steps: 10
+  tasks_per_step: 5
   group_size: 6
-  learning_rate: 1.5e-4
+  learning_rate: 2e-4
   rewards:
     success: {}
     harness_cost: {price: 0.1}
 
 eval:
-  tasks: {seen: 144, unseen: 48}
+  tasks: {seen: 120, unseen: 24}
 
 export:
   to: [gguf]

@@ -1,7 +1,8 @@
 """The policy: a frozen base, usually NF4, with one float32 LoRA adapter."""
 
+import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils import logging as transformers_logging
 
 from localrl.errors import InputError
+from localrl.models import attention
 from localrl.models.precision import pick_device, pick_dtype
 from localrl.models.source import ADAPTER_WEIGHTS
 from localrl.recipe.schema import ModelSettings
@@ -60,11 +62,22 @@ class Policy:
 
     @contextmanager
     def training(self) -> Iterator[None]:
+        """Backward passes belong inside too, as gradient checkpointing runs layers again."""
         self.model.train()
+        try:
+            with self.attending_with(attention.IMPLEMENTATION) if self.shares_prefixes else nullcontext():
+                yield
+        finally:
+            self.model.eval()
+
+    @contextmanager
+    def attending_with(self, implementation: str) -> Iterator[None]:
+        config = self.decoder.config
+        usual, config._attn_implementation = config._attn_implementation, implementation
         try:
             yield
         finally:
-            self.model.eval()
+            config._attn_implementation = usual
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
@@ -87,6 +100,8 @@ class Policy:
 
     def _load_base(self) -> Any:
         transformers_logging.disable_progress_bar()
+        # It asks for a package that only speeds up the repacked layout, which is turned off below.
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
         options: dict[str, Any] = {"dtype": self.dtype, "device_map": {"": self.device}, "attn_implementation": "sdpa"}
         if self.settings.quantization == "nf4":
             options["quantization_config"] = BitsAndBytesConfig(

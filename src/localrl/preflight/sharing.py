@@ -1,5 +1,6 @@
 """Proves the fast paths against the plain one, on the user's own model, before they are trusted."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,7 @@ def choose_paths(policy: Policy, probe: list[int]) -> None:
     """Turns prefix sharing on, if the recipe allows it and it gives the plain path's numbers."""
     _require_plain_head(policy, probe)
     if policy.settings.share_prefixes:
+        policy.shares_prefixes = True
         obstacle = _architecture_obstacle(policy) or _measured_obstacle(policy, probe)
         policy.shares_prefixes = obstacle is None
         if obstacle:
@@ -47,14 +49,14 @@ def _architecture_obstacle(policy: Policy) -> str | None:
 
 
 def _measured_obstacle(policy: Policy, probe: list[int]) -> str | None:
-    half = len(probe) // 2
-    prompts = [probe, probe[:half] + probe[:half], probe[:half]]
+    # Long enough, as a tree, for attention to work in blocks.
+    prompts = [probe * 6, probe + probe[::-1] * 5, probe[: len(probe) // 2]]
     try:
         samples = SharedSampler(policy).sample([Prompt(ids, 0) for ids in prompts], Decoding(1.0, 6, frozenset()))
     except (TypeError, AttributeError):
         return "the model's attention cannot be replaced"
     sequences = [segments([Tokens(0, ids, sample.ids)])[0] for ids, sample in zip(prompts, samples, strict=True)]
-    (tree,) = pack(sequences, 10 * len(probe) + 100, share=True)
+    (tree,) = pack(sequences, sys.maxsize, share=True)
     # In train mode and with gradients on, as that is when some loaders drop the mask.
     with policy.training():
         flat = [token_logprobs(policy, next(pack([sequences[i]], 1, share=False))).detach() for i in tree.members]

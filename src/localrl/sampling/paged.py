@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from localrl.models.attention import grouped_attention
 from localrl.models.policy import Policy
 
 _IMPLEMENTATION = "localrl_paged"
@@ -36,12 +36,8 @@ class Pool:
         policy = self._policy
         plan = _Plan(self, runs, policy.device)
         ids = torch.tensor([[token for run in runs for token in run.ids]], device=policy.device)
-        config = policy.decoder.config
-        usual, config._attn_implementation = config._attn_implementation, _IMPLEMENTATION
-        try:
+        with policy.attending_with(_IMPLEMENTATION):
             hidden = policy.hidden(ids, position_ids=plan.positions[None], localrl_plan=plan)
-        finally:
-            config._attn_implementation = usual
         return hidden[0, plan.ends]
 
     def layer(self, index: int, slots: int, like: torch.Tensor) -> torch.Tensor:
@@ -99,13 +95,8 @@ def _attend(
     stored[plan.written] = fresh
     keys, values = stored.index_select(0, plan.paths.flatten()).unflatten(0, plan.paths.shape).permute(2, 0, 3, 1, 4)
 
-    # Query heads that share a key head are laid along the token axis, so that keys need no repeating.
-    runs, longest = plan.queries.shape
-    group = query.shape[1] // key.shape[1]
-    queries = query[0][:, plan.queries].transpose(0, 1).reshape(runs, key.shape[1], group * longest, -1)
-    visible = plan.visible if longest == 1 else plan.visible.repeat(1, 1, group, 1)
-    output = scaled_dot_product_attention(queries.to(values.dtype), keys, values, attn_mask=visible, scale=scaling)
-    by_token = output.reshape(runs, query.shape[1], longest, -1).transpose(1, 2).flatten(0, 1)
+    queries = query[0][:, plan.queries].transpose(0, 1)
+    by_token = grouped_attention(queries, keys, values, plan.visible, scaling).transpose(1, 2).flatten(0, 1)
     return by_token[plan.real][None], None
 
 
