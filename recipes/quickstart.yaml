@@ -16,25 +16,25 @@ env:
 agent:
   max_reply_tokens: 10 # Commands are two to five words.
   max_invalid: 3
-  parallel: 48
+  parallel: 60
 
 harness:
   mode: inline
 
 sft:
-  demonstrations: 192
+  demonstrations: 256
   batch_size: 4
   accumulation: 1
   learning_rate: 1.5e-3 # High, as suits a small model and a short run. An 8B model wants about 2e-4.
 
 grpo:
-  steps: 10
-  tasks_per_step: 5
+  steps: 12
+  tasks_per_step: 6
   group_size: 6
-  learning_rate: 2e-4
+  learning_rate: 1.5e-4
   rewards:
     success: {}
-    harness_cost: {price: 0.1}
+    harness_cost: {price: 0.15}
 
 eval:
   tasks: {seen: 120, unseen: 24}

@@ -20,11 +20,11 @@ def from_wire(message: Any) -> Message:
     if message.get("function_call"):
         raise ValueError("it has the old 'function_call' field. Write 'tool_calls'")
     content = _text(message.get("content"))
+    if not any(message.get(key) is not None for key in ("content", "tool_calls", "reasoning_content", "reasoning")):
+        raise ValueError("it has no 'content'")
     if role != "assistant":
         if message.get("tool_calls"):
             raise ValueError(f"a {role} message cannot hold tool calls")
-        if message.get("content") is None:
-            raise ValueError("it has no 'content'")
         return {"role": role, "content": content}
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list):

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from bitsandbytes.functional import dequantize_4bit
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 
 from localrl.chat.format import ChatFormat
-from localrl.models.policy import Policy
+from localrl.models.policy import Policy, dense
 
 _SHARD_BYTES = 2**30
 
@@ -60,8 +59,7 @@ def _merged_tensors(base: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for name, parameter in base.named_parameters():
         if ".lora_" in name:
             continue
-        state = getattr(parameter, "quant_state", None)
-        tensor = (dequantize_4bit(parameter.data, state) if state else parameter.data).float()
+        tensor = dense(parameter).float()
         owner = base.get_submodule(name.removesuffix(".base_layer.weight")) if ".base_layer.weight" in name else None
         if isinstance(owner, LoraLayer):
             tensor = tensor + owner.get_delta_weight("default").float()

@@ -21,6 +21,15 @@ from localrl.recipe.schema import ModelSettings
 Weights = dict[str, torch.Tensor]
 
 
+def dense(parameter: Any) -> torch.Tensor:
+    """A weight as ordinary numbers, whether or not it is stored in 4 bits."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    state = getattr(parameter, "quant_state", None)
+    tensor: torch.Tensor = dequantize_4bit(parameter.data, state) if state else parameter.data
+    return tensor
+
+
 class Policy:
     def __init__(self, settings: ModelSettings, seed: int = 0) -> None:
         self.settings = settings

@@ -9,6 +9,7 @@ from localrl.models.policy import Policy
 from localrl.sampling.drawing import Replies
 from localrl.sampling.paged import Pool, Run
 from localrl.sampling.protocol import Decoding, Prompt, Sample
+from localrl.sampling.unpacked import UnpackedLayers
 
 _ROOT = -1
 _LONGEST_RUN = 128
@@ -19,14 +20,18 @@ class SharedSampler:
     """Its cache belongs to the weights that filled it: make a new sampler whenever the adapter changes."""
 
     def __init__(self, policy: Policy) -> None:
-        self.tokens_computed = 0
         self._policy = policy
         self._pool = Pool(policy)
+        self._layers = UnpackedLayers(policy)
         self._tree: dict[tuple[int, int], int] = {}  # (the parent's slot, token) -> slot
         self._free: Iterator[int] = count()
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample]:
+        with self._layers.in_use():
+            return self._sample(prompts, decoding)
+
+    def _sample(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample]:
         paths = self._keep_only([prompt.ids[:-1] for prompt in prompts])
         hidden = self._advance(paths, [prompt.ids[len(path) :] for prompt, path in zip(prompts, paths, strict=True)])
         replies = Replies(prompts, decoding, self._policy.version)
@@ -68,7 +73,6 @@ class SharedSampler:
                     start = min(stop + _LONGEST_RUN, new)
                     runs.append(Run(ids[len(ids) - start : len(ids) - stop], path[: len(path) - stop]))
                 run_ending_at[path[-1]] = len(runs) - 1
-        self.tokens_computed += sum(len(run.ids) for run in runs)
         hidden = torch.cat([self._pool.compute(batch) for batch in self._batches(runs)])
         return hidden[[run_ending_at[path[-1]] for path in paths]]
 

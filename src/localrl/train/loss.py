@@ -12,7 +12,7 @@ def clipped_loss(
     return -torch.minimum(free, clipped), clipped < free
 
 
-def kl_estimate(logprobs: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
-    """Schulman's k3 estimate of KL(policy || reference), which is never negative."""
+def kl_estimate(logprobs: torch.Tensor, sampled: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    """Schulman's k3 estimate of KL(policy || reference). Only with the ratio is its gradient that of the KL too."""
     gap = reference - logprobs
-    return torch.expm1(gap) - gap
+    return (torch.expm1(gap) - gap) * torch.exp(logprobs - sampled)

@@ -24,6 +24,8 @@ from localrl.train.logprobs import model_inputs
 from localrl.train.packing import Segment, pack, segments
 
 IGNORED = -100
+_SHORTEST_WARMED_RUN = 20
+"""A warm-up's first step has a rate of 0, which would waste much of a shorter run."""
 
 
 def train_sft(
@@ -33,17 +35,17 @@ def train_sft(
     checkpoints = folder.checkpoints("sft")
     done, checkpoint = latest_checkpoint(checkpoints)
     rows = [row for example in examples for row in _rows(segments(example), policy)]
+    steps = math.ceil(settings.epochs * math.ceil(len(rows) / (settings.batch_size * settings.accumulation)))
     weights = policy.weights()
     trainer = SFTTrainer(
         model=policy.model,
-        args=_arguments(policy, settings, seed, checkpoints / ".unfinished"),
+        args=_arguments(policy, settings, steps, seed, checkpoints / ".unfinished"),
         train_dataset=datasets.Dataset.from_dict({"row": range(len(rows))}),
         data_collator=lambda batch: collate([s for item in batch for s in rows[item["row"]]], policy.shares_prefixes),
         processing_class=tokenizer,
     )
     policy.set_weights(weights)  # SFTTrainer has cast the adapter to bfloat16, in which small updates round to nothing.
     trainer.remove_callback(PrinterCallback)
-    steps = math.ceil(settings.epochs * math.ceil(math.ceil(len(rows) / settings.batch_size) / settings.accumulation))
     with console.progress("SFT", steps, done) as advance, policy.training():
         trainer.add_callback(_Recorder(checkpoints, MetricsLog(folder.metrics, "sft", done), advance))
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
@@ -69,7 +71,7 @@ def _rows(sequences: list[Segment], policy: Policy) -> list[list[Segment]]:
     return [[sequences[index] for index in packed.members] for packed in packs]
 
 
-def _arguments(policy: Policy, settings: SftSettings, seed: int, output: Path) -> Any:
+def _arguments(policy: Policy, settings: SftSettings, steps: int, seed: int, output: Path) -> Any:
     arguments = SFTConfig(
         output_dir=str(output),
         seed=seed,
@@ -77,7 +79,8 @@ def _arguments(policy: Policy, settings: SftSettings, seed: int, output: Path) -
         per_device_train_batch_size=settings.batch_size,
         gradient_accumulation_steps=settings.accumulation,
         learning_rate=settings.learning_rate,
-        warmup_steps=0.05,
+        warmup_steps=0.05 if steps >= _SHORTEST_WARMED_RUN else 0,
+        adam_beta2=0.95,  # The default remembers the first, large gradients for longer than a short run lasts.
         use_cpu=policy.device.type == "cpu",
         bf16=policy.dtype == torch.bfloat16,
         fp16=policy.dtype == torch.float16,

@@ -76,7 +76,7 @@ class Updater:
                 loss, clipped = clipped_loss(logprobs, sampled, advantages, settings.clip_low, settings.clip_high)
                 measured = {"clipped": clipped, "sampler_gap": (logprobs - sampled).abs()}
                 if reference is not None:
-                    measured["kl"] = kl_estimate(logprobs, reference)
+                    measured["kl"] = kl_estimate(logprobs, sampled, reference)
                     loss = loss + settings.kl * measured["kl"]
                 self._scaler.scale(loss.sum() / reply_tokens).backward()
                 for name, values in measured.items():

@@ -29,9 +29,10 @@ def expert(opening: str, steps_left: Callable[[], int], rng: Random) -> Expert:
         yield from perhaps(_DOUBLE_CHECKS, 4, "recall", item)
     else:
         recalled = re.search(rf"\b{item} is at (\w+)", (yield Action.call("recall", item)))
-        expected = recalled[1] if recalled else ""
+        expected = recalled[1] if recalled and recalled[1] in PLACES else ""
 
-    for place in sorted(rng.sample(PLACES, len(PLACES)), key=lambda place: place != expected):
+    first = PLACES.index(expected or rng.choice(PLACES))
+    for place in PLACES[first:] + PLACES[:first]:
         if item in perceive((yield Action.command(f"go {place}"))).contents[place]:
             break
     yield Action.command(f"take {item}")
