@@ -63,7 +63,8 @@ class Tokens:
     added: list[int]
     reply: list[int]
     logprobs: list[float] = field(default_factory=list)
-    policy_version: int = 0
+    policy_version: int | None = None
+    """In a GRPO rollout, the number of steps behind the weights that sampled the reply."""
 
     @classmethod
     def after(cls, previous: list[int], prompt: list[int], reply: list[int]) -> "Tokens":

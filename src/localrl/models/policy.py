@@ -37,8 +37,6 @@ class Policy:
         self.dtype = pick_dtype(settings.precision, self.device)
         self.shares_prefixes = False
         """Whether the fast paths are in use. The start-up check turns them on."""
-        self.version = 0
-        """The number of GRPO steps behind the current weights."""
         base = self._load_base()
         torch.manual_seed(seed)
         self.model = self._add_adapter(base)

@@ -8,7 +8,7 @@ import torch
 
 from localrl import console
 from localrl.errors import InputError
-from localrl.models.policy import Policy
+from localrl.models.policy import Policy, Weights
 from localrl.records import Tokens
 from localrl.sampling.protocol import Decoding, Prompt
 from localrl.sampling.shared import SharedSampler
@@ -25,10 +25,17 @@ def choose_paths(policy: Policy, probe: list[int]) -> None:
     _require_plain_head(policy, probe)
     if policy.settings.share_prefixes:
         policy.shares_prefixes = True
-        obstacle = _architecture_obstacle(policy) or _measured_obstacle(policy, probe)
+        with policy.using(_nudged(policy.weights())):
+            obstacle = _architecture_obstacle(policy) or _measured_obstacle(policy, probe)
         policy.shares_prefixes = obstacle is None
         if obstacle:
             console.warn(f"Prefixes are not shared, because {obstacle}. The plain path is right, but slower.")
+
+
+def _nudged(weights: Weights) -> Weights:
+    """A new adapter adds nothing, so a path that ignored it would pass."""
+    generator = torch.Generator().manual_seed(0)
+    return {name: w + 0.01 * torch.randn(w.shape, generator=generator) for name, w in weights.items()}
 
 
 @torch.no_grad()

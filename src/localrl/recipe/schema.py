@@ -41,7 +41,7 @@ class AlfworldSettings(Section):
     data: str | None = Field(None, description="The games' folder. Default: `$ALFWORLD_DATA`, or `~/.cache/alfworld`.")
     admissible_commands: bool = Field(False, description="List the valid commands after each observation.")
     workers: int = Field(2, ge=1, description="Processes that run games.")
-    timeout: float = Field(120, gt=0, description="Seconds that a game may take to load or to answer.")
+    timeout: float = Field(120.0, gt=0, description="Seconds that a game may take to load or to answer.")
 
 
 EnvSettings = HouseholdSettings | AlfworldSettings
@@ -72,7 +72,7 @@ class EndpointSettings(Section):
     api_key_env: str | None = Field(None, description="The environment variable that holds the key, if one is needed.")
     temperature: float = Field(0.7, ge=0, description="The teacher's sampling temperature.")
     max_tokens: int = Field(1024, ge=1, description="The most tokens in one of the teacher's replies.")
-    timeout: float = Field(120, gt=0, description="Seconds to wait for a reply.")
+    timeout: float = Field(120.0, gt=0, description="Seconds to wait for a reply.")
 
     @field_validator("base_url")
     @classmethod
@@ -89,7 +89,7 @@ class SftSettings(Section):
     demonstrations: int = Field(0, ge=0, description="Episodes that the teacher plays. Those it wins are trained on.")
     teacher: EndpointSettings | None = Field(None, description="Null means the environment's scripted expert.")
     data: list[str] = Field([], description="JSONL files of OpenAI-style conversations.")
-    epochs: float = Field(1, gt=0, description="Passes over the examples.")
+    epochs: float = Field(1.0, gt=0, description="Passes over the examples.")
     batch_size: int = Field(1, ge=1, description="Conversations in one forward pass.")
     accumulation: int = Field(8, ge=1, description="Forward passes in one optimizer step.")
     learning_rate: float = Field(

@@ -11,9 +11,12 @@ from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 
 class ModelAgent:
-    def __init__(self, sampler: Sampler, chat: ChatFormat, recipe: Recipe, temperature: float) -> None:
+    def __init__(
+        self, sampler: Sampler, chat: ChatFormat, recipe: Recipe, temperature: float, version: int | None = None
+    ) -> None:
         self._sampler = sampler
         self._chat = chat
+        self._version = version
         self._decoding = Decoding(temperature, recipe.agent.max_reply_tokens, chat.stop_ids)
         self._longest_prompt = recipe.model.max_length - recipe.agent.max_reply_tokens
 
@@ -33,7 +36,7 @@ class ModelAgent:
         return Reply(
             self._chat.parse(sample.ids, ask.tools),
             cut_off=sample.ids[-1] not in self._decoding.stop_ids,
-            tokens=replace(tokens, logprobs=sample.logprobs, policy_version=sample.policy_version),
+            tokens=replace(tokens, logprobs=sample.logprobs, policy_version=self._version),
         )
 
 

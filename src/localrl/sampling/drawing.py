@@ -12,8 +12,8 @@ from localrl.sampling.protocol import Decoding, Prompt, Sample
 class Replies:
     """Each reply has its own random stream, so that it does not depend on the rest of the batch."""
 
-    def __init__(self, prompts: Sequence[Prompt], decoding: Decoding, policy_version: int) -> None:
-        self.samples = [Sample(policy_version=policy_version) for _ in prompts]
+    def __init__(self, prompts: Sequence[Prompt], decoding: Decoding) -> None:
+        self.samples = [Sample() for _ in prompts]
         self.live = list(range(len(prompts)))
         self._decoding = decoding
         self._streams = [random.Random(prompt.seed) for prompt in prompts]

@@ -31,7 +31,7 @@ class PlainSampler:
         for start in range(0, width, stride):
             hidden = advance(ids[:, start : start + stride], mask[:, : start + stride])
 
-        replies = Replies(prompts, decoding, policy.version)
+        replies = Replies(prompts, decoding)
         while True:
             replies.extend(policy.logits(hidden[replies.live]))
             if not replies.live:

@@ -26,7 +26,6 @@ class Sample:
     """Ends with the stop token, unless it was cut off."""
     logprobs: list[float] = field(default_factory=list)
     """At the sampling temperature. Empty where the sampler has none."""
-    policy_version: int = 0
 
 
 class Sampler(Protocol):

@@ -34,7 +34,7 @@ class SharedSampler:
     def _sample(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample]:
         paths = self._keep_only([prompt.ids[:-1] for prompt in prompts])
         hidden = self._advance(paths, [prompt.ids[len(path) :] for prompt, path in zip(prompts, paths, strict=True)])
-        replies = Replies(prompts, decoding, self._policy.version)
+        replies = Replies(prompts, decoding)
         while True:
             replies.extend(self._policy.logits(hidden))
             if not replies.live:

@@ -72,7 +72,6 @@ class Grpo:
     def step(self, step: int) -> tuple[list[Episode], dict[str, Any]]:
         """All its randomness comes from the seed and the step's number, which is what makes resuming exact."""
         settings, started = self._settings, time.monotonic()
-        self._policy.version = step - 1
         episodes = self._roll_out(step)
         played = time.monotonic()
 
@@ -83,7 +82,6 @@ class Grpo:
         self._rewards.score(groups, progress=(step - 1) / max(settings.steps - 1, 1))
         metrics = self._describe(episodes) | self._updater.update(groups)
         self.experience = self._driver.learn(self.experience, episodes)
-        self._policy.version = step
         seconds = {"rollout": round(played - started, 2), "update": round(time.monotonic() - played, 2)}
         return episodes, metrics | {"experience_entries": len(self.experience.entries), "seconds": seconds}
 
@@ -92,7 +90,7 @@ class Grpo:
         count = settings.tasks_per_step
         tasks = scheduled(self._driver.rules.env.tasks("train"), (step - 1) * count, count, seed)
         repeated = [task for task in tasks for _ in range(settings.group_size)]
-        agent = ModelAgent(new_sampler(self._policy), self._chat, self._recipe, settings.temperature)
+        agent = ModelAgent(new_sampler(self._policy), self._chat, self._recipe, settings.temperature, version=step - 1)
         jobs = [(task, derive_seed(seed, step, index)) for index, task in enumerate(repeated)]
         return self._driver.play(jobs, agent, self.experience)
 

@@ -1,0 +1,92 @@
+import json
+import os
+import tarfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = os.environ.get("LOCALRL_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("LOCALRL_TEST_DATA does not name the folder of public games and training files")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def alfworld_games(public_data, tmp_path_factory):
+    if not find_spec("alfworld"):
+        pytest.skip("the alfworld extra is not installed")
+    folder = tmp_path_factory.mktemp("alfworld")
+    with tarfile.open(public_data / "alfworld.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def apprentice(tmp_path_factory):
+    from tests.support.models import build_apprentice
+
+    folder = tmp_path_factory.mktemp("apprentice")
+    build_apprentice(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def random_models(tmp_path_factory):
+    from tests.support.models import random_model, small_tokenizer
+
+    tokenizer = small_tokenizer(["the kettle was on the stove"])
+    folders = {name: tmp_path_factory.mktemp(name) for name in ("llama", "qwen3", "qwen3_5_text")}
+    for name, folder in folders.items():
+        random_model(name, tokenizer, folder)
+    return folders
+
+
+@pytest.fixture(scope="session")
+def tiny_recipe(apprentice, tmp_path_factory):
+    """Every stage but the export, in seconds."""
+    recipe = {
+        "model": {"name": str(apprentice), "precision": "float32", "max_length": 512, "token_budget": 512},
+        "env": {"name": "household", "houses": 1},
+        "agent": {"max_reply_tokens": 8},
+        "sft": {"demonstrations": 48, "batch_size": 4, "accumulation": 2, "checkpoint_every": 2},
+        "grpo": {
+            "steps": 4,
+            "tasks_per_step": 4,
+            "group_size": 4,
+            "learning_rate": 1e-3,
+            "kl": 0.01,
+            "rewards": {"success": {}, "call_budget": {"calls": 1}},
+        },
+        "eval": {"tasks": 8},
+    }
+    path = tmp_path_factory.mktemp("recipes") / "tiny.yaml"
+    path.write_text(json.dumps(recipe))
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tiny_recipe, tmp_path_factory):
+    """A finished run. Tests that change it work on a copy."""
+    import localrl
+
+    return Path(localrl.run(tiny_recipe, out=tmp_path_factory.mktemp("runs") / "tiny")["path"])
+
+
+@pytest.fixture(scope="session")
+def smol_shaped(tmp_path_factory):
+    """A tiny random model with SmolLM2's tokenizer, which llama.cpp's converter knows."""
+    from transformers import AutoTokenizer
+
+    from tests.support.models import SMOL, random_model
+
+    folder = tmp_path_factory.mktemp("smol")
+    random_model("llama", AutoTokenizer.from_pretrained(SMOL), folder, tie_word_embeddings=True)
+    return folder

@@ -1,0 +1,50 @@
+"""Scripted agents and hand-written episodes."""
+
+from localrl.chat.tool_calls import assistant_message
+from localrl.envs.household.env import Household
+from localrl.harness.experience import Experience
+from localrl.recipe.schema import AgentSettings, HarnessSettings, HouseholdSettings
+from localrl.records import HARNESS_PARAMETERS, Action, Episode, Task, Turn
+from localrl.rollout.driver import Driver
+from localrl.rollout.loop import NoReply, Reply, Rules
+
+
+def household_driver(agent=None, harness=None, **env):
+    household = Household(HouseholdSettings(name="household", **env))
+    return Driver(Rules(household, AgentSettings(**agent or {}), HarnessSettings(**harness or {})))
+
+
+class Script:
+    """Gives its lines in turn, and keeps what it was asked."""
+
+    def __init__(self, *lines):
+        self.lines = lines
+        self.asks = []
+
+    def reply(self, asks):
+        self.asks += asks
+        return [self._line(len(ask.episode.turns)) for ask in asks]
+
+    def _line(self, turn):
+        if turn >= len(self.lines):
+            return NoReply("lost")
+        line = self.lines[turn]
+        return Reply(assistant_message(line)) if isinstance(line, str) else line
+
+
+def play_one(driver, agent, task=None, experience=None):
+    return driver.play([(task or driver.rules.env.tasks("train")[0], 0)], agent, experience or Experience())[0]
+
+
+def episode(*steps, won=False, max_steps=10, opening="House 1. Wash the mug.", kind="wash"):
+    """Each step is a command, or a command and its observation. A leading `!` marks it invalid."""
+    turns = []
+    for step in steps:
+        command, observation = (step, "ok") if isinstance(step, str) else step
+        valid, command = not command.startswith("!"), command.lstrip("!")
+        verb, _, rest = command.partition(" ")
+        harness = verb in HARNESS_PARAMETERS
+        action = Action.call(verb, rest) if harness else Action.command(command)
+        turns.append(Turn(assistant_message(command), action, observation, valid, harness))
+    ending = "won" if won else "out_of_steps" if len(turns) >= max_steps else "stuck"
+    return Episode(Task("task", kind), max_steps, opening=opening, turns=turns, ending=ending)

@@ -1,0 +1,114 @@
+import json
+import re
+import shutil
+import signal
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import localrl
+from localrl.envs.alfworld.env import Alfworld
+from localrl.envs.alfworld.text import perceive
+from localrl.envs.protocol import EnvFailure
+from localrl.harness.experience import Experience
+from localrl.recipe.schema import AgentSettings, AlfworldSettings, HarnessSettings
+from localrl.records import Action
+from localrl.rollout.driver import Driver
+from localrl.rollout.expert_agent import ExpertAgent
+from localrl.rollout.loop import Rules
+from tests.support.playing import Script, play_one
+
+
+def opened(folder, **settings):
+    return closing(Alfworld(AlfworldSettings(name="alfworld", data=str(folder), **settings)))
+
+
+def driver_of(env):
+    return Driver(Rules(env, AgentSettings(), HarnessSettings()))
+
+
+def smallest(env, folder, split, kind=None):
+    """Small games load fastest."""
+    tasks = [task for task in env.tasks(split) if kind in (None, task.kind)]
+    return min(tasks, key=lambda task: (folder / "json_2.1.1" / task.id / "game.tw-pddl").stat().st_size)
+
+
+def with_new_grammar(game):
+    """The game as version 2.1.3 has it: the package's own grammar, around the game's goal."""
+    content = json.loads(game.read_text())
+    goal = re.search(r"Your task is to: [^\"]*", content["grammar"])[0]
+    data = Path(find_spec("alfworld").origin).parent / "data"
+    grammar = (data / "alfred.twl2").read_text().replace("Your task is to: UNKNOWN GOAL.", goal)
+    game.write_text(json.dumps(content | {"grammar": grammar, "pddl_domain": (data / "alfred.pddl").read_text()}))
+
+
+def test_observations_are_read():
+    percept = perceive("You open the fridge 1. The fridge 1 is open. In it, you see a egg 2, and a mug 10.")
+    assert (percept.at, percept.contents) == ("fridge 1", {"fridge 1": ["egg 2", "mug 10"]})
+    assert perceive("You arrive at loc 3. The drawer 2 is closed.").contents == {}
+    assert perceive("On the shelf 1, you see nothing.").contents == {"shelf 1": []}
+    assert perceive("You heat the egg 2 using the microwave 1.").states == {"egg 2": "hot"}
+
+
+def test_missing_games_are_explained(alfworld_games, tmp_path):
+    with pytest.raises(localrl.InputError, match="alfworld-download"):
+        opened(tmp_path)
+
+
+def test_the_expert_wins_every_kind_of_task(alfworld_games):
+    with opened(alfworld_games) as env:
+        assert [len(env.tasks(split)) for split in ("train", "seen", "unseen")] == [360, 140, 134]
+        tasks = [
+            smallest(env, alfworld_games, "train", kind) for kind in ("put", "look", "clean", "heat", "cool", "two")
+        ]
+        driver = driver_of(env)
+        episodes = driver.play([(task, 0) for task in tasks], ExpertAgent(driver.rules), Experience())
+    assert [episode.ending for episode in episodes] == ["won"] * 6
+    assert all(episode.harness_calls for episode in episodes)
+    assert any(entry.kind == "hint" for entry in driver.learn(Experience(), episodes).entries)
+
+
+def test_a_demonstration_wins_when_replayed_in_both_game_versions(alfworld_games, tmp_path):
+    with opened(alfworld_games) as env:
+        task, driver = smallest(env, alfworld_games, "train", "put"), driver_of(env)
+        commands = [turn.message["content"] for turn in play_one(driver, ExpertAgent(driver.rules), task).turns]
+        old = play_one(driver, Script(*commands), task)
+    copy = shutil.copytree(alfworld_games / "json_2.1.1" / task.id, tmp_path / "json_2.1.1" / task.id)
+    with_new_grammar(copy / "game.tw-pddl")
+    with opened(tmp_path, admissible_commands=True) as env:
+        new = play_one(driver_of(env), Script(*commands), task)
+    assert old.won and new.won
+    assert " in/on the " in old.turns[-1].observation
+    assert new.turns[-1].observation.startswith("You move the ")
+    assert perceive(old.turns[-1].observation) == perceive(new.turns[-1].observation)
+    assert "You can: go to" in new.opening
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(signal.SIGKILL, "stopped"), (signal.SIGSTOP, "no answer")])
+def test_a_dead_or_hung_worker_costs_its_game_and_is_replaced(alfworld_games, fault, cause):
+    with opened(alfworld_games, workers=1) as env:
+        task = smallest(env, alfworld_games, "train")
+        game = env.start(task)
+        (worker,) = env._workers
+        worker._timeout = 0.5
+        worker.process.send_signal(fault)
+        with pytest.raises(EnvFailure, match=cause):
+            game.step(Action.command("look"))
+        assert env.start(task).step(Action.command("look")).valid
+        (replacement,) = env._workers
+    assert not worker.alive and not replacement.alive
+
+
+def test_the_small_recipe_goes_through_every_stage(alfworld_games, smol_shaped, tmp_path):
+    with opened(alfworld_games) as env:
+        for split in ("train", "seen", "unseen"):
+            task = smallest(env, alfworld_games, split, "put")
+            shutil.copytree(alfworld_games / "json_2.1.1" / task.id, tmp_path / "games/json_2.1.1" / task.id)
+    overrides = [f"model.name={smol_shaped}", f"env.data={tmp_path / 'games'}", "sft.demonstrations=2", "grpo.steps=1"]
+    overrides += ["grpo.tasks_per_step=1", "grpo.group_size=2"]
+    summary = localrl.run("alfworld-small", overrides, tmp_path / "run")
+    assert list(summary["seconds"]) == ["demonstrations", "sft", "grpo", "eval", "export"]
+    assert [list(score["splits"]) for score in summary["eval"].values()] == [["seen", "unseen"]] * 3
+    assert summary["export"]["trial"]["task"].startswith("valid_seen/")

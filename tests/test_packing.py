@@ -1,0 +1,48 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from localrl.records import Tokens
+from localrl.train.logprobs import model_inputs
+from localrl.train.packing import pack, segments
+
+ids = st.lists(st.integers(0, 2), min_size=1, max_size=6)
+batches = st.lists(st.tuples(ids, ids), min_size=1, max_size=7).map(
+    lambda pairs: [segments([Tokens(0, prompt, reply)])[0] for prompt, reply in pairs]
+)
+
+
+def test_turns_merge_only_on_an_exact_prefix():
+    first = Tokens.after([], [1, 2], [3, 4])
+    second = Tokens.after([1, 2, 3, 4], [1, 2, 3, 4, 5], [6])
+    third = Tokens.after([1, 2, 3, 4, 5, 6], [1, 2, 9, 5, 6], [7])
+    found = [(s.ids.tolist(), s.trained.tolist(), list(s.turns)) for s in segments([first, second, third])]
+    assert found == [([1, 2, 3, 4, 5, 6], [2, 3, 5], [0, 1]), ([1, 2, 9, 5, 6, 7], [5], [2])]
+
+
+@given(batches, st.integers(1, 30), st.booleans(), st.booleans())
+def test_each_target_sees_exactly_its_own_context(sequences, budget, share, one_target_each):
+    members = []
+    for packed in pack(sequences, budget, share, one_target_each):
+        width = packed.ids.shape[1]
+        mask = model_inputs(packed, torch.device("cpu")).get("attention_mask")
+        visible = np.tri(width, dtype=bool) if mask is None else mask[0, 0].numpy()
+        expected = [
+            (sequences[i].ids[:at], sequences[i].ids[at]) for i in packed.members for at in sequences[i].trained
+        ]
+        for source, target, (context, token) in zip(packed.sources, packed.targets, expected, strict=True):
+            row, column = divmod(source, width)
+            assert packed.ids[row, visible[column]].tolist() == context.tolist()
+            assert packed.positions[row, visible[column]].tolist() == list(range(len(context)))
+            assert target == token
+        assert packed.ids.size <= max(budget, *(len(sequences[i].ids) - 1 for i in packed.members))
+        assert not one_target_each or len(set(packed.sources)) == len(packed.sources)
+        members += packed.members
+    assert sorted(members) == list(range(len(sequences)))
+
+
+@given(batches)
+def test_a_tree_holds_each_distinct_prefix_once(sequences):
+    (tree,) = pack(sequences, 1000, share=True)
+    assert tree.ids.size == len({tuple(s.ids[:end]) for s in sequences for end in range(1, len(s.ids))})

@@ -1,0 +1,149 @@
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from localrl import InputError
+from localrl.models.policy import Policy
+from localrl.models.precision import pick_dtype
+from localrl.preflight.sharing import choose_paths
+from localrl.recipe.schema import ModelSettings
+from localrl.sampling import shared, unpacked
+from localrl.sampling.drawing import Replies
+from localrl.sampling.plain import PlainSampler
+from localrl.sampling.protocol import Decoding, Prompt
+from localrl.sampling.shared import SharedSampler
+from tests.support.models import random_model, reference_logprobs, small_tokenizer, tuned_policy
+
+PROBE = list(range(10, 35))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind"),
+    [("llama", SharedSampler), ("qwen3", SharedSampler), ("llama", PlainSampler), ("qwen3_5_text", PlainSampler)],
+)
+def test_logprobs_are_the_models_own_through_forks_rewrites_and_evictions(random_models, architecture, kind):
+    policy = tuned_policy(random_models[architecture], token_budget=200)
+    sampler, rng = kind(policy), random.Random(0)
+    decoding = Decoding(0.7, 5, frozenset(range(0, 256, 4)))
+
+    def noise(length):
+        return [rng.randrange(250) for _ in range(length)]
+
+    stem = noise(300)
+    histories = [stem + noise(3), stem, stem, stem[:40], noise(1)]
+    for _ in range(4):
+        samples = sampler.sample([Prompt(ids, rng.randrange(3)) for ids in histories], decoding)
+        for ids, sample in zip(histories, samples, strict=True):
+            assert sample.logprobs == pytest.approx(reference_logprobs(policy, ids, sample.ids, 0.7).tolist(), abs=2e-4)
+            assert not decoding.stop_ids & set(sample.ids[:-1])
+            assert len(sample.ids) == 5 or sample.ids[-1] in decoding.stop_ids
+        grown = [ids + sample.ids + noise(rng.randrange(9)) for ids, sample in zip(histories, samples, strict=True)]
+        histories = [*rng.sample(grown, 3), grown[0][:20] + noise(30), histories[1]]
+
+
+def test_a_model_too_large_to_unpack_samples_the_same(random_models, monkeypatch):
+    policy, request = tuned_policy(random_models["llama"]), ([Prompt(PROBE, 0)], Decoding(1.0, 6, frozenset()))
+    (small,) = SharedSampler(policy).sample(*request)
+    monkeypatch.setattr(unpacked, "_MOST_BYTES", 0)
+    (large,) = SharedSampler(policy).sample(*request)
+    assert large.ids == small.ids
+    assert large.logprobs == pytest.approx(small.logprobs, abs=1e-4)
+
+
+def test_a_reply_depends_on_its_seed_and_not_on_the_batch_or_the_sampler(random_models):
+    policy, decoding = tuned_policy(random_models["llama"]), Decoding(1.0, 6, frozenset())
+    prompts = [Prompt(PROBE, seed) for seed in range(4)]
+    together = [sample.ids for sample in SharedSampler(policy).sample(prompts, decoding)]
+    assert together == [PlainSampler(policy).sample([prompt], decoding)[0].ids for prompt in prompts]
+    assert len(set(map(tuple, together))) == 4
+
+
+def test_shared_prefixes_and_earlier_turns_are_computed_once_and_finished_episodes_are_freed(
+    random_models, monkeypatch
+):
+    runs, compute = [], shared.Pool.compute
+    monkeypatch.setattr(shared.Pool, "compute", lambda pool, batch: runs.extend(batch) or compute(pool, batch))
+    sampler, greedy = SharedSampler(tuned_policy(random_models["llama"])), Decoding(0, 3, frozenset())
+    (reply, *_) = sampler.sample([Prompt(PROBE, seed) for seed in range(8)], greedy)
+    assert sum(len(run.ids) for run in runs) == len(PROBE) + 2
+    runs.clear()
+    sampler.sample([Prompt([*PROBE, *reply.ids, 7, 7], 0)], greedy)
+    assert sum(len(run.ids) for run in runs) == 1 + 2 + 2
+    for start in range(50):
+        sampler.sample([Prompt([start, *PROBE], 0)], greedy)
+    assert max(slot for run in runs for slot in run.path) < 2 * len(PROBE)
+
+
+def test_tokens_are_drawn_in_proportion():
+    replies = Replies([Prompt([0], seed) for seed in range(4000)], Decoding(0.5, 1, frozenset()))
+    replies.extend(torch.tensor([0.0, 1.0, 2.0, 0.0]).log().expand(4000, -1))
+    counts = Counter(sample.ids[0] for sample in replies.samples)
+    assert set(counts) == {1, 2}
+    assert counts[2] / 4000 == pytest.approx(0.8, abs=0.02)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+def test_the_start_up_check_passes_sound_models(random_models, architecture, precision):
+    policy = tuned_policy(random_models[architecture], share=False, precision=precision)
+    choose_paths(policy, PROBE)
+    assert policy.shares_prefixes
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_start_up_check_catches_a_mask_that_is_dropped_in_train_mode(random_models, precision, capsys):
+    policy = tuned_policy(random_models["llama"], precision=precision)
+
+    def drop_mask(module, args, kwargs):
+        return args, kwargs | {"attention_mask": torch.ones_like(kwargs["input_ids"])} if module.training else kwargs
+
+    policy.decoder.register_forward_pre_hook(drop_mask, with_kwargs=True)
+    choose_paths(policy, PROBE)
+    assert not policy.shares_prefixes
+    assert "see each other" in capsys.readouterr().err
+
+
+def test_the_start_up_check_catches_a_sampler_that_ignores_the_adapter(random_models, monkeypatch, capsys):
+    policy, build = Policy(ModelSettings(name=str(random_models["llama"]), precision="float32")), SharedSampler.__init__
+
+    def without_adapter(*arguments):
+        with policy.model.disable_adapter():
+            build(*arguments)
+
+    monkeypatch.setattr(SharedSampler, "__init__", without_adapter)
+    choose_paths(policy, PROBE)
+    assert not policy.shares_prefixes
+    assert "cached sampler" in capsys.readouterr().err
+
+
+def test_linear_attention_and_sliding_windows_take_the_plain_path(random_models, tmp_path, capsys):
+    random_model("mistral", small_tokenizer(["a"]), tmp_path, sliding_window=4096)
+    for folder, cause in [(random_models["qwen3_5_text"], "linear attention"), (tmp_path, "sliding attention")]:
+        policy = tuned_policy(folder)
+        choose_paths(policy, PROBE)
+        assert not policy.shares_prefixes
+        assert cause in capsys.readouterr().err
+
+
+def test_a_model_that_rescales_its_logits_is_refused(tmp_path):
+    random_model("granite", small_tokenizer(["a"]), tmp_path, logits_scaling=8.0)
+    with pytest.raises(InputError, match="rescales"):
+        choose_paths(tuned_policy(tmp_path), PROBE)
+
+
+def test_an_adapter_of_another_model_is_refused(random_models, tmp_path):
+    policy = tuned_policy(random_models["qwen3_5_text"])
+    policy.save(tmp_path)
+    with pytest.raises(InputError, match="does not fit"):
+        Policy(policy.settings.model_copy(update={"name": str(random_models["llama"]), "adapter": str(tmp_path)}))
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((8, 9), torch.bfloat16)])
+def test_precision_follows_compute_capability(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert pick_dtype("auto", torch.device("cuda")) == dtype
+    if dtype == torch.float16:
+        with pytest.raises(InputError, match="no bfloat16"):
+            pick_dtype("bfloat16", torch.device("cuda"))

@@ -1,0 +1,129 @@
+import json
+
+import pytest
+import torch
+
+from localrl import InputError
+from localrl.chat.format import ChatFormat
+from localrl.chat.tool_calls import calls_in
+from localrl.data.conversations import from_episode, read_conversations
+from localrl.data.examples import tokenize
+from localrl.recipe.schema import SftSettings
+from localrl.records import Action, Tokens
+from localrl.runs.folder import RunFolder
+from localrl.runs.logs import read_metrics
+from localrl.train.sft import train_sft
+from tests.support.models import reference_logprobs, small_tokenizer, tuned_policy
+from tests.support.playing import Script, household_driver, play_one
+from tests.test_chat import FAMILIES, chat_of
+
+HELLO = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+TURNS = [
+    [([1, 2, 3], [4, 5]), ([1, 2, 3, 4, 5, 6, 7], [8])],
+    [([1, 2, 3], [4, 9]), ([1, 2, 6, 6], [7, 7, 7])],
+    [([1, 2, 3], [4, 5])],
+]
+EXAMPLES = [
+    [Tokens(0, [1, 2, 3], [4, 5]), Tokens(5, [6, 7], [8])],
+    [Tokens(0, [1, 2, 3], [4, 9]), Tokens(2, [6, 6], [7, 7, 7])],
+    [Tokens(0, [1, 2, 3], [4, 5])],
+]
+
+
+def jsonl(tmp_path, *rows, **options):
+    path = tmp_path / "data.jsonl"
+    path.write_text("".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows), **options)
+    return path
+
+
+@pytest.mark.parametrize(("architecture", "share"), [("llama", True), ("llama", False), ("qwen3_5_text", False)])
+@pytest.mark.parametrize(("batch_size", "accumulation"), [(3, 1), (1, 3)])
+def test_the_loss_is_the_mean_over_reply_tokens_alone(
+    random_models, tmp_path, architecture, share, batch_size, accumulation
+):
+    policy = tuned_policy(random_models[architecture], share)
+    expected = -torch.cat([reference_logprobs(policy, *turn) for turns in TURNS for turn in turns]).mean()
+    settings = SftSettings(demonstrations=1, batch_size=batch_size, accumulation=accumulation)
+    train_sft(policy, small_tokenizer(["a"]), EXAMPLES, settings, 0, RunFolder(tmp_path))
+    (step,) = read_metrics(tmp_path / "metrics.jsonl")
+    assert step["loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_the_adapter_stays_float32_and_even_one_step_at_a_tiny_rate_moves_it(
+    random_models, tmp_path, precision, epochs
+):
+    policy = tuned_policy(random_models["llama"], precision=precision)
+    before = policy.weights()
+    settings = SftSettings(demonstrations=1, learning_rate=1e-6, epochs=epochs)
+    train_sft(policy, small_tokenizer(["a"]), EXAMPLES, settings, 0, RunFolder(tmp_path))
+    for name, weight in policy.weights().items():
+        assert weight.dtype == torch.float32
+        assert (weight != before[name]).float().mean() > 0.95
+        assert (weight - before[name]).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_tool_and_call_of_a_real_file_reaches_the_tokens(public_data, family):
+    path, chat = public_data / "sft/openai_tool_calls_stock.jsonl", chat_of(family)
+    rows = [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
+    examples = tokenize(read_conversations(path), chat, 4096)
+    for row, (turn,) in zip(rows, examples, strict=True):
+        assert all(tool["function"]["description"] in chat.tokenizer.decode(turn.added) for tool in row["tools"])
+        functions = [call["function"] for call in row["messages"][-1].get("tool_calls", [])]
+        expected = [Action(function["name"], json.loads(function["arguments"])) for function in functions]
+        assert calls_in(chat.parse(turn.reply, row["tools"])) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_ordinary_variations_read_the_same(tmp_path, encoding):
+    blocks = [{"role": "User", "content": [{"type": "text", "text": "Hi"}]}, HELLO[1] | {"tool_calls": None}]
+    (read,) = read_conversations(jsonl(tmp_path, "", {"messages": blocks}, " ", encoding=encoding, newline="\r\n"))
+    assert read.exchanges == [(HELLO[:1], HELLO[1])]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("{oops", "not valid JSON"),
+        ({"text": "hi"}, "'messages' list"),
+        ({"messages": HELLO[:1]}, "no assistant message"),
+        ({"messages": [{"role": "robot", "content": ""}]}, "message 1: its role is 'robot'"),
+        ({"messages": [HELLO[0], {"role": "assistant", "text": "Hello"}]}, "message 2: it has no 'content'"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "neither text"),
+        (
+            {"messages": [HELLO[0], {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]},
+            "call to 'f'",
+        ),
+        ({"messages": HELLO, "functions": [{"name": "f"}]}, "old 'functions'"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_line(tmp_path, row, cause):
+    with pytest.raises(InputError, match=f"line 2: .*{cause}"):
+        read_conversations(jsonl(tmp_path, {"messages": HELLO}, row))
+
+
+def test_replies_of_weight_0_and_a_teachers_mistakes_are_context_only(tmp_path):
+    (read,) = read_conversations(jsonl(tmp_path, {"messages": [HELLO[0], HELLO[1] | {"weight": 0}, *HELLO]}))
+    assert read.exchanges == [([*HELLO, HELLO[0]], HELLO[1])]
+    driver = household_driver()
+    ((context, reply),) = from_episode(play_one(driver, Script("fly", "go desk")), driver.rules).exchanges
+    assert (context[2]["content"], reply["content"]) == ("fly", "go desk")
+
+
+def test_what_does_not_fit_or_render_is_reported(tmp_path, capsys):
+    long = [*HELLO, {"role": "user", "content": "x " * 99}, HELLO[1] | {"reasoning_content": "Hmm."}]
+    conversations, chat = read_conversations(jsonl(tmp_path, {"messages": long})), ChatFormat(small_tokenizer(["a"]))
+    assert [len(example) for example in tokenize(conversations, chat, 64)] == [1]
+    warnings = capsys.readouterr().err
+    assert "1 of 2 replies end beyond" in warnings
+    assert "no place for reasoning" in warnings
+    with pytest.raises(InputError, match="No reply"):
+        tokenize(conversations, chat, 8)
+
+
+def test_reasoning_in_data_is_learned_even_with_thinking_off(tmp_path):
+    path = jsonl(tmp_path, {"messages": [HELLO[0], HELLO[1] | {"reasoning_content": "Hmm."}]})
+    ((turn,),) = tokenize(read_conversations(path), chat_of("qwen3"), 99)
+    assert chat_of("qwen3").tokenizer.decode(turn.reply) == "<think>\nHmm.\n</think>\n\nHello<|im_end|>"
