@@ -101,6 +101,17 @@ def test_a_dead_or_hung_worker_costs_its_game_and_is_replaced(alfworld_games, fa
     assert not worker.alive and not replacement.alive
 
 
+def test_a_finished_game_frees_its_copy_of_the_planner(alfworld_games):
+    with opened(alfworld_games, workers=1) as env:
+        task = smallest(env, alfworld_games, "train")
+        still_open = env.start(task)
+        for _ in range(3):
+            env.start(task).close()
+        maps = Path(f"/proc/{env._workers[0].process.pid}/maps").read_text()
+        assert len(set(re.findall(r"\S*libdownward\S*", maps))) == 1
+        assert still_open.step(Action.command("look")).valid
+
+
 def test_the_small_recipe_goes_through_every_stage(alfworld_games, smol_shaped, tmp_path):
     with opened(alfworld_games) as env:
         for split in ("train", "seen", "unseen"):

@@ -14,6 +14,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The planner prints.
 
+    import fast_downward
     import textworld
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
 
@@ -21,7 +22,8 @@ def main() -> None:
 
     def answer(request: dict[str, Any]) -> dict[str, Any]:
         if "close" in request:
-            games.pop(request["game"]).close()
+            # Each game loads its own 32 MB copy of the planner from a temporary file, and closing it frees neither.
+            fast_downward.close_lib(games.pop(request["game"]).unwrapped.downward_lib)
             return {}
         if "load" in request:
             infos = textworld.EnvInfos(won=True, admissible_commands=True)
@@ -37,6 +39,7 @@ def main() -> None:
         except Exception as error:  # One broken game must not take the others with it.
             reply = {"error": f"{type(error).__name__}: {error}"}
         print(json.dumps(reply), file=replies, flush=True)
+    os._exit(0)  # Unloaded planners have left exit handlers behind, which would crash.
 
 
 if __name__ == "__main__":
