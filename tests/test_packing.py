@@ -36,10 +36,19 @@ def test_each_target_sees_exactly_its_own_context(sequences, budget, share, one_
             assert packed.ids[row, visible[column]].tolist() == context.tolist()
             assert packed.positions[row, visible[column]].tolist() == list(range(len(context)))
             assert target == token
-        assert packed.ids.size <= max(budget, *(len(sequences[i].ids) - 1 for i in packed.members))
+        assert packed.ids.size <= max(
+            budget, *((1.25 if share else 1) * (len(sequences[i].ids) - 1) for i in packed.members)
+        )
         assert not one_target_each or len(set(packed.sources)) == len(packed.sources)
         members += packed.members
     assert sorted(members) == list(range(len(sequences)))
+
+
+def test_an_episode_longer_than_the_budget_still_shares_its_history():
+    """Each turn is a branch, as when a template drops the think block of the turn before."""
+    turns = [Tokens(100 * turn, [turn + 1] * 100 + [0] * 4, [turn + 1] * 6) for turn in range(70)]
+    distinct = sum(len(turn.added) + len(turn.reply) for turn in turns)
+    assert sum(packed.ids.size for packed in pack(segments(turns), 4096, share=True)) <= distinct
 
 
 @given(batches)

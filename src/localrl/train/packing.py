@@ -10,6 +10,9 @@ from localrl.records import Tokens
 
 Ints = NDArray[np.int64]
 
+_HEADROOM = 1.25
+"""How far a tree may outgrow a sequence that fills the budget. With none, each branch would repeat its whole prefix."""
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -52,7 +55,7 @@ def segments(turns: Iterable[Tokens]) -> list[Segment]:
 
 
 def pack(sequences: Sequence[Segment], budget: int, share: bool, one_target_each: bool = False) -> Iterator[Pack]:
-    """Packs of at most `budget` tokens. A longer sequence gets a pack of its own, and is never cut.
+    """Packs of at most `budget` tokens. A longer sequence is never cut, and its pack grows to hold it.
 
     With `one_target_each`, a token that predicts a trained token is not shared, so targets fit in a row of labels.
     """
@@ -81,7 +84,8 @@ def _trees(sequences: Sequence[Segment], budget: int, one_target_each: bool) -> 
     size = 0
     for index in sorted(range(len(keys)), key=lambda index: keys[index].astype(">u8").tobytes()):
         shared = _common_prefix(keys[branches[-1][0]], keys[index]) if branches else 0
-        if branches and shared < len(keys[index]) and size + len(keys[index]) - shared > budget:
+        limit = max(budget, _HEADROOM * len(keys[index]))
+        if branches and shared < len(keys[index]) and size + len(keys[index]) - shared > limit:
             yield _tree(sequences, branches, size)
             branches, size, shared = [], 0, 0
         branches.append((index, shared))
