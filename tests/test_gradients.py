@@ -171,3 +171,15 @@ def test_one_step_at_a_tiny_rate_moves_a_float32_adapter_on_a_bfloat16_base(rand
     Updater(policy, GrpoSettings(learning_rate=1e-6)).update(groups)
     assert all(weight.dtype == torch.float32 for weight in policy.weights().values())
     assert all((weight != before[name]).float().mean() > 0.95 for name, weight in policy.weights().items())
+
+
+def test_a_float16_overflow_is_retried_and_loses_no_step(random_models, monkeypatch):
+    exact = tuned_policy(random_models["llama"], quantization="none")
+    groups = branching_groups(exact)
+    for episode in groups[0]:
+        episode.rewards["r"] *= 1000
+    monkeypatch.setattr("localrl.models.policy.pick_dtype", lambda setting, device: torch.float16)
+    half = Updater(tuned_policy(random_models["llama"], quantization="none"), GrpoSettings())
+    scale, norm = half._scaler.get_scale(), half.update(groups)["grad_norm"]
+    assert half._scaler.get_scale() < scale
+    assert norm == pytest.approx(Updater(exact, GrpoSettings()).update(groups)["grad_norm"], rel=0.02)

@@ -41,9 +41,9 @@ def turn_advantages(group: Group, settings: GrpoSettings) -> list[list[float]]:
 
 
 def _discounted(episode: Episode, turn: int, discount: float) -> float:
-    # A negative reward is not discounted: that would favour dragging a loss out.
+    # Discounting a negative reward would favour dragging an episode out, and discounting a loss, giving it up.
     reward = episode.reward
-    return reward * discount ** (len(episode.turns) - 1 - turn) if reward > 0 else reward
+    return reward * discount ** (len(episode.turns) - 1 - turn) if episode.won and reward > 0 else reward
 
 
 def _states(episode: Episode) -> list[Hashable]:

@@ -41,11 +41,11 @@ class Updater:
         totals: Counter[str] = Counter()
         metrics: dict[str, float] = {}
         for part in range(parts):
-            sums = self.accumulate(groups[part::parts])
+            sums = self._step(groups[part::parts])
             totals.update(sums)
             if sums["trained_tokens"]:
                 first = {name: sums[name] / sums["trained_tokens"] for name in ("sampler_gap", "kl") if name in sums}
-                metrics = first | metrics | {"grad_norm": self._step()}
+                metrics = first | metrics | {"grad_norm": sums["grad_norm"]}
         return metrics | {
             "flat_groups": totals["flat_groups"] / len(groups),
             "trained_tokens": totals["trained_tokens"],
@@ -100,15 +100,19 @@ class Updater:
         with torch.no_grad(), self._policy.using(self._reference):
             return [token_logprobs(self._policy, packed, self._settings.temperature) for packed in packs]
 
-    def _step(self) -> float:
-        self._scaler.unscale_(self._optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._settings.max_grad_norm)
-        if not norm.isfinite() and not self._scaler.is_enabled():  # The scaler skips such steps by design.
-            raise RunError("The gradient is not finite. Lower grpo.learning_rate, or set model.precision=float32.")
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._optimizer.zero_grad()
-        return float(norm.nan_to_num(0.0, 0.0))
+    def _step(self, groups: Sequence[Group]) -> dict[str, float]:
+        """One optimizer step. If float16 overflows, the rollouts are too dear to skip: it retries at a lower scale."""
+        while (sums := self.accumulate(groups))["trained_tokens"]:
+            self._scaler.unscale_(self._optimizer)
+            norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._settings.max_grad_norm)
+            if not norm.isfinite() and self._scaler.get_scale() <= 1:
+                raise RunError("The gradient is not finite. Lower grpo.learning_rate, or set model.precision=float32.")
+            self._scaler.step(self._optimizer)  # It does nothing after an overflow.
+            self._scaler.update()
+            self._optimizer.zero_grad()
+            if norm.isfinite():
+                return sums | {"grad_norm": float(norm)}
+        return sums
 
 
 def _examples(group: Group, settings: GrpoSettings) -> list[_Example]:
