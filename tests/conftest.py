@@ -56,7 +56,7 @@ def tiny_recipe(apprentice, tmp_path_factory):
         "model": {"name": str(apprentice), "precision": "float32", "max_length": 512, "token_budget": 512},
         "env": {"name": "household", "houses": 1},
         "agent": {"max_reply_tokens": 8},
-        "sft": {"demonstrations": 48, "batch_size": 4, "accumulation": 2, "checkpoint_every": 2},
+        "sft": {"demonstrations": 48, "epochs": 2, "batch_size": 4, "accumulation": 2, "checkpoint_every": 2},
         "grpo": {
             "steps": 4,
             "tasks_per_step": 4,

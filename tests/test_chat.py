@@ -16,7 +16,8 @@ from localrl.records import Action
 from localrl.rollout.model_agent import ModelAgent
 from localrl.sampling.protocol import Sample
 from localrl.train.packing import segments
-from tests.support.models import SMOL, family_tokenizer
+from localrl.workbench import Workbench
+from tests.support.models import SMOL, family_tokenizer, random_model
 from tests.support.playing import household_driver, play_one
 
 FAMILIES = ["qwen3", "qwen3.5", "llama3.1", "smollm2"]
@@ -147,6 +148,17 @@ def test_a_non_canonical_split_is_trained_as_it_was_sampled(family):
     episode, parrot = play_ids(chat, [spelled, canonical])
     assert episode.turns[0].action == Action.command("go shelf")
     assert trained_contexts(episode) == sampled_contexts(parrot)
+
+
+def test_the_models_own_stop_tokens_end_a_reply_too(tmp_path):
+    tokenizer = tokenizer_of("llama3.1")
+    random_model("llama", tokenizer, tmp_path, eos_token_id=[128001, 128008], hidden_size=4)
+    chat = Workbench(
+        load_recipe("quickstart", [f"model.name={tmp_path}", "agent.actions=tools", "model.max_length=4096"])
+    ).chat
+    assert chat.stop_ids == {128001, 128008, 128009}
+    reply = chat.encode('<|python_tag|>{"name": "run", "parameters": {"count": 2}}<|eom_id|>')
+    assert calls_in(chat.parse(reply, TOOLS)) == [Action("run", {"count": 2})]
 
 
 def test_a_template_without_tools_gains_them_and_is_otherwise_unchanged(capsys):

@@ -50,7 +50,11 @@ def test_bad_input_exits_with_2_before_torch_loads_or_anything_is_written(tmp_pa
 
 @pytest.mark.parametrize(
     ("override", "cause"),
-    [("agent.thinking=true", "no place for thinking"), ("model.max_length=20", "alone take")],
+    [
+        ("agent.thinking=true", "no place for thinking"),
+        ("model.max_length=20", "alone take"),
+        ("agent.max_reply_tokens=2", "replies are longer"),
+    ],
 )
 def test_what_the_tokenizer_reveals_is_refused_before_the_weights_load(tiny_recipe, tmp_path, override, cause):
     result = localrl("run", tiny_recipe, override, "--out", tmp_path)
@@ -87,6 +91,18 @@ def test_eval_takes_an_adapter_or_a_model(tiny_recipe, tiny_run, apprentice, tmp
     assert json.loads(localrl("eval", apprentice, *options).stdout) == {"base": expected["base"]}
     elsewhere = shutil.copytree(tiny_run / "grpo/adapter", tmp_path / "adapter")
     assert json.loads(localrl("eval", elsewhere, *options).stdout) == {"start": expected["grpo"]}
+
+
+def test_a_merged_model_is_scored_as_it_is_and_never_quantized_again(tiny_recipe, tiny_run, tmp_path):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    assert localrl("run", tiny_recipe, "export.to=[merged]", "--out", run).exit_code == 0
+    trained = json.loads((run / "summary.json").read_text())["eval"]["grpo"]
+    merged = json.loads(localrl("eval", run / "export/merged", "--json").stdout)["merged"]
+    assert merged["harness"] == trained["harness"]
+    assert merged["success"] == pytest.approx(trained["success"], abs=0.13)
+    refused = localrl("run", tiny_recipe, f"model.name={run / 'export/merged'}", "--out", tmp_path / "next")
+    assert refused.exit_code == 2
+    assert "round most of its training away" in refused.stderr
 
 
 def test_eval_with_experience_emptied(tiny_run):

@@ -45,6 +45,12 @@ def test_overrides_set_skip_and_remove():
     assert recipe.eval.tasks == {"seen": 5, "unseen": 5}
 
 
+def test_an_override_reaches_into_a_shorthand():
+    overrides = ["eval.tasks=4", "eval.tasks.seen=2", "grpo.rewards=[success]", "grpo.rewards.success.weight=2"]
+    recipe = load_recipe("quickstart", overrides)
+    assert (recipe.eval.tasks, recipe.grpo.rewards["success"].weight) == ({"seen": 2, "unseen": 4}, 2)
+
+
 def test_overriding_one_default_reward_keeps_the_others(tmp_path):
     (tmp_path / "r.yaml").write_text(MINIMAL)
     rewards = load_recipe(tmp_path / "r.yaml", ["grpo.rewards.harness_cost.price=0.2"]).grpo.rewards

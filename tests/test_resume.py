@@ -36,6 +36,7 @@ def test_a_run_broken_in_every_stage_ends_bit_for_bit_as_an_unbroken_one(tiny_re
     faults = [
         (".partial-demonstrations-000002", KILL, -9, ""),
         (".unfinished/checkpoint-4", KILL, -9, ""),
+        (".unfinished/checkpoint-10", KILL, -9, ""),
         (".partial-step-000002", DISK_FULL, 1, "the disk is full"),
         (".partial-step-000003", CTRL_C, 1, "resumes"),
         (".partial-step-000004", KILL, -9, ""),
@@ -63,6 +64,7 @@ def test_a_changed_recipe_is_refused_and_harms_nothing(tiny_recipe, tiny_run, ru
     result = localrl("run", tiny_recipe, "grpo.steps=5", "--out", run_copy)
     assert result.exit_code == 2
     assert "grpo.steps: 4 -> 5" in result.stderr
+    assert "reuse this one's SFT" in result.stderr
     assert (run_copy / "recipe.yaml").read_text() == (tiny_run / "recipe.yaml").read_text()
     assert results(run_copy) == results(tiny_run)
 
@@ -72,8 +74,8 @@ def test_an_edited_file_is_a_changed_recipe_but_a_moved_one_is_not(tiny_recipe, 
         overrides = ["sft=null", "eval=null", "grpo.steps=1", f"grpo.rewards={{mine: {{file: {tmp_path / name}}}}}"]
         return localrl("run", tiny_recipe, *overrides, "--out", tmp_path / "run")
 
-    for name, value in [("a.py", 0), ("moved.py", 0)]:
-        (tmp_path / name).write_text(f"def mine(episodes): return [{value}] * len(episodes)")
+    for name in ("a.py", "moved.py"):
+        (tmp_path / name).write_text("def mine(episodes): return [0] * len(episodes)")
         assert run(name).exit_code == 0
     (tmp_path / "moved.py").write_text("def mine(episodes): return [1] * len(episodes)")
     assert "grpo.rewards.mine.file" in run("moved.py").stderr
@@ -85,6 +87,18 @@ def test_new_eval_settings_are_announced_and_redo_only_the_evaluation(tiny_recip
     _, metrics, scores = results(run_copy)
     assert [score["episodes"] for score in scores.values()] == [3, 3, 3]
     assert metrics == results(tiny_run)[1]
+
+
+def test_grpo_can_be_added_or_mended_until_it_has_a_checkpoint(tiny_recipe, tiny_run, tmp_path):
+    def run(*overrides):
+        return localrl("run", tiny_recipe, *overrides, "--out", tmp_path / "run")
+
+    (tmp_path / "typo.py").write_text("def typo(episodes): return [episode.wonn for episode in episodes]")
+    assert run("grpo=null").exit_code == 0
+    assert run("grpo=null", "sft.learning_rate=0.1").exit_code == 2
+    assert "wonn" in run(f"grpo.rewards.typo.file={tmp_path / 'typo.py'}").stderr
+    assert "with new values for grpo.rewards.typo" in run().stderr
+    assert results(tmp_path / "run") == results(tiny_run)
 
 
 def test_one_run_at_a_time_holds_a_folder(tiny_recipe, run_copy):

@@ -102,13 +102,22 @@ def test_step_credit_compares_turns_from_the_same_state():
     assert turn_advantages([direct, detour], GrpoSettings(step_credit=2, discount=0.5)) == [[0.25, 0], [-0.25, 0, 0]]
 
 
+def test_step_credit_does_not_pay_for_quitting():
+    group = [episode("go a", "!x"), episode("go b", *["go c"] * 9)]
+    scored(group, rewards=["diversity"])
+    quit_early, tried = turn_advantages(group, GrpoSettings(step_credit=1))
+    assert quit_early[0] <= tried[0]
+
+
 def own(tmp_path, source, **settings):
     (tmp_path / "mine.py").write_text(source)
     return {"mine": {"file": str(tmp_path / "mine.py"), **settings}}
 
 
 def test_a_users_own_reward_takes_settings_and_a_weight(tmp_path):
-    source = "def mine(episodes, each=1):\n    return [each * len(e.turns) for e in episodes]"
+    source = (
+        "def mine(episodes: 'list[NotImported]', each: 'int' = 1):\n    return [each * len(e.turns) for e in episodes]"
+    )
     assert scored([episode("a", "b", won=True)], rewards=own(tmp_path, source, each=3, weight=0.5)) == [3]
 
 

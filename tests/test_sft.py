@@ -5,11 +5,12 @@ import torch
 
 from localrl import InputError
 from localrl.chat.format import ChatFormat
-from localrl.chat.tool_calls import calls_in
+from localrl.chat.tool_calls import assistant_message, calls_in
 from localrl.data.conversations import from_episode, read_conversations
 from localrl.data.examples import tokenize
 from localrl.recipe.schema import SftSettings
 from localrl.records import Action, Tokens
+from localrl.rollout.loop import Reply
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_metrics
 from localrl.train.sft import train_sft
@@ -110,6 +111,14 @@ def test_replies_of_weight_0_and_a_teachers_mistakes_are_context_only(tmp_path):
     driver = household_driver()
     ((context, reply),) = from_episode(play_one(driver, Script("fly", "go desk")), driver.rules).exchanges
     assert (context[2]["content"], reply["content"]) == ("fly", "go desk")
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_teachers_reasoning_is_learned_only_if_the_agent_will_think(thinking):
+    driver = household_driver(agent={"thinking": thinking})
+    episode = play_one(driver, Script(Reply(assistant_message("go desk", reasoning="Hmm."))))
+    ((_, reply),) = from_episode(episode, driver.rules).exchanges
+    assert ("reasoning_content" in reply) == thinking
 
 
 def test_what_does_not_fit_or_render_is_reported(tmp_path, capsys):

@@ -37,7 +37,10 @@ def endpoint():
             message = {"role": "assistant", "content": f"<think>Hmm.</think>\nAction: {command}"}
             if "tools" in request:
                 function = {"name": "act", "arguments": json.dumps({"command": command})}
-                message = {"role": "assistant", "tool_calls": [{"id": "x", "type": "function", "function": function}]}
+                message = {
+                    "role": "assistant",
+                    "tool_calls": [{"id": "x", "type": "function", "function": function}] * 2,
+                }
             body = json.dumps({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}).encode()
             self.send_response(state.status)
             self.send_header("Content-Type", "application/json")
@@ -54,7 +57,14 @@ def endpoint():
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         teacher = f"sft.teacher={{base_url: 'http://127.0.0.1:{server.server_port}/v1', model: big}}"
-        state.overrides = [teacher, "sft.demonstrations=16", "model.max_length=2048", "grpo=null", "eval=null"]
+        state.overrides = [
+            teacher,
+            "sft.demonstrations=16",
+            "model.max_length=2048",
+            "agent.max_reply_tokens=99",
+            "grpo=null",
+            "eval=null",
+        ]
         yield state
         server.shutdown()
 
@@ -85,6 +95,6 @@ def test_a_failing_endpoint_stops_the_run_before_the_model_loads(
     assert result.exit_code == code
     assert cause in result.stderr
     assert "Loading" not in result.stderr
-    assert endpoint.keys == {"Bearer none"}
+    assert endpoint.keys == {"Bearer no-key"}
     endpoint.status = 200
     assert localrl("run", tiny_recipe, *endpoint.overrides, "sft.teacher.model=other", "--out", tmp_path).exit_code == 0

@@ -29,7 +29,7 @@ def from_sft(run):
 def test_reward_rises_and_it_is_the_price_that_lowers_calls(tiny_recipe, tiny_run, tmp_path):
     def train(price):
         rewards = f"grpo.rewards={{success: {{}}, harness_cost: {{price: {price}}}}}"
-        overrides = [*from_sft(tiny_run), "eval=null", "grpo.steps=24", "grpo.tasks_per_step=6", "grpo.kl=0", rewards]
+        overrides = [*from_sft(tiny_run), "eval=null", "grpo.steps=32", "grpo.tasks_per_step=6", "grpo.kl=0", rewards]
         localrl.run(tiny_recipe, [*overrides, "grpo.learning_rate=2e-3"], tmp_path / str(price))
         return grpo_steps(tmp_path / str(price))
 
@@ -37,8 +37,8 @@ def test_reward_rises_and_it_is_the_price_that_lowers_calls(tiny_recipe, tiny_ru
         return fmean(step[key] for step in steps)
 
     priced, free = train(0.15), train(0)
-    assert mean(priced[-6:], "reward") > mean(priced[:6], "reward") + 0.1
-    assert mean(priced[-6:], "harness_calls") < mean(free[-6:], "harness_calls") - 0.5
+    assert mean(priced[-8:], "reward") > mean(priced[:8], "reward") + 0.1
+    assert mean(priced[-8:], "harness_calls") < mean(free[-8:], "harness_calls") - 0.5
 
 
 def test_the_run_folder_holds_what_it_promises(tiny_run, apprentice):
@@ -112,7 +112,16 @@ def test_a_linear_attention_model_goes_through_training_with_tool_calls(random_m
         "agent.max_invalid=2",
         "eval.tasks=1",
     ]
-    assert list(localrl.run(tiny_recipe, overrides, tmp_path)["eval"]) == ["base", "sft", "grpo"]
+    (tmp_path / "odd.py").write_text("def odd(episodes): return [next(e.tokens()).reply[0] for e in episodes]")
+    overrides += [
+        f"grpo.rewards.odd.file={tmp_path / 'odd.py'}",
+        "grpo.protect_wins=false",
+        "agent.max_reply_tokens=99",
+    ]
+    assert list(localrl.run(tiny_recipe, overrides, tmp_path / "run")["eval"]) == ["base", "sft", "grpo"]
+    (step,) = grpo_steps(tmp_path / "run")
+    assert step["grad_norm"] > 0
+    assert step["sampler_gap"] < 1e-4
 
 
 def test_intervals_match_worked_values():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from localrl.data.conversations import from_episode, read_conversations
-from localrl.data.examples import tokenize
+from localrl.data.examples import check_reply_limit, tokenize
 from localrl.export.converter import find_converter
 from localrl.harness.experience import Experience
 from localrl.recipe.schema import EvalSettings, ExportSettings, Recipe, SftSettings
@@ -66,7 +66,9 @@ class _Pipeline:
                     bench.driver, self._teacher, experience, settings.demonstrations, recipe.seed, folder.episodes
                 )
                 won = [from_episode(episode, bench.driver.rules) for episode in episodes if episode.won]
-                examples += tokenize(won, chat, recipe.model.max_length)
+                demonstrated = tokenize(won, chat, recipe.model.max_length)
+            check_reply_limit(demonstrated, recipe.agent.max_reply_tokens)
+            examples += demonstrated
         with folder.timed("sft"):
             from localrl.train.sft import train_sft
 
@@ -107,8 +109,8 @@ class _Pipeline:
 
         with folder.timed("export"):
             self._load_newest_adapter()
-            merged = export_merged(bench.policy, bench.chat, folder)
-            result = {"settings": wanted, "merged": merged.relative_to(folder.path).as_posix()}
+            export_merged(bench.policy, bench.chat, folder)
+            result: dict[str, Any] = {"settings": wanted, "merged": folder.merged.relative_to(folder.path).as_posix()}
             if self._converter:
                 result |= export_gguf(
                     self._converter, self._recipe, bench.chat, bench.driver, self._experience(), folder

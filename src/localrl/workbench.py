@@ -40,7 +40,8 @@ class Workbench:
     @cached_property
     def chat(self) -> ChatFormat:
         recipe = self.recipe
-        chat = ChatFormat(load_tokenizer(recipe.model), recipe.agent.thinking, self._uses_tools)
+        tokenizer, stops = load_tokenizer(recipe.model)
+        chat = ChatFormat(tokenizer, recipe.agent.thinking, self._uses_tools, stops)
         if self.driver:
             rules = self.driver.rules
             if rules.actions.tools and chat.parser is None:

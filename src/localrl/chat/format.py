@@ -3,7 +3,7 @@
 Nothing here is written for one family: what a template can do is found by rendering small conversations with it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,11 @@ class RenderError(InputError):
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, thinking: bool = False, tools: bool = False) -> None:
-        """With `tools`, a template that cannot render them is extended in the tokenizer, and so in exports."""
+    def __init__(self, tokenizer: Any, thinking: bool = False, tools: bool = False, stops: Iterable[int] = ()) -> None:
+        """With `tools`, a template that cannot render them is extended in the tokenizer, and so in exports.
+
+        `stops` are further ids that end a reply, such as the one after Llama 3.1's tool calls.
+        """
         name = tokenizer.name_or_path
         if not tokenizer.chat_template:
             raise InputError(f"{name} has no chat template. Use the model's instruction-tuned version.")
@@ -43,7 +46,7 @@ class ChatFormat:
                 raise InputError(f"The chat template of {name} cannot render tools, even with localrl's addition.")
             console.say(f"The chat template of {name} has no tools, so localrl adds them in <tool_call> form.")
         self._end_of_turn = self._find_end_of_turn()
-        self.stop_ids = frozenset({*self.encode(self._end_of_turn), tokenizer.eos_token_id} - {None})
+        self.stop_ids = frozenset({*self.encode(self._end_of_turn), tokenizer.eos_token_id, *stops} - {None})
         self._opens_thinking = self._render([_QUESTION], (), thinking, prompt=True).rstrip().endswith("<think>")
         self.parser = self._find_parser() if tools else None
 

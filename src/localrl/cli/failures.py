@@ -12,6 +12,11 @@ import typer
 from localrl import console
 from localrl.errors import InputError, RunError
 
+_MEMORY_ADVICE = (
+    "Lower agent.parallel or model.token_budget, and the run resumes. "
+    "A lower sft.batch_size, model.max_length or harness.window helps too, but may need a new run."
+)
+
 
 @contextmanager
 def explained(resumable: bool = False) -> Iterator[None]:
@@ -29,6 +34,8 @@ def explained(resumable: bool = False) -> Iterator[None]:
     except Exception as error:
         if _disk_is_full(error):
             _exit(1, f"error: the disk is full. Free some space.{again}")
+        if type(error).__name__ == "OutOfMemoryError":  # By name, as importing torch here would slow every command.
+            _exit(1, f"error: the GPU is out of memory. {_MEMORY_ADVICE}")
         if isinstance(error, PermissionError):
             _exit(1, f"error: permission denied: {error.filename}")
         raise

@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-_NAMES = {"base": "base", "start": "start", "sft": "SFT", "grpo": "GRPO"}
+_NAMES = {"base": "base", "start": "start", "sft": "SFT", "grpo": "GRPO", "merged": "merged"}
 
 
 def print_scores(scores: dict[str, Any]) -> None:

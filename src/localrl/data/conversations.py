@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,19 @@ class Conversation:
 
 def from_episode(episode: Episode, rules: Rules) -> Conversation:
     """A teacher's invalid actions stay in the context, and are not imitated."""
+    if not rules.agent.thinking:  # The model will play without thinking, so it must learn without the teacher's.
+        turns = [replace(turn, message=_without_reasoning(turn.message)) for turn in episode.turns]
+        episode = replace(episode, turns=turns)
     exchanges = [
         (context(episode, number, turn.shown, rules.harness.window), turn.message)
         for number, turn in enumerate(episode.turns)
         if turn.valid
     ]
     return Conversation(f"the demonstration of {episode.task.id}", exchanges, rules.actions.tools)
+
+
+def _without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "reasoning_content"}
 
 
 def read_conversations(path: Path) -> list[Conversation]:

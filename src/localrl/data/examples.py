@@ -33,6 +33,19 @@ def tokenize(conversations: Sequence[Conversation], chat: ChatFormat, max_length
     return [example for example in examples if example]
 
 
+def check_reply_limit(demonstrations: Sequence[Example], limit: int) -> None:
+    """A model that imitates replies longer than the limit would be cut off whenever it plays."""
+    lengths = [len(turn.reply) for example in demonstrations for turn in example]
+    if over := sum(length > limit for length in lengths):
+        problem = (
+            f"agent.max_reply_tokens is {limit}, but {over} of the teacher's {len(lengths)} replies are longer, "
+            f"up to {max(lengths)} tokens. Raise it, or the model will be cut off when it writes such a reply."
+        )
+        if over > len(lengths) / 10:
+            raise InputError(problem)
+        console.warn(problem)
+
+
 def _tokenize(conversation: Conversation, chat: ChatFormat, max_length: int) -> Example:
     example: Example = []
     previous: list[int] = []

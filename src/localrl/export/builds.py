@@ -20,11 +20,10 @@ from localrl.runs.logs import write_episodes
 from localrl.sampling.protocol import Decoding, Prompt, Sampler
 
 
-def export_merged(policy: Policy, chat: ChatFormat, folder: RunFolder) -> Path:
+def export_merged(policy: Policy, chat: ChatFormat, folder: RunFolder) -> None:
     console.say("Merging the adapter.")
-    with staged(folder.export / "merged") as partial:
+    with staged(folder.merged) as partial:
         write_merged(policy, chat, partial)
-    return folder.export / "merged"
 
 
 def export_gguf(
@@ -38,7 +37,7 @@ def export_gguf(
     path = folder.export / "gguf" / f"{name}-{recipe.export.gguf_type}.gguf"
     console.say(f"Writing {path.name}.")
     with staged(path) as partial:
-        convert(converter, folder.export / "merged", partial, recipe.export.gguf_type, name)
+        convert(converter, folder.merged, partial, recipe.export.gguf_type, name)
         try:
             sampler = LlamaCppSampler(partial, recipe.model.max_length)
         except ValueError as error:

@@ -11,8 +11,11 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 
 from localrl.chat.format import ChatFormat
+from localrl.files import write_json
 from localrl.models.policy import Policy, dense
+from localrl.models.source import MERGED_MARK
 
+FORMAT = 1
 _SHARD_BYTES = 2**30
 
 
@@ -39,10 +42,12 @@ def write_merged(policy: Policy, chat: ChatFormat, folder: Path) -> None:
         config.mtp_num_hidden_layers = 0  # transformers drops that layer's weights, and llama.cpp would look for them.
     config.save_pretrained(folder)
     generation = copy.deepcopy(base.generation_config)
-    own = generation.eos_token_id
-    generation.eos_token_id = sorted(chat.stop_ids | set(own if isinstance(own, list) else [own]) - {None})
+    generation.eos_token_id = sorted(chat.stop_ids)
     generation.to_json_file(folder / "generation_config.json")
     chat.tokenizer.save_pretrained(folder)
+    write_json(
+        folder / MERGED_MARK, FORMAT, {"base": policy.settings.name, "quantization": policy.settings.quantization}
+    )
 
 
 def _shards(base: Any, dtype: torch.dtype) -> Iterator[dict[str, torch.Tensor]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import sqlite3
+import threading
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -41,6 +42,7 @@ class Experience:
     def __init__(self, entries: Iterable[Entry] = (), generation: int = 0) -> None:
         self.entries = tuple(entries)
         self.generation = generation
+        self._lock = threading.Lock()  # Episodes recall from several threads, and a connection's cursors get mixed up.
 
     @classmethod
     def load(cls, path: Path) -> "Experience":
@@ -68,11 +70,9 @@ class Experience:
         expression = " OR ".join(f'"{word}"' for word in keywords(query))
         if not expression:
             return []
-        rows = self._index.execute(
-            "SELECT rowid FROM entries WHERE entries MATCH ? AND scope IN ('', ?) ORDER BY rank, rowid",
-            (expression, scope),
-        )
-        found = [self.entries[row] for (row,) in rows]
+        search = "SELECT rowid FROM entries WHERE entries MATCH ? AND scope IN ('', ?) ORDER BY rank, rowid"
+        with self._lock:
+            found = [self.entries[row] for (row,) in self._index.execute(search, (expression, scope))]
         hints: dict[tuple[str, str], list[Entry]] = {}
         for entry in found:
             if entry.kind == "hint":

@@ -8,6 +8,7 @@ from localrl.errors import InputError
 from localrl.recipe.schema import ModelSettings
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MERGED_MARK = "localrl.json"
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
@@ -24,9 +25,19 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def load_tokenizer(settings: ModelSettings) -> Any:
-    """Also proves that the model exists and is long enough for the recipe."""
-    from transformers import AutoConfig, AutoTokenizer
+def is_merged(folder: Path) -> bool:
+    """Whether localrl merged an adapter into this model."""
+    return (folder / MERGED_MARK).is_file()
+
+
+def load_tokenizer(settings: ModelSettings) -> tuple[Any, set[int]]:
+    """The tokenizer and the model's own stop ids. Also proves that the model exists and suits the recipe."""
+    if settings.quantization == "nf4" and is_merged(Path(settings.name)):
+        raise InputError(
+            f"{settings.name} is a merged model, and NF4 would round most of its training away. "
+            "Name its base and set model.adapter, or set model.quantization=none."
+        )
+    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
     try:
         config = AutoConfig.from_pretrained(settings.name).get_text_config()
@@ -41,4 +52,8 @@ def load_tokenizer(settings: ModelSettings) -> Any:
         raise InputError(
             f"model.max_length is {settings.max_length}, but {settings.name} takes {limit} tokens at most."
         )
-    return tokenizer
+    try:
+        stops = GenerationConfig.from_pretrained(settings.name).eos_token_id
+    except OSError:
+        stops = getattr(config, "eos_token_id", None)
+    return tokenizer, set(stops if isinstance(stops, list) else [stops]) - {None}

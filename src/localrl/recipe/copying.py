@@ -9,6 +9,7 @@ from localrl.recipe import yaml_io
 from localrl.recipe.loading import load_recipe, read_raw
 from localrl.recipe.lookup import find
 from localrl.recipe.paths import path_settings
+from localrl.recipe.schema import written_out
 
 
 def copy_recipe(name: str, folder: Path) -> Path:
@@ -16,8 +17,7 @@ def copy_recipe(name: str, folder: Path) -> Path:
     recipe = load_recipe(name)
     raw = read_raw(find("recipes", name), keep_comments=True)
     if recipe.grpo:
-        if not isinstance(raw["grpo"].get("rewards"), dict):
-            raw["grpo"]["rewards"] = {reward: {} for reward in recipe.grpo.rewards}
+        raw["grpo"]["rewards"] = written_out(raw["grpo"].get("rewards", list(recipe.grpo.rewards)))
         for reward, settings in recipe.grpo.rewards.items():
             raw["grpo"]["rewards"][reward]["file"] = settings.file or str(find("reward_fns", reward))
 

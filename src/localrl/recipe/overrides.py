@@ -5,6 +5,7 @@ from typing import Any
 from localrl.errors import InputError
 from localrl.recipe import yaml_io
 from localrl.recipe.explain import default_at
+from localrl.recipe.schema import written_out
 
 
 def apply_override(raw: dict[str, Any], override: str) -> None:
@@ -21,6 +22,8 @@ def apply_override(raw: dict[str, Any], override: str) -> None:
         if node.get(name) is None:
             # Changing one entry of a default mapping must not drop the others.
             node[name] = default_at(parents[:depth])
+        elif parents[:depth] in (["eval", "tasks"], ["grpo", "rewards"]):
+            node[name] = written_out(node[name])
         if not isinstance(node[name], dict):
             raise InputError(f"Cannot set {key}: {'.'.join(parents[:depth])} is not a section.")
         node = node[name]

@@ -9,6 +9,13 @@ Stage = Literal["base", "start", "sft", "grpo"]
 Split = Literal["seen", "unseen"]
 
 
+def written_out(value: Any) -> Any:
+    """The mapping that a shorthand stands for: a list of reward names, or one number of tasks for both splits."""
+    if isinstance(value, list) and all(isinstance(name, str) for name in value):
+        return {name: {} for name in value}
+    return {"seen": value, "unseen": value} if isinstance(value, int) else value
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
@@ -145,11 +152,9 @@ class GrpoSettings(Section):
     @field_validator("rewards", mode="before")
     @classmethod
     def _names_alone(cls, value: Any) -> Any:
-        if isinstance(value, list) and all(isinstance(name, str) for name in value):
-            return {name: {} for name in value}
         if isinstance(value, dict) and (bare := [name for name, settings in value.items() if settings is None]):
             raise ValueError(f"'{bare[0]}' has no settings. Write '{bare[0]}: {{}}' for its defaults")
-        return value
+        return written_out(value) if isinstance(value, list) else value
 
     @model_validator(mode="after")
     def _enough_groups(self) -> Self:
@@ -173,7 +178,7 @@ class EvalSettings(Section):
     @field_validator("tasks", mode="before")
     @classmethod
     def _same_for_both(cls, value: Any) -> Any:
-        return {"seen": value, "unseen": value} if isinstance(value, int) else value
+        return written_out(value) if isinstance(value, int) else value
 
     @model_validator(mode="after")
     def _has_tasks(self) -> Self:

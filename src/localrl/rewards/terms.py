@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -27,7 +28,7 @@ class Term:
         self.name = name
         self._weight = settings.weight
         self._function = _import(name, Path(settings.file) if settings.file else find("reward_fns", name))
-        self._parameters = inspect.signature(self._function, eval_str=True).parameters
+        self._parameters = inspect.signature(self._function).parameters
         self._settings = dict(settings.model_extra or {})
         self._check_settings()
 
@@ -56,16 +57,26 @@ class Term:
         for name, value in self._settings.items():
             if name not in own:
                 raise InputError(f"Unknown key '{key}.{name}'. {suggest(name, [*own, *RewardSettings.model_fields])}")
-            if own[name].annotation is not inspect.Parameter.empty:
+            if annotation := self._annotation(own[name]):
                 strict = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
                 try:
-                    TypeAdapter(own[name].annotation, config=strict).validate_python(value)
+                    TypeAdapter(annotation, config=strict).validate_python(value)
                 except ValidationError as error:
                     problem = error.errors()[0]["msg"].replace("Input should", "must")
                     raise InputError(f"{key}.{name}: {problem}, not {value!r}.") from None
         for name, parameter in own.items():
             if parameter.default is parameter.empty and name not in self._settings:
                 raise InputError(f"{key}.{name} is required.")
+
+    def _annotation(self, parameter: inspect.Parameter) -> Any:
+        """None if there is none, or if it names something that only a type checker imports."""
+        if parameter.annotation is parameter.empty:
+            return None
+        holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
+        try:
+            return get_type_hints(holder, getattr(self._function, "__globals__", {}), include_extras=True)["value"]
+        except NameError:
+            return None
 
 
 def _import(name: str, path: Path) -> Callable[..., Any]:

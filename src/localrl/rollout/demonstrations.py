@@ -39,6 +39,6 @@ def demonstrate(
     if not any(episode.won for episode in episodes):
         raise RunError(
             f"The teacher won none of its {count} episodes, so there is nothing to imitate. "
-            f"They are in {folder}. Check env.max_steps and sft.teacher."
+            f"They are in {folder}. Try another env.max_steps or sft.teacher, with a new --out."
         )
     return episodes, experience

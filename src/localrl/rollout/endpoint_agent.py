@@ -17,7 +17,7 @@ from localrl.rollout.loop import Ask, NoReply, Reply
 class EndpointAgent:
     def __init__(self, settings: EndpointSettings) -> None:
         # Always explicit: left to itself, the client would send OPENAI_API_KEY to whatever address it is given.
-        key = os.environ.get(settings.api_key_env) if settings.api_key_env else "none"
+        key = os.environ.get(settings.api_key_env) if settings.api_key_env else "no-key"
         if not key:
             raise InputError("sft.teacher.api_key_env names an environment variable that is not set.")
         self._settings = settings
@@ -51,6 +51,8 @@ class EndpointAgent:
             message = from_wire({**choice.message.model_dump(warnings=False), "role": "assistant"})
         except ValueError:  # A malformed call is the model's mistake, and is answered as one.
             message = assistant_message(choice.message.content or "")
+        if "tool_calls" in message:  # A turn is one action, and Llama 3.1's template cannot render more.
+            del message["tool_calls"][1:]
         thought, closed, rest = message["content"].partition("</think>")
         if closed:
             message.update(content=rest.lstrip(), reasoning_content=thought.strip().removeprefix("<think>").strip())

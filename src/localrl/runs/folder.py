@@ -14,7 +14,8 @@ from localrl.errors import InputError
 from localrl.files import read_json, write_json, write_text
 from localrl.recipe import yaml_io
 from localrl.recipe.schema import Recipe
-from localrl.runs.identity import affects_training, changed_keys, identity
+from localrl.runs.checkpoints import latest_checkpoint
+from localrl.runs.identity import Reached, affects_training, changed_keys, identity, is_pinned
 
 FORMAT = 1
 _LIBRARIES = ("localrl", "torch", "transformers", "trl", "peft", "bitsandbytes", "llama-cpp-python", "alfworld")
@@ -27,6 +28,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.episodes = path / "episodes"
         self.export = path / "export"
+        self.merged = self.export / "merged"
         self._identity = path / "run.json"
         self._summary = path / "summary.json"
 
@@ -92,22 +94,45 @@ class RunFolder:
             lock.release()
 
     def _adopt(self, recipe: Recipe) -> None:
-        settings = identity(recipe)
-        if self.exists() and self._has_work():
+        settings, reached = identity(recipe), self._reached()
+        if self.exists() and reached != "nothing":
             old = read_json(self._identity, FORMAT)["settings"]
             changed = changed_keys(old, settings)
-            if refused := [key for key in changed if affects_training(key)]:
+            if refused := [key for key in changed if is_pinned(key, reached)]:
                 lines = "".join(f"\n  {key}: {old.get(key)} -> {settings.get(key)}" for key in refused[:10])
-                raise InputError(
-                    f"{self.path} holds a run of a different recipe:{lines}\n"
-                    f"Name a new folder with --out, or resume the old run with: localrl run {self.recipe}"
-                )
+                raise InputError(f"{self.path} holds a run of a different recipe:{lines}\n{self._ways_on()}")
             console.say(f"Resuming {self.path}" + (f", with new values for {', '.join(changed)}." if changed else "."))
+            if any(map(affects_training, changed)):
+                self._forget_results()
         write_json(self._identity, FORMAT, {"settings": settings})
         write_text(self.recipe, yaml_io.dump(recipe.model_dump()))
 
-    def _has_work(self) -> bool:
-        return any((self.path / name).exists() for name in ("episodes", "sft", "grpo", "export"))
+    def _reached(self) -> Reached:
+        def saved(stage: str) -> bool:
+            return self.adapter(stage).is_dir() or latest_checkpoint(self.checkpoints(stage))[1] is not None
+
+        if saved("grpo"):
+            return "grpo"
+        if saved("sft") or self.summary()["eval"] or self.export.exists():
+            return "sft"
+        return "demonstrations" if any(self.episodes.glob("demonstrations-*")) else "nothing"
+
+    def _ways_on(self) -> str:
+        ways = f"Name a new folder with --out, or resume the old run with: localrl run {self.recipe}"
+        if "sft" in self.trained_stages():
+            ways += (
+                "\nA new run can reuse this one's SFT, with: "
+                f"sft=null model.adapter={self.adapter('sft')} harness.experience_file={self.experience('sft')}"
+            )
+        return ways
+
+    def _forget_results(self) -> None:
+        """More training is to come, so scores and builds are made again, as are steps that no checkpoint holds."""
+        with self.editing_summary() as summary:
+            summary["eval"] = {}
+            summary.pop("export", None)
+        for path in self.episodes.glob("grpo-*"):
+            path.unlink()
 
     def _add_seconds(self, stage: str, seconds: float) -> None:
         with self.editing_summary() as summary:

@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from localrl.recipe.paths import path_settings
 from localrl.recipe.schema import Recipe
@@ -10,9 +10,7 @@ from localrl.recipe.schema import Recipe
 _PACING = (
     "model.token_budget",
     "model.gradient_checkpointing",
-    "model.share_prefixes",
     "agent.parallel",
-    "env.data",
     "env.workers",
     "env.timeout",
     "sft.checkpoint_every",
@@ -20,6 +18,19 @@ _PACING = (
     "sft.teacher.api_key_env",
     "grpo.checkpoint_every",
 )
+
+_SHAPE_DEMONSTRATIONS = (
+    "seed",
+    "env",
+    "harness",
+    "agent.actions",
+    "agent.max_invalid",
+    "sft.teacher",
+    "sft.demonstrations",
+)
+
+Reached = Literal["nothing", "demonstrations", "sft", "grpo"]
+"""The last stage of which a folder has saved work."""
 
 
 def identity(recipe: Recipe) -> dict[str, Any]:
@@ -38,7 +49,22 @@ def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def affects_training(key: str) -> bool:
-    return key not in _PACING and key.split(".")[0] not in ("eval", "export")
+    return key not in _PACING and not _within(key, "eval", "export")
+
+
+def is_pinned(key: str, reached: Reached) -> bool:
+    """Whether saved work depends on the setting. One that only a later stage reads can still be corrected."""
+    pinned = {
+        "nothing": False,
+        "demonstrations": _within(key, *_SHAPE_DEMONSTRATIONS),
+        "sft": not _within(key, "grpo", "agent.max_reply_tokens"),
+        "grpo": True,
+    }
+    return affects_training(key) and pinned[reached]
+
+
+def _within(key: str, *sections: str) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
 def _digest(path: Path) -> str:
