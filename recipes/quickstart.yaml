@@ -28,13 +28,13 @@ sft:
   learning_rate: 1.5e-3 # High, as suits a small model and a short run. An 8B model wants about 2e-4.
 
 grpo:
-  steps: 12
+  steps: 14
   tasks_per_step: 6
   group_size: 6
-  learning_rate: 1.5e-4
+  learning_rate: 2.5e-4
   rewards:
     success: {}
-    harness_cost: {price: 0.15}
+    harness_cost: {price: 0.25}
 
 eval:
   tasks: {seen: 120, unseen: 24}
