@@ -72,7 +72,9 @@ class Workbench:
         assert self.recipe.eval
         start = {"start": Path(self.recipe.model.adapter)} if self.recipe.model.adapter else {}
         existing: dict[str, Path | None] = {"base": None, **start, **trained}
-        chosen = {name: adapter for name, adapter in existing.items() if name in self.recipe.eval.models}
+        chosen: dict[str, Path | None] = {
+            name: adapter for name, adapter in existing.items() if name in self.recipe.eval.models
+        }
         if not chosen:
             raise InputError(f"eval.models names none of the models that there are: {', '.join(existing)}.")
         return chosen

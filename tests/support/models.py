@@ -47,7 +47,9 @@ def family_tokenizer(family):
     built = folder / f"{vocabulary}.json"
     if not built.is_file():
         _from_gguf(folder / "models" / f"ggml-vocab-{vocabulary}.gguf").save(str(built))
-    core = Tokenizer.from_file(str(built))
+    # Llama 3.1 gave names to two of Llama 3's reserved tokens.
+    named = built.read_text().replace("<|reserved_special_token_4|>", "<|eom_id|>")
+    core = Tokenizer.from_str(named.replace("<|reserved_special_token_5|>", "<|python_tag|>"))
     core.add_tokens([AddedToken(tag, normalized=False) for tag in tags])
     bos = {}
     if family == "llama3.1":

@@ -7,4 +7,6 @@ from localrl.recipe.schema import EnvSettings
 
 
 def open_environment(settings: EnvSettings) -> Environment:
-    return Household(settings) if settings.name == "household" else Alfworld(settings)
+    if settings.name == "household":
+        return Household(settings)
+    return Alfworld(settings)

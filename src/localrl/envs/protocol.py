@@ -65,11 +65,9 @@ class Environment(Protocol):
 
     def start(self, task: Task) -> Game: ...
 
-    @staticmethod
-    def perceive(observation: str) -> Percept:
+    def perceive(self, observation: str) -> Percept:
         """The harness's only window on the world. It gets text alone, so it cannot read hidden state."""
 
-    @staticmethod
-    def expert(opening: str, steps_left: Callable[[], int], rng: Random) -> Expert: ...
+    def expert(self, opening: str, steps_left: Callable[[], int], rng: Random) -> Expert: ...
 
     def close(self) -> None: ...

@@ -22,7 +22,7 @@ def default_at(names: Sequence[str]) -> dict[str, Any]:
     field = section.model_fields.get(names[-1]) if section else None
     if field is None or not isinstance(field.default, dict):
         return {}
-    return dict(TypeAdapter(field.annotation).dump_python(field.default))
+    return dict(TypeAdapter(dict[str, Any]).dump_python(field.default))
 
 
 def _explain(detail: ErrorDetails) -> str:

@@ -52,4 +52,4 @@ class _Unpacked(torch.nn.Module):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         rows = inputs.flatten(0, -2)
         outputs = torch.nn.functional.linear(rows, self._base, self._bias).addmm_(rows @ self._down, self._up)
-        return outputs.unflatten(0, inputs.shape[:-1])
+        return outputs.view(*inputs.shape[:-1], -1)

@@ -50,9 +50,10 @@ class Worker:
     def close(self) -> None:
         self._kill()
         with self._lock:
-            for stream in filter(None, (self.process.stdin, self.process.stdout, self._errors)):
+            self._errors.close()
+            for pipe in filter(None, (self.process.stdin, self.process.stdout)):
                 with suppress(BrokenPipeError):
-                    stream.close()
+                    pipe.close()
 
     def _kill(self) -> None:
         self.process.kill()
