@@ -28,13 +28,14 @@ sft:
   learning_rate: 1.5e-3 # High, as suits a small model and a short run. An 8B model wants about 2e-4.
 
 grpo:
-  steps: 14
+  steps: 20
   tasks_per_step: 6
   group_size: 6
   learning_rate: 2.5e-4
+  schedule: linear # Late steps learn from a few rare losses. At the full rate, each would undo something else.
   rewards:
     success: {}
-    harness_cost: {price: 0.25}
+    harness_cost: {price: 0.25} # Five times the default, for a run this short.
 
 eval:
   tasks: {seen: 120, unseen: 24}

@@ -62,6 +62,7 @@ def tiny_recipe(apprentice, tmp_path_factory):
             "tasks_per_step": 4,
             "group_size": 4,
             "learning_rate": 1e-3,
+            "schedule": "linear",
             "kl": 0.01,
             "rewards": {"success": {}, "call_budget": {"calls": 1}},
         },

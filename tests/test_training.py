@@ -30,7 +30,9 @@ def test_reward_rises_and_it_is_the_price_that_lowers_calls(tiny_recipe, tiny_ru
     def train(price):
         rewards = f"grpo.rewards={{success: {{}}, harness_cost: {{price: {price}}}}}"
         overrides = [*from_sft(tiny_run), "eval=null", "grpo.steps=32", "grpo.tasks_per_step=6", "grpo.kl=0", rewards]
-        localrl.run(tiny_recipe, [*overrides, "grpo.learning_rate=2e-3"], tmp_path / str(price))
+        localrl.run(
+            tiny_recipe, [*overrides, "grpo.learning_rate=2e-3", "grpo.schedule=constant"], tmp_path / str(price)
+        )
         return grpo_steps(tmp_path / str(price))
 
     def mean(steps, key):
@@ -64,6 +66,10 @@ def test_each_reward_term_is_logged_apart_and_tokens_record_their_policy(tiny_ru
         assert sum(step["rewards"].values()) == pytest.approx(step["reward"])
         episodes = read_episodes(tiny_run / f"episodes/grpo-{step['step']:06d}.jsonl")
         assert {tokens.policy_version for episode in episodes for tokens in episode.tokens()} == {step["step"] - 1}
+
+
+def test_a_linear_schedule_lowers_the_rate(tiny_run):
+    assert [step["learning_rate"] for step in grpo_steps(tiny_run)] == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
 
 
 def test_the_kl_reference_is_the_sft_policy(tiny_run):

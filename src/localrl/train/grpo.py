@@ -80,7 +80,7 @@ class Grpo:
             [e for e in episodes[start : start + size] if not e.failed] for start in range(0, len(episodes), size)
         ]
         self._rewards.score(groups, progress=(step - 1) / max(settings.steps - 1, 1))
-        metrics = self._describe(episodes) | self._updater.update(groups)
+        metrics = self._describe(episodes) | self._updater.update(groups, step)
         self.experience = self._driver.learn(self.experience, episodes)
         seconds = {"rollout": round(played - started, 2), "update": round(time.monotonic() - played, 2)}
         return episodes, metrics | {"experience_entries": len(self.experience.entries), "seconds": seconds}

@@ -35,9 +35,11 @@ class Updater:
         self._optimizer = torch.optim.AdamW(self._parameters, settings.learning_rate, weight_decay=0.0, fused=True)
         self._scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
 
-    def update(self, groups: Sequence[Group]) -> dict[str, float]:
+    def update(self, groups: Sequence[Group], step: int = 1) -> dict[str, float]:
         """Trains on a batch, and returns its metrics. `kl` and `sampler_gap` are taken before any weight moves."""
-        parts = self._settings.updates_per_step
+        settings, parts = self._settings, self._settings.updates_per_step
+        rate = settings.learning_rate * (1 - (step - 1) / settings.steps if settings.schedule == "linear" else 1)
+        self._optimizer.param_groups[0]["lr"] = rate
         totals: Counter[str] = Counter()
         metrics: dict[str, float] = {}
         for part in range(parts):
@@ -47,6 +49,7 @@ class Updater:
                 first = {name: sums[name] / sums["trained_tokens"] for name in ("sampler_gap", "kl") if name in sums}
                 metrics = first | metrics | {"grad_norm": sums["grad_norm"]}
         return metrics | {
+            "learning_rate": rate,
             "flat_groups": totals["flat_groups"] / len(groups),
             "trained_tokens": totals["trained_tokens"],
             "packed_tokens": totals["packed_tokens"],
