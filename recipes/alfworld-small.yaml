@@ -20,7 +20,7 @@ agent:
   max_invalid: 3
 
 sft:
-  demonstrations: 48
+  demonstrations: 32
   accumulation: 1
   learning_rate: 1.5e-3
 
@@ -38,7 +38,7 @@ grpo:
     invalid_actions: {price: 0.1}
 
 eval:
-  tasks: 4
+  tasks: 2
 
 export:
   to: [gguf]
