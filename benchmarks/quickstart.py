@@ -2,7 +2,7 @@
 
     python benchmarks/quickstart.py runs/benchmark
 
-It takes about 40 minutes on 2 cores, and resumes. Time and memory are reported only for runs that it did whole.
+It takes about 45 minutes on 2 cores, and resumes. Time and memory are reported only for runs that it did whole.
 """
 
 import json

@@ -10,8 +10,8 @@ import pytest
 
 import localrl
 from localrl.envs.alfworld.env import Alfworld
-from localrl.envs.alfworld.text import perceive
-from localrl.envs.protocol import EnvFailure
+from localrl.envs.alfworld.text import THING, perceive
+from localrl.envs.protocol import EnvFailure, Outcome
 from localrl.harness.experience import Experience
 from localrl.recipe.schema import AgentSettings, AlfworldSettings, HarnessSettings
 from localrl.records import Action
@@ -101,15 +101,18 @@ def test_a_dead_or_hung_worker_costs_its_game_and_is_replaced(alfworld_games, fa
     assert not worker.alive and not replacement.alive
 
 
-def test_a_finished_game_frees_its_copy_of_the_planner(alfworld_games):
+def test_a_finished_games_engine_is_reused_and_starts_afresh(alfworld_games):
     with opened(alfworld_games, workers=1) as env:
         task = smallest(env, alfworld_games, "train")
         still_open = env.start(task)
-        for _ in range(3):
-            env.start(task).close()
+        for kind in ("look", "clean"):
+            env.start(smallest(env, alfworld_games, "train", kind)).close()
+        reused = env.start(task)
         maps = Path(f"/proc/{env._workers[0].process.pid}/maps").read_text()
-        assert len(set(re.findall(r"\S*libdownward\S*", maps))) == 1
-        assert still_open.step(Action.command("look")).valid
+        assert len(set(re.findall(r"\S*libdownward\S*", maps))) == 2
+        assert reused.opening == still_open.opening
+        walk = Action.command(f"go to {re.search(THING, reused.opening)[0]}")
+        assert reused.step(walk) == still_open.step(walk) != Outcome("Nothing happens.", valid=False)
 
 
 def test_the_small_recipe_goes_through_every_stage(alfworld_games, smol_shaped, tmp_path):

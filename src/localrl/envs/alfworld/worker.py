@@ -14,20 +14,28 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The planner prints.
 
-    import fast_downward
     import textworld
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
 
     games: dict[int, Any] = {}
+    # Each engine maps its own 32 MB copy of the planner, which closing does not free and unloading can crash.
+    spare: list[Any] = []
+
+    def engine_for(path: str) -> Any:
+        if not spare:
+            return textworld.start(
+                path, textworld.EnvInfos(won=True, admissible_commands=True), wrappers=[AlfredDemangler]
+            )
+        engine = spare.pop()
+        engine.load(path)
+        return engine
 
     def answer(request: dict[str, Any]) -> dict[str, Any]:
         if "close" in request:
-            # Each game loads its own 32 MB copy of the planner from a temporary file, and closing it frees neither.
-            fast_downward.close_lib(games.pop(request["game"]).unwrapped.downward_lib)
+            spare.append(games.pop(request["game"]))
             return {}
         if "load" in request:
-            infos = textworld.EnvInfos(won=True, admissible_commands=True)
-            games[request["game"]] = textworld.start(request["load"], infos, wrappers=[AlfredDemangler])
+            games[request["game"]] = engine_for(request["load"])
             state = games[request["game"]].reset()
         else:
             state, _, _ = games[request["game"]].step(request["command"])
@@ -39,7 +47,6 @@ def main() -> None:
         except Exception as error:  # One broken game must not take the others with it.
             reply = {"error": f"{type(error).__name__}: {error}"}
         print(json.dumps(reply), file=replies, flush=True)
-    os._exit(0)  # Unloaded planners have left exit handlers behind, which would crash.
 
 
 if __name__ == "__main__":
