@@ -41,4 +41,5 @@ eval:
   tasks: 2
 
 export:
-  to: [gguf]
+  to: [merged, gguf]
+  play: 1

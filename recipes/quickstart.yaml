@@ -41,4 +41,5 @@ eval:
   tasks: {seen: 120, unseen: 24}
 
 export:
-  to: [gguf]
+  to: [merged, gguf]
+  play: 2

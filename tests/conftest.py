@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import tarfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -79,6 +80,32 @@ def tiny_run(tiny_recipe, tmp_path_factory):
     import localrl
 
     return Path(localrl.run(tiny_recipe, out=tmp_path_factory.mktemp("runs") / "tiny")["path"])
+
+
+@pytest.fixture(scope="session")
+def family_export(tmp_path_factory):
+    """Gives a family's folder, with `base`, `adapter`, `data.jsonl` and, in `export`, every format of build."""
+    from tests.support.families import build_family
+
+    folders = {}
+
+    def folder_of(family):
+        if family not in folders:  # Not built again after a failure, which a property test would repeat for minutes.
+            folders[family] = tmp_path_factory.mktemp("family")
+            build_family(family, folders[family])
+        return folders[family]
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def ollama(tmp_path_factory):
+    from localrl.export.ollama.server import private_ollama
+
+    if not shutil.which("ollama"):
+        pytest.skip("ollama is not on the PATH")
+    with private_ollama(tmp_path_factory.mktemp("ollama") / "home") as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -125,4 +125,4 @@ def test_the_small_recipe_goes_through_every_stage(alfworld_games, smol_shaped, 
     summary = localrl.run("alfworld-small", overrides, tmp_path / "run")
     assert list(summary["seconds"]) == ["demonstrations", "sft", "grpo", "eval", "export"]
     assert [list(score["splits"]) for score in summary["eval"].values()] == [["seen", "unseen"]] * 3
-    assert summary["export"]["trial"]["task"].startswith("valid_seen/")
+    assert [(build["ok"], build["play"]["episodes"]) for build in summary["export"]["builds"]] == [(True, 1)] * 2

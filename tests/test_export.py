@@ -1,87 +1,245 @@
+"""The export command: what it writes, what it refuses, and what a failure leaves."""
+
+import base64
+import errno
 import json
+import os
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
-from llama_cpp import Llama
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 import localrl
-from localrl.chat.format import ChatFormat
-from localrl.export import merge
-from localrl.recipe.loading import load_recipe
-from localrl.runs.logs import read_episodes, read_metrics
-from localrl.workbench import Workbench
+from localrl.export import adapted, fp8
+from localrl.export.check.reference import Reference
+from localrl.harness.experience import Experience
+from localrl.recipe.lookup import bundled
+from localrl.runs.logs import read_metrics
 from tests.support import commands
-from tests.support.models import perturb, relative_error, tuned_policy
+from tests.support.families import overrides
+from tests.support.models import read_gguf
+from tests.support.servers import mock_server
 
 
-def divergence(first, second):
-    first, second = first.float().log_softmax(-1), second.float().log_softmax(-1)
-    return (first.exp() * (first - second)).sum(-1).mean().item()
+@pytest.fixture
+def run(tiny_run, tmp_path):
+    return shutil.copytree(tiny_run, tmp_path / "run")
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3_5_text"])
-@torch.no_grad()
-def test_the_merged_model_is_the_trained_one(random_models, tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr(merge, "_SHARD_BYTES", 50_000)
-    policy, ids = tuned_policy(random_models[architecture]), torch.arange(40)[None]
-    perturb(policy, size=0.02)
-    merge.write_merged(policy, ChatFormat(AutoTokenizer.from_pretrained(random_models[architecture])), tmp_path / "m")
-    merged, report = AutoModelForCausalLM.from_pretrained(tmp_path / "m", dtype="float32", output_loading_info=True)
-    assert not any(report.values())
-    assert len(list((tmp_path / "m").glob("*.safetensors"))) > 1
-    trained = policy.model(input_ids=ids).logits
-    with policy.model.disable_adapter():
-        assert relative_error(policy.model(input_ids=ids).logits, trained) > 0.3
-    assert relative_error(merged(ids).logits, trained) < 0.02
+def listed(folder):
+    return json.loads((folder / "check.json").read_text())["builds"]
 
 
-@torch.no_grad()
-def logits_of(run, ids):
-    policy = Workbench(load_recipe(run / "recipe.yaml", ["model.precision=float32"])).policy
-    base = policy.model(input_ids=torch.tensor([ids])).logits[0]
-    policy.load(run / "grpo/adapter")
-    return base, policy.model(input_ids=torch.tensor([ids])).logits[0]
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != "check.json"}
 
 
-def test_a_short_quickstart_on_the_real_model_exports_what_it_trained(tmp_path):
-    overrides = ["sft.demonstrations=24", "sft.batch_size=2", "grpo.steps=1", "grpo.tasks_per_step=1", "eval.tasks=1"]
-    summary = localrl.run("quickstart", overrides, tmp_path)
-    (episode,) = read_episodes(tmp_path / "episodes/export-gguf.jsonl")
-    assert any(turn.valid for turn in episode.turns)
-    assert not episode.turns[0].cut_off
+def test_a_run_is_exported_with_its_card_and_harness(run, tmp_path):
+    saved = (run / "grpo/reference.safetensors").read_bytes()
+    result = commands.localrl("export", run, "--to", "merged,FP8", "--play", "8", "--json")
+    assert result.exit_code == 0, result.stderr
+    assert "Recording" not in result.stderr
+    assert (run / "grpo/reference.safetensors").read_bytes() == saved
+    merged, quantized = builds = json.loads(result.stdout)["builds"]
+    assert builds == listed(run / "export")
+    assert merged["kl"] < quantized["kl"] < quantized["kl_base"] / 4
+    summary = json.loads((run / "summary.json").read_text())
+    assert merged["play"]["success"] == merged["play"]["trained_success"] == summary["eval"]["grpo"]["success"]
 
-    ids = episode.turns[0].tokens.added + episode.turns[0].tokens.reply
-    exported = Llama(str(tmp_path / summary["export"]["gguf"]), n_ctx=256, logits_all=True, verbose=False)
-    exported.eval(ids)
-    base, trained = logits_of(tmp_path, ids)
-    assert divergence(trained, torch.tensor(exported.scores[: len(ids)])) < divergence(trained, base) / 10
-    assert exported.token_eos() == AutoTokenizer.from_pretrained(tmp_path / "export/merged").eos_token_id
+    card = (run / "export/README.md").read_text()
+    prompts = json.loads((run / "export/harness/prompts.json").read_text())
+    assert f"**grpo (this one)** | 8 | {summary['eval']['grpo']['success']:.1%}" in card
+    assert prompts["system"] in card
+    assert [tool["function"]["name"] for tool in prompts["tools"]] == ["act", "track", "commit", "recall", "note"]
+    assert Experience.load(run / "export/harness/experience.json").digest in card
+    texts = [path for path in (run / "export").rglob("*") if path.suffix in (".md", ".json", ".yaml")]
+    assert [path for path in texts if str(tmp_path.parent) in path.read_text()] == []
+
+    moved = shutil.move(run / "export", tmp_path / "elsewhere")
+    shutil.rmtree(run)
+    assert localrl.evaluate(moved / "merged")["merged"]["splits"] == summary["eval"]["grpo"]["splits"]
+    assert localrl.evaluate(moved / "fp8")["merged"]["splits"]["seen"]["outcomes"] == quantized["play"]["outcomes"]
 
 
-def test_sft_on_tool_calls_exports_the_template_that_it_trained_with(public_data, smol_shaped, tmp_path):
-    data = str(public_data / "sft/openai_tool_calls_stock.jsonl")
-    recipe = {"model": {"name": str(smol_shaped)}, "sft": {"data": [data], "learning_rate": 0.01}, "export": {}}
-    (tmp_path / "r.yaml").write_text(json.dumps(recipe))
-    summary = localrl.run(tmp_path / "r.yaml", out=tmp_path / "run")
-    first, *_, last = read_metrics(tmp_path / "run/metrics.jsonl")
-    assert last["loss"] < first["loss"]
-    exported = Llama(str(tmp_path / "run" / summary["export"]["gguf"]), vocab_only=True, verbose=False)
-    template = AutoTokenizer.from_pretrained(tmp_path / "run/export/merged").chat_template
-    assert exported.metadata["tokenizer.chat_template"] == template
-    assert "<tool_call>" in template
+def test_the_log_probs_that_a_run_saves_are_those_that_streaming_finds(run):
+    saved = Reference.load(run / "grpo/reference.safetensors")
+    (run / "grpo/reference.safetensors").unlink()
+    localrl.export_model(run, "export.to=merged")
+    streamed = Reference.load(run / "export/reference.safetensors")
+    assert streamed.probes == saved.probes
+    assert streamed.kl_base == pytest.approx(saved.kl_base, rel=1e-3)
+    assert torch.allclose(streamed.logprobs, saved.logprobs, atol=1e-3)
+
+
+def test_fp8_has_a_scale_for_each_channel_and_leaves_embeddings_and_head(family_export):
+    folder = family_export("qwen3") / "export"
+    merged, built = (load_file(folder / name / "model-00001.safetensors") for name in ("merged", "fp8"))
+    projections = {name for name in merged if name.endswith("_proj.weight")}
+    assert built.keys() == merged.keys() | {f"{name}_scale" for name in projections}
+    assert all(torch.equal(built[name], merged[name]) for name in merged.keys() - projections)
+    for name in projections:
+        weight, scale = merged[name].bfloat16(), built[f"{name}_scale"]
+        assert torch.equal(scale, weight.abs().amax(dim=1, keepdim=True) / 448)
+        assert torch.equal(built[name].float(), (weight / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float())
+    config = json.loads((folder / "fp8/config.json").read_text())["quantization_config"]
+    group = config["config_groups"]["group_0"]
+    assert (config["quant_method"], config["format"], config["ignore"]) == (
+        "compressed-tensors",
+        "float-quantized",
+        ["lm_head"],
+    )
+    assert (group["weights"]["strategy"], group["input_activations"]["dynamic"]) == ("channel", True)
+
+
+def test_only_what_is_missing_or_touched_is_built_again(run):
+    localrl.export_model(run, "export.to=merged")
+    again = commands.localrl("export", run, "--to", "merged")
+    assert "Merging" not in again.stderr
+    assert "passed" in again.stdout
+    os.truncate(run / "export/merged/model-00001.safetensors", 10)
+    assert "Merging" in commands.localrl("export", run, "--to", "merged").stderr
+    assert (
+        "earlier adapter: merged"
+        in commands.localrl("export", run / "sft/adapter", "--to", "fp8", "--out", run / "export").stderr
+    )
+    assert "merged" not in (run / "export/README.md").read_text().partition("## Builds")[2]
+
+
+def test_a_build_that_fails_is_withheld_and_the_earlier_one_stays(run, monkeypatch):
+    localrl.export_model(run, "export.to=merged")
+    before = snapshot(run / "export")
+    monkeypatch.setattr(adapted.Adapted, "merged", adapted.Adapted._unmerged)
+    result = commands.localrl("export", run, "--to", "merged", "export.merge_base=dequantized")
+    assert result.exit_code == 1
+    assert "FAILED" in result.stdout
+    assert "lacks the adapter" in result.stderr
+    assert snapshot(run / "export") == before
+    assert [(build["path"], build["ok"]) for build in listed(run / "export")] == [("merged", True), (None, False)]
+
+
+def test_a_run_whose_export_fails_still_shows_its_scores(run, monkeypatch):
+    monkeypatch.setattr(adapted.Adapted, "merged", adapted.Adapted._unmerged)
+    result = commands.localrl("run", run / "recipe.yaml", "export.to=merged")
+    assert result.exit_code == 1
+    assert "GRPO" in result.stdout
+    assert "FAILED" in result.stdout
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))])
+def test_an_interrupted_export_leaves_nothing_half_written(run, monkeypatch, failure):
+    localrl.export_model(run, "export.to=fp8")
+    before = snapshot(run / "export")
+
+    def fail(*arguments, **options):
+        raise failure
+
+    monkeypatch.setattr(fp8, "quantize", fail)
+    assert commands.localrl("export", run, "--to", "fp8", "export.merge_base=original").exit_code == 1
+    assert snapshot(run / "export") == before
 
 
 @pytest.mark.parametrize(
     ("script", "cause"),
     [("sys.exit('unknown model')", "unknown model"), ("open(sys.argv[3], 'w').write('GGUF')", "cannot load")],
 )
-def test_a_failed_conversion_leaves_no_file_and_can_be_retried(smol_shaped, tmp_path, script, cause):
+def test_a_failed_conversion_leaves_no_file(run, tmp_path, script, cause):
     (tmp_path / "convert_hf_to_gguf.py").write_text(f"import sys\n{script}")
-    arguments = ["run", "quickstart", f"model.name={smol_shaped}", "sft=null", "grpo=null", "eval=null"]
-    result = commands.localrl(*arguments, f"export.converter={tmp_path}", "--out", tmp_path / "run")
+    result = commands.localrl("export", run, "--to", "f16,ollama", f"export.converter={tmp_path}")
     assert result.exit_code == 1
     assert cause in result.stderr
-    assert list((tmp_path / "run/export/gguf").iterdir()) == []
-    assert commands.localrl(*arguments, "--out", tmp_path / "run").exit_code == 0
-    assert len(list((tmp_path / "run/export/gguf").iterdir())) == 1
+    assert sorted(path.name for path in (run / "export").iterdir()) == [".lock", "check.json"]
+
+
+def test_too_little_disk_is_refused_before_any_work(run, tiny_recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    for arguments in (["export", run], ["run", tiny_recipe, "export.to=fp8", "--out", tmp_path / "new"]):
+        result = commands.localrl(*arguments)
+        assert (result.exit_code, "GB of disk" in result.stderr) == (2, True)
+    assert not (tmp_path / "new/episodes").exists()
+
+
+def test_bad_input_is_named(run, tmp_path):
+    presets = {"key": "format: gguf\nmaxkl: 0.1", "odd": "format: fp8\ntype: q8_0", "q8": "format: gguf\nmax_kl: 0.5"}
+    presets |= {"quote": 'format: ollama\nparameters: {stop: "a\\nFROM b"}', "lost": "format: ollama\ntemplate: gone"}
+    for name, text in presets.items():
+        (tmp_path / f"{name}.yaml").write_text(text)
+    for arguments, cause in [
+        ([run, "--to", "q4km"], "Did you mean 'q4_k_m'?"),
+        ([run, "--to", ""], "export.to"),
+        ([run, "--to", tmp_path / "key.yaml"], "Did you mean 'max_kl'?"),
+        ([run, "--to", tmp_path / "odd.yaml"], "does not apply"),
+        ([run, "--to", tmp_path / "quote.yaml"], "no quotes or line breaks"),
+        ([run, "--to", tmp_path / "lost.yaml"], "Cannot read"),
+        ([run, "--to", f"gguf,{tmp_path / 'q8.yaml'}"], "two different presets"),
+        ([run, "--register", "-rf x"], "must be a name"),
+        ([run, "--push", "a/b/c"], "Cannot push"),
+        ([run, "--to", "fp8", "--check-only"], "There is no"),
+        ([run, "--to", "fp8", "--out", run], "holds other files"),
+        ([tmp_path], "neither a run folder nor"),
+    ]:
+        result = commands.localrl("export", *arguments)
+        assert (result.exit_code, cause in result.stderr) == (2, True), result.stderr
+
+
+def test_every_bundled_preset_is_in_the_manual():
+    manual = (bundled("export")["fp8"].parents[1] / "docs/export.md").read_text()
+    assert [name for name in bundled("export") if f"`{name}`" not in manual] == []
+
+
+def test_without_ollama_the_modelfile_is_said_to_be_unchecked(family_export, tmp_path, monkeypatch):
+    folder = family_export("chatml")
+    builds = shutil.copytree(folder / "export", tmp_path / "export")
+    (tmp_path / "mine.yaml").write_text("format: ollama\ntemplate: mine.txt\nparameters: {temperature: 0.5, stop: END}")
+    (tmp_path / "mine.txt").write_text("{{ .Prompt }}")
+    monkeypatch.setenv("PATH", "")
+    arguments = ["export", folder / "adapter", *overrides(folder), "--out", builds]
+    result = commands.localrl(*arguments, "--to", f"f16,{tmp_path / 'mine.yaml'}")
+    assert (result.exit_code, listed(builds)[-1]["ok"]) == (0, None)
+    assert "Ollama is not installed here" in result.stdout
+    assert (builds / "ollama/Modelfile").read_text().splitlines()[1:] == [
+        "FROM ../gguf/base-f16.gguf",
+        'PARAMETER stop "<|im_end|>"',
+        'PARAMETER stop "END"',
+        "PARAMETER num_ctx 2048",
+        "PARAMETER temperature 0.5",
+        'TEMPLATE """{{ .Prompt }}"""',
+    ]
+    assert commands.localrl(*arguments, "--register", "mine").exit_code == 2
+
+
+def test_a_push_puts_one_model_at_the_root_of_a_private_repository(run):
+    seen = {}
+
+    def hub(path, body):
+        seen[path.split("/")[-2] if path.endswith("/main") else path.split("/")[-1]] = body
+        files = json.loads(body)["files"] if "preupload" in path else []
+        answer = {"url": f"{address}/me/agent", "commitUrl": f"{address}/me/agent/commit/0", "commitOid": "0"}
+        return 200, answer | {"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]}
+
+    with mock_server(hub) as address:
+        prelude = f"import os; os.environ.update(HF_ENDPOINT='{address}', HF_TOKEN='test')"
+        result = commands.in_new_process("export", run, "--to", "fp8,merged", "--push", "me/agent", prelude=prelude)
+    assert result.returncode == 0, result.stderr
+    assert b"private" in seen["create"]
+    lines = [json.loads(line)["value"] for line in seen["commit"].splitlines()[1:]]
+    files = {line["path"]: base64.b64decode(line["content"]) for line in lines}
+    assert files["config.json"] == (run / "export/fp8/config.json").read_bytes()
+    assert {"README.md", "check.json", "harness/experience.json", "merged/config.json"} < files.keys()
+    assert not any("reference" in name or name.startswith(".") for name in files)
+
+
+def test_sft_on_tool_calls_exports_the_template_that_it_trained_with(public_data, smol_shaped, tmp_path):
+    data = str(public_data / "sft/openai_tool_calls_stock.jsonl")
+    recipe = {"model": {"name": str(smol_shaped)}, "sft": {"data": [data], "learning_rate": 0.01}}
+    (tmp_path / "r.yaml").write_text(json.dumps(recipe))
+    localrl.run(tmp_path / "r.yaml", out=tmp_path / "run")
+    first, *_, last = read_metrics(tmp_path / "run/metrics.jsonl")
+    assert last["loss"] < first["loss"]
+    gguf, modelfile = localrl.export_model(tmp_path / "run", "export.to=ollama")["builds"]
+    assert modelfile["ok"] is (True if shutil.which("ollama") else None)
+    template = AutoTokenizer.from_pretrained(tmp_path / "run/sft/adapter").chat_template
+    assert read_gguf(tmp_path / "run/export" / gguf["path"])["tokenizer.chat_template"].contents() == template
+    assert "<tool_call>" in template

@@ -1,7 +1,20 @@
 """Make a small open model a better agent on one GPU. The names here are the whole public Python interface."""
 
-from localrl.api import evaluate, init, recipes, run
-from localrl.errors import InputError, RunError
+from localrl.api import evaluate, export_model, init, recipes, run
+from localrl.errors import CheckError, InputError, RunError
 from localrl.records import Action, Episode, Task, Turn
 
-__all__ = ["Action", "Episode", "InputError", "RunError", "Task", "Turn", "evaluate", "init", "recipes", "run"]
+__all__ = [
+    "Action",
+    "CheckError",
+    "Episode",
+    "InputError",
+    "RunError",
+    "Task",
+    "Turn",
+    "evaluate",
+    "export_model",
+    "init",
+    "recipes",
+    "run",
+]

@@ -19,14 +19,39 @@ def run(recipe: str | Path, overrides: Sequence[str] = (), out: str | Path | Non
     return run_recipe(loaded, folder) | {"path": str(folder)}
 
 
-def evaluate(target: str | Path, overrides: Sequence[str] = (), recipe: str | Path | None = None) -> dict[str, Any]:
-    """Scores a run, an adapter or a model, by model as in a summary's `eval`.
+def evaluate(
+    target: str | Path,
+    overrides: Sequence[str] = (),
+    recipe: str | Path | None = None,
+    *,
+    model: str | None = None,
+    api_key_env: str | None = None,
+) -> dict[str, Any]:
+    """Scores a run, an adapter, a model, a GGUF file or an endpoint, by model as in a summary's `eval`.
 
-    A run and its adapters use the run's recipe. Anything else uses `recipe`, or the quickstart.
+    What is in a run or an export uses its recipe. Anything else uses `recipe`, which may be a run, or the quickstart.
     """
     from localrl.scoring import score_target
 
-    return score_target(str(target), _as_list(overrides), str(recipe) if recipe else None)
+    return score_target(str(target), _as_list(overrides), str(recipe) if recipe else None, model, api_key_env)
+
+
+def export_model(
+    target: str | Path,
+    overrides: Sequence[str] = (),
+    out: str | Path | None = None,
+    *,
+    recipe: str | Path | None = None,
+    check_only: bool = False,
+) -> dict[str, Any]:
+    """Builds and checks the exports of a run or an adapter. Returns their folder's `path`, and the `builds`.
+
+    If a build fails its check, it raises `CheckError`, whose `result` holds the same.
+    """
+    from localrl.exporting import export_target
+
+    folder = Path(out).expanduser() if out else None
+    return export_target(str(target), _as_list(overrides), folder, str(recipe) if recipe else None, check_only)
 
 
 def recipes() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class InputError(Exception):
@@ -10,6 +11,14 @@ class InputError(Exception):
 
 class RunError(Exception):
     """The input is fine, but something that the run relies on failed. Commands exit with 1."""
+
+
+class CheckError(RunError):
+    """A build is not the trained model. `result` is what the call would have returned."""
+
+    def __init__(self, message: str, result: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Reading users' text files, and writing files and folders that appear whole or not at all."""
 
 import codecs
+import hashlib
 import json
 import os
 import shutil
@@ -8,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
+
+from filelock import FileLock, Timeout
 
 from localrl.errors import InputError
 
@@ -72,20 +75,50 @@ def publish(source: Path, path: Path) -> None:
     """Flushes a file or folder to disk, then renames it."""
     for item in (*source.rglob("*"), source):
         _sync(item)
-    if path.is_dir():
-        remove(path)
+    old = _set_aside(path) if path.is_dir() else None
     source.replace(path)
     _sync(path.parent)
+    if old:
+        shutil.rmtree(old)
 
 
 def remove(path: Path) -> None:
-    if not path.is_dir():
+    if path.is_dir():
+        shutil.rmtree(_set_aside(path))
+    else:
         path.unlink(missing_ok=True)
-        return
-    # Renamed first, so that a kill cannot leave half a folder under a name that means "finished".
-    doomed = path.with_name(f".removed-{path.name}")
+
+
+@contextmanager
+def claimed(folder: Path, mark: str, noun: str) -> Iterator[None]:
+    """Holds a folder that is new or has the file `mark`. The system frees the lock if the process dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"Cannot use {folder} as the {noun} folder: {error.strerror}.") from None
+    if not (folder / mark).is_file() and any(not item.name.startswith(".") for item in folder.iterdir()):
+        raise InputError(f"{folder} holds other files and is no {noun} folder. Name a new folder with --out.")
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another {noun} is using {folder}. Wait for it, or name a new folder with --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+
+
+def _set_aside(folder: Path) -> Path:
+    """Renames a folder that is to be deleted, so that a kill cannot leave half of it under a name that means "done"."""
+    doomed = folder.with_name(f".removed-{folder.name}")
     shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(path.rename(doomed))
+    return folder.rename(doomed)
 
 
 def _sync(path: Path) -> None:

@@ -3,15 +3,19 @@
 Modules that import torch are imported by the stage that needs them, so that bad input is refused at once.
 """
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from localrl import console
 from localrl.data.conversations import from_episode, read_conversations
 from localrl.data.examples import check_reply_limit, tokenize
-from localrl.export.converter import find_converter
+from localrl.errors import CheckError, InputError
+from localrl.export.plan import ExportPlan
 from localrl.harness.experience import Experience
-from localrl.recipe.schema import EvalSettings, ExportSettings, Recipe, SftSettings
+from localrl.models.source import require_plain_lora
+from localrl.recipe.schema import EvalSettings, Recipe, SftSettings
 from localrl.rewards.combined import Rewards
 from localrl.rollout.demonstrations import demonstrate
 from localrl.rollout.expert_agent import ExpertAgent
@@ -41,19 +45,28 @@ class _Pipeline:
         self._teacher = _teacher(recipe.sft, self.bench.driver.rules) if recipe.sft and self.bench.driver else None
         adapters = {stage: folder.adapter(stage) for stage in ("sft", "grpo") if getattr(recipe, stage)}
         self._to_score = self.bench.models_to_score(adapters) if recipe.eval else {}
-        export = recipe.export
-        self._converter = find_converter(export.converter) if export and "gguf" in export.to else None
+        self._trained = [*([Path(recipe.model.adapter)] if recipe.model.adapter else []), *adapters.values()]
+        if recipe.model.adapter:
+            require_plain_lora(Path(recipe.model.adapter))
+        if recipe.export and not self._trained:
+            if not recipe.eval:
+                raise InputError("The recipe trains nothing and names no model.adapter, so there is nothing to export.")
+            console.say("Nothing is trained, so nothing will be exported.")
+        self._plan = ExportPlan(recipe.export) if recipe.export and self._trained else None
 
     def run(self) -> None:
         recipe, finished = self._recipe, self._folder.trained_stages()
+        if self._plan and not self._folder.export.exists():
+            self._plan.require_family(self.bench.chat)
+            self._plan.require_disk(recipe.model.name, self._folder.export, self._plan.presets)
         if recipe.sft and "sft" not in finished:
             self._sft(recipe.sft)
         if self._rewards and "grpo" not in finished:
             self._grpo(self._rewards)
         if recipe.eval:
             self._evaluate(recipe.eval)
-        if recipe.export:
-            self._export(recipe.export)
+        if self._trained:
+            self._export(self._trained[-1])
 
     def _sft(self, settings: SftSettings) -> None:
         bench, folder, recipe = self.bench, self._folder, self._recipe
@@ -99,24 +112,36 @@ class _Pipeline:
                     with folder.editing_summary() as summary:
                         summary["eval"][name] = score
 
-    def _export(self, settings: ExportSettings) -> None:
-        bench, folder, wanted = self.bench, self._folder, settings.model_dump(exclude={"converter"})
-        done = folder.summary().get("export", {})
-        on_disk = all((folder.path / done[build]).exists() for build in ("merged", "gguf") if build in done)
-        if done.get("settings") == wanted and on_disk:
-            return
-        from localrl.export.builds import export_gguf, export_merged
+    def _export(self, adapter: Path) -> None:
+        """The trained model's log-probs are saved even with no export, for a later one to be checked against."""
+        from localrl.export.check.recording import reference_of
 
-        with folder.timed("export"):
-            self._load_newest_adapter()
-            export_merged(bench.policy, bench.chat, folder)
-            result: dict[str, Any] = {"settings": wanted, "merged": folder.merged.relative_to(folder.path).as_posix()}
-            if self._converter:
-                result |= export_gguf(
-                    self._converter, self._recipe, bench.chat, bench.driver, self._experience(), folder
-                )
-            with folder.editing_summary() as summary:
-                summary["export"] = result
+        bench, folder = self.bench, self._folder
+        subject = bench.subject(adapter, folder, self._experience(), self._data)
+
+        @contextmanager
+        def running(adapted: bool) -> Iterator[Any]:
+            with bench.running(adapter if adapted else None) as policy, policy.autocast():
+                yield policy.model
+
+        if subject.reference:
+            reference_of(subject, running, subject.reference)
+        if self._plan is None:
+            return
+        from localrl.export.exporter import export
+
+        bench.unload()
+        try:
+            with folder.timed("export"):
+                result = export(subject, self._plan, folder.export)
+        except CheckError as failure:
+            raise CheckError(str(failure), self._record_export(failure.result)) from None
+        self._record_export(result)
+
+    def _record_export(self, result: dict[str, Any]) -> dict[str, Any]:
+        with self._folder.editing_summary() as summary:
+            summary["export"] = {"builds": result["builds"]}
+        return summary | {"path": str(self._folder.path)}
 
     def _load_newest_adapter(self) -> None:
         for stage in self._folder.trained_stages()[-1:]:

@@ -1,29 +1,36 @@
 """The parts that a recipe's stages share. Cheap ones are checked at once, and heavy ones load on first use."""
 
-from contextlib import nullcontext
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from localrl import console
 from localrl.chat.format import ChatFormat
+from localrl.data.conversations import Conversation, from_run
 from localrl.envs.opening import open_environment
 from localrl.errors import InputError
 from localrl.harness.experience import Experience
-from localrl.models.source import load_tokenizer, read_adapter_config
+from localrl.models.source import load_tokenizer, read_adapter_config, trained_with
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode
 from localrl.rollout.driver import Driver
-from localrl.rollout.loop import Rules
+from localrl.rollout.loop import Agent, Rules
 from localrl.rollout.model_agent import ModelAgent
+from localrl.runs.folder import RunFolder
 
 if TYPE_CHECKING:
+    from localrl.export.subject import Subject
     from localrl.models.policy import Policy
 
 
 class Workbench:
-    def __init__(self, recipe: Recipe, data_uses_tools: bool = False) -> None:
+    def __init__(self, recipe: Recipe, data_uses_tools: bool = False, adapted: bool = True) -> None:
         self.recipe = recipe
+        self._adapted = adapted
         self._uses_tools = data_uses_tools or recipe.agent.actions == "tools"
         if recipe.model.adapter:
             read_adapter_config(Path(recipe.model.adapter))
@@ -62,7 +69,7 @@ class Workbench:
 
         probe = self.chat.encode(PROBE)
         console.say(f"Loading {self.recipe.model.name}.")
-        policy = Policy(self.recipe.model, self.recipe.seed)
+        policy = Policy(self.recipe.model, self.recipe.seed, self._adapted)
         choose_paths(policy, probe)
         console.say(f"It runs on {policy.device} in {str(policy.dtype).removeprefix('torch.')}.")
         return policy
@@ -79,16 +86,53 @@ class Workbench:
             raise InputError(f"eval.models names none of the models that there are: {', '.join(existing)}.")
         return chosen
 
-    def score(self, name: str, adapter: Path | None, experience: Experience) -> tuple[dict[str, Any], list[Episode]]:
-        from localrl.evaluation.scores import evaluate
-        from localrl.sampling.choice import new_sampler
+    def unload(self) -> None:
+        """Gives the policy's memory back."""
+        if vars(self).pop("policy", None):
+            import torch
 
-        assert self.driver and self.recipe.eval
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def running(self, adapter: Path | None) -> Iterator["Policy"]:
+        """The policy with an adapter's weights, or with none."""
         if adapter:
             self.policy.load(adapter)
-        with nullcontext() if adapter else self.policy.model.disable_adapter():
-            agent = ModelAgent(new_sampler(self.policy), self.chat, self.recipe, self.recipe.eval.temperature)
-            return evaluate(name, self.driver, agent, experience, self.recipe.eval, self.recipe.seed)
+        with nullcontext() if adapter or not self._adapted else self.policy.model.disable_adapter():
+            yield self.policy
+
+    def score(self, name: str, adapter: Path | None, experience: Experience) -> tuple[dict[str, Any], list[Episode]]:
+        from localrl.sampling.choice import new_sampler
+
+        assert self.recipe.eval
+        with self.running(adapter) as policy:
+            agent = ModelAgent(new_sampler(policy), self.chat, self.recipe, self.recipe.eval.temperature)
+            return self.score_agent(name, agent, experience)
+
+    def score_agent(self, name: str, agent: Agent, experience: Experience) -> tuple[dict[str, Any], list[Episode]]:
+        from localrl.evaluation.scores import evaluate
+
+        assert self.driver and self.recipe.eval
+        return evaluate(name, self.driver, agent, experience, self.recipe.eval, self.recipe.seed)
+
+    def subject(
+        self, adapter: Path, run: RunFolder | None, experience: Experience, data: Sequence[Conversation]
+    ) -> "Subject":
+        """An adapter, as something to export."""
+        from localrl.export.subject import Subject
+
+        def conversations() -> Iterator[Conversation]:
+            played = from_run(run, stage, self.driver.rules) if run and self.driver else ()
+            return (one for pair in zip_longest(data, played) for one in pair if one)
+
+        model = self.recipe.model.model_copy(update=trained_with(adapter) if run else {})
+        recipe = self.recipe.model_copy(update={"model": model.model_copy(update={"adapter": str(adapter)})})
+        subject = Subject(recipe, self.chat, conversations, driver=self.driver, experience=experience)
+        stage = next((name for name in run.trained_stages() if run.adapter(name) == adapter), "") if run else ""
+        if run and stage:
+            subject.stage, subject.reference, subject.scores = stage, run.reference(stage), run.summary()["eval"]
+        return subject
 
     def _require_tasks(self) -> None:
         recipe = self.recipe

@@ -44,7 +44,7 @@ def family_tokenizer(family):
     folder = cache_folder() / f"test-vocabularies-{version}"
     if not folder.is_dir():
         fetch_source(version, tuple(f"models/ggml-vocab-{entry[0]}.gguf" for entry in _FAMILIES.values()), folder)
-    built = folder / f"{vocabulary}.json"
+    built = folder / f"tokenizer-{vocabulary}.json"
     if not built.is_file():
         _from_gguf(folder / "models" / f"ggml-vocab-{vocabulary}.gguf").save(str(built))
     # Llama 3.1 gave names to two of Llama 3's reserved tokens.
@@ -62,20 +62,22 @@ def family_tokenizer(family):
     return tokenizer
 
 
-def read_gguf(path):
+def read_gguf(path, mode="r"):
     sys.path.insert(0, str(find_converter(None).parent / "gguf-py"))
     try:
         from gguf import GGUFReader
     finally:
         sys.path.pop(0)
-    return GGUFReader(path).fields
+    return GGUFReader(path, mode).fields
 
 
 def _from_gguf(path):
     fields = read_gguf(path)
     tokens, kinds, merges = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "token_type", "merges"))
     core = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [tuple(m.split(" ")) for m in merges]))
-    split = pre_tokenizers.Split(Regex(_WORDS), "isolated")
+    is_llama = fields["tokenizer.ggml.pre"].contents() == "llama-bpe"
+    core.model.ignore_merges = is_llama
+    split = pre_tokenizers.Split(Regex(_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|") if is_llama else _WORDS), "isolated")
     core.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens([token for token, kind in zip(tokens, kinds, strict=True) if kind == 3])

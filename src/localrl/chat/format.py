@@ -34,21 +34,23 @@ class ChatFormat:
             raise InputError(f"{name} has no chat template. Use the model's instruction-tuned version.")
         self.tokenizer = tokenizer
         self.thinking = thinking
-        self.renders_reasoning = "probe thought" in self._render(
+        self.renders_reasoning = "probe thought" in self.render(
             [_QUESTION, assistant_message("probe answer", reasoning="probe thought")], (), thinking=True
         )
         if thinking and not self.renders_reasoning:
             raise InputError(f"agent.thinking is on, but the chat template of {name} has no place for thinking.")
-        if tools and not self._renders_tools():
+        self.renders_tools = self._renders_tools()
+        if tools and not self.renders_tools:
             preamble = Path(__file__).with_name("tools_preamble.jinja").read_text(encoding="utf-8")
             tokenizer.chat_template = preamble.rstrip() + tokenizer.get_chat_template()
-            if not self._renders_tools():
+            self.renders_tools = self._renders_tools()
+            if not self.renders_tools:
                 raise InputError(f"The chat template of {name} cannot render tools, even with localrl's addition.")
             console.say(f"The chat template of {name} has no tools, so localrl adds them in <tool_call> form.")
-        self._end_of_turn = self._find_end_of_turn()
-        self.stop_ids = frozenset({*self.encode(self._end_of_turn), tokenizer.eos_token_id, *stops} - {None})
-        self._opens_thinking = self._render([_QUESTION], (), thinking, prompt=True).rstrip().endswith("<think>")
-        self.parser = self._find_parser() if tools else None
+        self.end_of_turn = self._find_end_of_turn()
+        self.stop_ids = frozenset({*self.encode(self.end_of_turn), tokenizer.eos_token_id, *stops} - {None})
+        self._opens_thinking = self.render([_QUESTION], (), thinking, prompt=True).rstrip().endswith("<think>")
+        self.parser = self._find_parser() if self.renders_tools else None
 
     def encode(self, text: str) -> list[int]:
         # The template writes its own BOS.
@@ -56,14 +58,18 @@ class ChatFormat:
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """The whole conversation is rendered anew each turn, exactly as a server would render it."""
-        return self.encode(self._render(messages, tools, self.thinking, prompt=True))
+        return self.encode(self.render(messages, tools, self.thinking, prompt=True))
 
     def target(
         self, messages: Sequence[Message], reply: Message, tools: Sequence[Tool] = ()
     ) -> tuple[list[int], list[int]]:
         """The prompt for `reply`, and the ids that the model should answer it with, through the end of its turn."""
         prompt, text = self._split(messages, reply, tools)
-        return self.encode(prompt), self.encode(text + self._end_of_turn)
+        return self.encode(prompt), self.encode(text + self.end_of_turn)
+
+    def thinks_in(self, reply: Message) -> bool:
+        """Whether the prompt for this reply has thinking on."""
+        return self.thinking or bool(self.renders_reasoning and reply.get("reasoning_content"))
 
     def parse(self, ids: Sequence[int], tools: Sequence[Tool] = ()) -> Message:
         body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
@@ -75,7 +81,7 @@ class ChatFormat:
         content, calls = self.parser(text, tools) if tools and self.parser else (text, [])
         return assistant_message(content, calls, reasoning.strip())
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Tool], thinking: bool, prompt: bool = False) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool], thinking: bool, prompt: bool = False) -> str:
         try:
             text = self.tokenizer.apply_chat_template(
                 list(messages),
@@ -89,16 +95,16 @@ class ChatFormat:
         return str(text)
 
     def _split(self, messages: Sequence[Message], reply: Message, tools: Sequence[Tool]) -> tuple[str, str]:
-        thinking = self.thinking or bool(self.renders_reasoning and reply.get("reasoning_content"))
-        prompt = self._render(messages, tools, thinking, prompt=True)
-        whole = self._render([*messages, reply], tools, thinking)
-        text, ended, _ = whole[len(prompt) :].rpartition(self._end_of_turn)
+        thinking = self.thinks_in(reply)
+        prompt = self.render(messages, tools, thinking, prompt=True)
+        whole = self.render([*messages, reply], tools, thinking)
+        text, ended, _ = whole[len(prompt) :].rpartition(self.end_of_turn)
         if not whole.startswith(prompt) or not ended:
             raise RenderError("The model's chat template does not render this reply as a continuation of its prompt.")
         return prompt, text
 
     def _find_end_of_turn(self) -> str:
-        whole = self._render([_QUESTION, assistant_message("probe answer")], (), self.thinking)
+        whole = self.render([_QUESTION, assistant_message("probe answer")], (), self.thinking)
         added = self.tokenizer.added_tokens_decoder
         for token in self.encode(whole.rpartition("probe answer")[2]):
             if token in added:
@@ -108,11 +114,14 @@ class ChatFormat:
     def _renders_tools(self) -> bool:
         messages = [_QUESTION, assistant_message("", [_CALL]), {"role": "tool", "content": "probe result"}]
         try:
-            text = self._render(messages, [_TOOL], self.thinking)
+            text = self.render(messages, [_TOOL], self.thinking)
         except RenderError:
             return False
         return all(part in text for part in ("probe description", "probe value", "probe result"))
 
     def _find_parser(self) -> Parser | None:
-        _, text = self._split([_QUESTION], assistant_message("", [_CALL]), [_TOOL])
+        try:
+            _, text = self._split([_QUESTION], assistant_message("", [_CALL]), [_TOOL])
+        except RenderError:
+            return None
         return next((parser for parser in PARSERS if parser(text, [_TOOL])[1] == [_CALL]), None)

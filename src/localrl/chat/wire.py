@@ -33,12 +33,14 @@ def from_wire(message: Any) -> Message:
     return assistant_message(content, [_call(call) for call in calls], reasoning)
 
 
-def to_wire(messages: Sequence[Message]) -> list[dict[str, Any]]:
+def to_wire(messages: Sequence[Message], reasoning: bool = False) -> list[dict[str, Any]]:
     """Numbers the calls, and pairs each result with the oldest call that has none."""
     wire: list[dict[str, Any]] = []
     unanswered: list[str] = []
     for index, message in enumerate(messages):
         wire.append({"role": message["role"], "content": message["content"]})
+        if reasoning and (thought := message.get("reasoning_content")):
+            wire[-1] |= {"reasoning_content": thought, "reasoning": thought}  # Servers differ on the name.
         for number, call in enumerate(calls_in(message)):
             unanswered.append(f"call_{index}_{number}")
             function = {"name": call.name, "arguments": json.dumps(call.arguments)}

@@ -2,14 +2,16 @@
 
 import json
 import shlex
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from localrl import api
 from localrl.cli.failures import explained
-from localrl.cli.tables import print_scores
+from localrl.cli.tables import print_builds, print_scores
+from localrl.errors import CheckError
 
 app = typer.Typer(
     help="Make a small open model a better agent: QLoRA SFT, cost-aware GRPO, evaluation and export.",
@@ -22,6 +24,8 @@ RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A bundled rec
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as grpo.steps=20.")
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
+Result = dict[str, Any]
 
 
 @app.command()
@@ -31,13 +35,7 @@ def run(
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/ and the recipe's name.")] = None,
 ) -> None:
     """Run every stage of a recipe. The same command again resumes."""
-    with explained(resumable=True):
-        summary = api.run(recipe, overrides or (), out)
-    if summary["eval"]:
-        print_scores(summary["eval"])
-    print(f"Run folder: {summary['path']}")
-    if gguf := summary.get("export", {}).get("gguf"):
-        print(f"GGUF: {Path(summary['path'], gguf)}")
+    _show(lambda: api.run(recipe, overrides or (), out), _print_run, resumable=True)
 
 
 @app.command()
@@ -58,15 +56,72 @@ def init(recipe: RecipeName, folder: Annotated[Path, typer.Argument(metavar="DIR
 
 @app.command("eval")
 def evaluate(
-    target: Annotated[str, typer.Argument(help="A run folder, an adapter folder, or a model's name or folder.")],
+    target: Annotated[str, typer.Argument(help="A run, an adapter, a model, a GGUF file or an endpoint's address.")],
     overrides: Overrides = None,
-    recipe: Annotated[str | None, typer.Option(help="For a target outside a run. Default: quickstart.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    recipe: Annotated[
+        str | None, typer.Option(help="A recipe or a run to play with. Default: the target's own.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="The model's name, at an endpoint that has several.")] = None,
+    api_key_env: Annotated[str | None, typer.Option(help="The variable that holds the endpoint's key.")] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Score a run, an adapter or a model on held-out tasks. Nothing is written."""
-    with explained():
-        scores = api.evaluate(target, overrides or (), recipe)
-    if as_json:
-        print(json.dumps(scores, indent=2))
-    else:
-        print_scores(scores)
+    """Score a model on held-out tasks. Nothing is written."""
+    _show(
+        lambda: api.evaluate(target, overrides or (), recipe, model=model, api_key_env=api_key_env),
+        _print_json if as_json else print_scores,
+    )
+
+
+@app.command()
+def export(
+    target: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or a PEFT adapter folder.")],
+    overrides: Overrides = None,
+    to: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Builds, with commas: merged, gguf, f16, q8_0, q6_k, q5_k_m, q4_k_m, ollama, fp8, or a file."
+        ),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The folder for the builds. Default: RUN/export.")] = None,
+    play: Annotated[int | None, typer.Option(metavar="N", help="Play this many tasks with each build.")] = None,
+    register: Annotated[str | None, typer.Option(metavar="NAME", help="Add the model to a running Ollama.")] = None,
+    push: Annotated[str | None, typer.Option(metavar="REPO", help="Push to the Hugging Face Hub.")] = None,
+    recipe: Annotated[str | None, typer.Option(help="The harness of an adapter that is outside a run.")] = None,
+    check_only: Annotated[bool, typer.Option("--check-only", help="Check the builds that are there again.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Build GGUF, Ollama and FP8 exports, and check that each is the trained model."""
+    names = None if to is None else [name.strip() for group in to for name in group.split(",") if name.strip()]
+    flags = {"to": names, "play": play, "ollama_name": register, "hub_repo": push}
+    changes = [f"export.{key}={json.dumps(value)}" for key, value in flags.items() if value is not None]
+    _show(
+        lambda: api.export_model(target, [*(overrides or ()), *changes], out, recipe=recipe, check_only=check_only),
+        _print_json if as_json else lambda result: print_builds(result["builds"], Path(result["path"])),
+    )
+
+
+def _show(work: Callable[[], Result], printer: Callable[[Result], None], resumable: bool = False) -> None:
+    """Results are printed even where a build has failed its check."""
+    results = []
+    try:
+        with explained(resumable):
+            try:
+                results.append(work())
+            except CheckError as failure:
+                results.append(failure.result)
+                raise
+    finally:
+        for result in results:
+            printer(result)
+
+
+def _print_run(summary: Result) -> None:
+    if summary["eval"]:
+        print_scores(summary["eval"])
+    if "export" in summary:
+        print_builds(summary["export"]["builds"], Path(summary["path"], "export"))
+    print(f"Run folder: {summary['path']}")
+
+
+def _print_json(result: Result) -> None:
+    print(json.dumps(result, indent=2))

@@ -1,12 +1,15 @@
-"""The table of scores."""
+"""The tables of scores and of builds."""
 
+from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-_NAMES = {"base": "base", "start": "start", "sft": "SFT", "grpo": "GRPO", "merged": "merged"}
+_NAMES = {"sft": "SFT", "grpo": "GRPO", "gguf": "GGUF"}
+_ORDER = ("base", "start", "sft", "grpo", "merged", "gguf", "endpoint")
+_VERDICTS = {True: "passed", False: "FAILED", None: "unchecked"}
 
 
 def print_scores(scores: dict[str, Any]) -> None:
@@ -14,15 +17,43 @@ def print_scores(scores: dict[str, Any]) -> None:
     for title in ("tasks", "success", "95% interval", "harness calls", "tokens"):
         table.add_column(title, justify="right")
     for split in next(iter(scores.values()))["splits"]:
-        for name in filter(scores.__contains__, _NAMES):
+        for name in filter(scores.__contains__, _ORDER):
             score = scores[name]["splits"][split]
             table.add_row(
                 split,
-                _NAMES[name],
+                _NAMES.get(name, name),
                 str(score["episodes"]),
                 f"{score['success']:.1%}",
                 "{:.1%} to {:.1%}".format(*score["interval"]),
                 f"{score['harness_calls']:.2f}",
-                f"{score['tokens']:.0f}",
+                _figure(score["tokens"], ".0f"),
             )
     Console().print(table)
+
+
+def print_builds(builds: list[dict[str, Any]], folder: Path) -> None:
+    caption = f"KL is from the trained model, in nats a token. The base's is {builds[0]['kl_base']:.3g}."
+    table = Table("build", box=box.SIMPLE_HEAD, caption=caption)
+    played = any(build["play"] for build in builds)
+    for title in ("GB", "KL", "limit", "top-1", *(["tasks won"] if played else []), "check"):
+        table.add_column(title, justify="right")
+    for build in builds:
+        play = build["play"]
+        won = f"{play['outcomes'].count('1')} of {play['episodes']}" if play else "-"
+        table.add_row(
+            build["name"],
+            f"{build['bytes'] / 1e9:.2f}",
+            _figure(build["kl"], ".2g"),
+            f"{build['max_kl'] * build['kl_base']:.2g}",
+            _figure(build["top1"], ".1%"),
+            *([won] if played else []),
+            _VERDICTS[build["ok"]],
+        )
+    Console().print(table)
+    for build in builds:
+        for line in (*([str(folder / build["path"])] if build["path"] else []), *build["notes"]):
+            print(f"{build['name']}: {line}")
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)

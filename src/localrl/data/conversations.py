@@ -12,6 +12,8 @@ from localrl.files import open_text
 from localrl.harness.context import context
 from localrl.records import Episode, Message, Tool
 from localrl.rollout.loop import Rules
+from localrl.runs.folder import RunFolder
+from localrl.runs.logs import read_episodes
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,15 @@ def from_episode(episode: Episode, rules: Rules) -> Conversation:
         if turn.valid
     ]
     return Conversation(f"the demonstration of {episode.task.id}", exchanges, rules.actions.tools)
+
+
+def from_run(folder: RunFolder, stage: str, rules: Rules) -> Iterator[Conversation]:
+    """The latest episodes that a stage's model played, or else those that it learned from."""
+    for pattern in (f"eval-{stage}.jsonl", f"{stage}-*.jsonl", "demonstrations-*.jsonl"):
+        for path in sorted(folder.episodes.glob(pattern))[-1:]:
+            once_each = {episode.task.id: episode for episode in read_episodes(path)}
+            conversations = (from_episode(episode, rules) for episode in once_each.values())
+            yield from (conversation for conversation in conversations if conversation.exchanges)
 
 
 def _without_reasoning(message: Message) -> Message:

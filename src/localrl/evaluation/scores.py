@@ -58,7 +58,7 @@ def behaviour(episodes: Sequence[Episode]) -> dict[str, Any]:
         "steps": len(turns) / len(episodes),
         "invalid": sum(not turn.valid for turn in turns) / len(episodes),
         "cut_off": sum(turn.cut_off for turn in turns) / len(episodes),
-        "tokens": fmean(episode.token_count for episode in episodes),
+        "tokens": fmean(episode.token_count for episode in episodes) or None,  # An endpoint gives no ids.
         "endings": dict(Counter(episode.ending for episode in episodes)),
     }
 

@@ -1,4 +1,4 @@
-"""Writes the policy as an ordinary model folder, one shard at a time."""
+"""Writes the adapted model as an ordinary model folder, on the better of its two possible bases."""
 
 import copy
 import json
@@ -7,65 +7,84 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
-from safetensors.torch import save_file
+from transformers import GenerationConfig
 
+from localrl import console
 from localrl.chat.format import ChatFormat
-from localrl.files import write_json
-from localrl.models.policy import Policy, dense
-from localrl.models.source import MERGED_MARK
+from localrl.export.adapted import Adapted, MergeBase
+from localrl.export.check.reference import Reference
+from localrl.export.streamed import Reader, skeleton, stored_names, streaming
+from localrl.export.weights import Stored, write_shards
+from localrl.files import remove, write_json
+from localrl.models.source import FORMAT, MERGED_MARK
+from localrl.recipe.schema import Recipe
 
-FORMAT = 1
-_SHARD_BYTES = 2**30
+
+def write_merged(
+    adapted: Adapted, recipe: Recipe, chat: ChatFormat, reference: Reference, folder: Path
+) -> dict[str, Any]:
+    """Returns the base that was chosen, with the KL from the trained model of each that was measured."""
+    assert recipe.export
+    wanted = recipe.export.merge_base
+    candidates = [base for base in adapted.bases if base == wanted] or list(adapted.bases)
+    chosen, divergences = candidates[0], {}
+    _write_weights(adapted, chosen, folder)
+    if len(candidates) > 1:
+        console.say("Measuring which base is better to merge into.")
+        divergences = {
+            chosen: _divergence(adapted, Stored(str(folder)).read, reference),
+            "original": _divergence(adapted, lambda name: adapted.merged(name, "original"), reference),
+        }
+        if divergences["original"] < divergences[chosen]:
+            chosen = "original"
+            _write_weights(adapted, chosen, folder)
+    _write_settings(adapted.config, recipe, chat, folder)
+    choice = {"chosen": chosen, "kl": divergences}
+    write_json(folder / MERGED_MARK, FORMAT, {"quantization": recipe.model.quantization, "merge_base": choice})
+    return choice
 
 
-@torch.no_grad()
-def write_merged(policy: Policy, chat: ChatFormat, folder: Path) -> None:
-    """The adapter is added to the dequantized base that it was trained on, not to the original weights."""
-    base = policy.model.get_base_model()
-    dtype = torch.float16 if policy.dtype == torch.float16 else torch.bfloat16
+def _write_weights(adapted: Adapted, base: MergeBase, folder: Path) -> None:
+    remove(folder)
     folder.mkdir()
-    weight_map: dict[str, str] = {}
-    size = 0
-    for number, shard in enumerate(_shards(base, dtype), 1):
-        name = f"model-{number:05d}.safetensors"
-        save_file(shard, folder / name, metadata={"format": "pt"})
-        weight_map |= dict.fromkeys(shard, name)
-        size += sum(tensor.nbytes for tensor in shard.values())
-    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
-    config = copy.deepcopy(base.config)
-    vars(config).pop("quantization_config", None)
-    config.dtype, config.architectures, config.use_cache = dtype, [type(base).__name__], True
+    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        with console.progress(f"Merging into the {base} base", len(adapted.names)) as advance:
+            for name in adapted.names:
+                yield name, adapted.merged(name, base)
+                advance(1, "")
+
+    write_shards(tensors(), folder)
+
+
+def _divergence(adapted: Adapted, read: Reader, reference: Reference) -> float:
+    model = skeleton(adapted.config)
+    names = stored_names(model, adapted.config.tie_word_embeddings)
+    with streaming(model, lambda name: read(names[name])):
+        return reference.compare(reference.probes.logits(model)).kl
+
+
+def _write_settings(config: Any, recipe: Recipe, chat: ChatFormat, folder: Path) -> None:
+    config = copy.deepcopy(config)
+    config.architectures, config.use_cache = [type(skeleton(config)).__name__], True
+    config.eos_token_id = chat.tokenizer.eos_token_id
     if getattr(config, "mtp_num_hidden_layers", 0):
-        config.mtp_num_hidden_layers = 0  # transformers drops that layer's weights, and llama.cpp would look for them.
+        config.mtp_num_hidden_layers = 0  # That layer's weights are not kept, and a runtime would look for them.
     config.save_pretrained(folder)
-    generation = copy.deepcopy(base.generation_config)
-    generation.eos_token_id = sorted(chat.stop_ids)
+    try:
+        generation = GenerationConfig.from_pretrained(recipe.model.name)
+    except OSError:
+        generation = GenerationConfig.from_model_config(config)
+    generation.eos_token_id, generation._from_model_config = sorted(chat.stop_ids), False
     generation.to_json_file(folder / "generation_config.json")
+    _write_tokenizer(chat, folder)
+
+
+def _write_tokenizer(chat: ChatFormat, folder: Path) -> None:
+    """transformers does not save `add_bos_token`. Where a GGUF file leaves it unsaid, Ollama may add one anyway."""
     chat.tokenizer.save_pretrained(folder)
-    write_json(
-        folder / MERGED_MARK, FORMAT, {"base": policy.settings.name, "quantization": policy.settings.quantization}
-    )
-
-
-def _shards(base: Any, dtype: torch.dtype) -> Iterator[dict[str, torch.Tensor]]:
-    shard: dict[str, torch.Tensor] = {}
-    for name, tensor in _merged_tensors(base):
-        if sum(held.nbytes for held in shard.values()) > _SHARD_BYTES:
-            yield shard
-            shard = {}
-        shard[name] = tensor.to("cpu", dtype).contiguous()
-    yield shard
-
-
-def _merged_tensors(base: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, parameter in base.named_parameters():
-        if ".lora_" in name:
-            continue
-        tensor = dense(parameter).float()
-        owner = base.get_submodule(name.removesuffix(".base_layer.weight")) if ".base_layer.weight" in name else None
-        if isinstance(owner, LoraLayer):
-            tensor = tensor + owner.get_delta_weight("default").float()
-        yield name.replace(".base_layer.", "."), tensor
+    path = folder / "tokenizer_config.json"
+    opening = chat.render([{"role": "user", "content": "Hello."}], (), chat.thinking, prompt=True)
+    bos = chat.tokenizer.bos_token
+    adds = bool(bos and opening.startswith(bos) and chat.tokenizer("")["input_ids"][:1] == chat.encode(bos))
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"add_bos_token": adds}, indent=2), encoding="utf-8")

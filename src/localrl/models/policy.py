@@ -13,9 +13,10 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils import logging as transformers_logging
 
 from localrl.errors import InputError
+from localrl.files import write_json
 from localrl.models import attention
 from localrl.models.precision import pick_device, pick_dtype
-from localrl.models.source import ADAPTER_WEIGHTS
+from localrl.models.source import ADAPTER_WEIGHTS, FORMAT, TRAINING_MARK
 from localrl.recipe.schema import ModelSettings
 
 Weights = dict[str, torch.Tensor]
@@ -31,7 +32,8 @@ def dense(parameter: Any) -> torch.Tensor:
 
 
 class Policy:
-    def __init__(self, settings: ModelSettings, seed: int = 0) -> None:
+    def __init__(self, settings: ModelSettings, seed: int = 0, adapted: bool = True) -> None:
+        """An exported model is run as it is, with `adapted` off."""
         self.settings = settings
         self.device = pick_device()
         self.dtype = pick_dtype(settings.precision, self.device)
@@ -39,7 +41,7 @@ class Policy:
         """Whether the fast paths are in use. The start-up check turns them on."""
         base = self._load_base()
         torch.manual_seed(seed)
-        self.model = self._add_adapter(base)
+        self.model = self._add_adapter(base) if adapted else base
         self.decoder = base.get_decoder()
         self.head = base.get_output_embeddings()
         if settings.gradient_checkpointing:
@@ -101,6 +103,8 @@ class Policy:
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(str(folder), save_embedding_layers=False)
+        stored = {"quantization": self.settings.quantization, "precision": str(self.dtype).removeprefix("torch.")}
+        write_json(folder / TRAINING_MARK, FORMAT, stored)
 
     def load(self, folder: Path) -> None:
         set_peft_model_state_dict(self.model, load_file(folder / ADAPTER_WEIGHTS))

@@ -4,11 +4,30 @@ import json
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from localrl.errors import InputError
+from localrl.files import read_json
 from localrl.recipe.schema import ModelSettings
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+TRAINING_MARK = "training.json"
+"""In an adapter's folder: how its base was stored, which PEFT does not record."""
 MERGED_MARK = "localrl.json"
+FORMAT = 1
+_UNSUPPORTED = (
+    "alora_invocation_tokens",
+    "ensure_weight_tying",
+    "layer_replication",
+    "lora_bias",
+    "target_parameters",
+    "trainable_token_indices",
+)
+_CHANGING_THE_BASE = ("corda", "loftq", "lora_ga", "olora", "pissa")
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").is_file()
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
@@ -19,10 +38,31 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
         config: dict[str, Any] = json.loads((folder / "adapter_config.json").read_bytes())
     except ValueError as error:
         raise InputError(f"{folder / 'adapter_config.json'} is not valid JSON: {error}.") from None
-    extras = ("use_dora", "modules_to_save", "trainable_token_indices", "lora_bias", "target_parameters")
-    if config.get("peft_type") != "LORA" or config.get("bias", "none") != "none" or any(map(config.get, extras)):
-        raise InputError(f"{folder} is not a plain LoRA adapter, which is the only kind that localrl continues.")
-    return config
+    if not isinstance(config, dict) or config.get("peft_type") != "LORA":
+        raise InputError(f"{folder} is not a LoRA adapter, which is the only kind that localrl reads.")
+    if used := [key for key in _UNSUPPORTED if config.get(key)]:
+        raise InputError(f"{folder} uses PEFT's {used[0]}, which localrl does not support.")
+    if str(config.get("init_lora_weights")).startswith(_CHANGING_THE_BASE):
+        raise InputError(
+            f"{folder} began as {config['init_lora_weights']}, which changes the base. Convert it to LoRA."
+        )
+    try:
+        with safe_open(folder / ADAPTER_WEIGHTS, "numpy"):
+            return config
+    except SafetensorError as error:
+        raise InputError(f"{folder / ADAPTER_WEIGHTS} is damaged: {error}.") from None
+
+
+def require_plain_lora(folder: Path) -> None:
+    config = read_adapter_config(folder)
+    if config.get("bias", "none") != "none" or config.get("use_dora") or config.get("modules_to_save"):
+        raise InputError(f"{folder} is not a plain LoRA adapter. localrl can export it, but not run or continue it.")
+
+
+def trained_with(folder: Path) -> dict[str, Any]:
+    """The `quantization` and `precision` of an adapter's base, if localrl trained it."""
+    mark = read_json(folder / TRAINING_MARK, FORMAT) if (folder / TRAINING_MARK).is_file() else {}
+    return {key: mark[key] for key in ("quantization", "precision") if key in mark}
 
 
 def is_merged(folder: Path) -> bool:
@@ -31,23 +71,23 @@ def is_merged(folder: Path) -> bool:
 
 
 def load_tokenizer(settings: ModelSettings) -> tuple[Any, set[int]]:
-    """The tokenizer and the model's own stop ids. Also proves that the model exists and suits the recipe."""
+    """The tokenizer and the model's own stop ids. Also proves that the model exists and suits the recipe.
+
+    An adapter that has a tokenizer was trained with that one, whose template or stop token may not be the base's.
+    """
+    own = settings.adapter and Path(settings.adapter, "tokenizer_config.json").is_file()
     if settings.quantization == "nf4" and is_merged(Path(settings.name)):
         raise InputError(
             f"{settings.name} is a merged model, and NF4 would round most of its training away. "
             "Name its base and set model.adapter, or set model.quantization=none."
         )
-    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+    from transformers import AutoTokenizer, GenerationConfig
 
+    config, limit = _text_config(settings.name), context_limit(settings.name)
     try:
-        config = AutoConfig.from_pretrained(settings.name).get_text_config()
-        tokenizer = AutoTokenizer.from_pretrained(settings.name)
+        tokenizer = AutoTokenizer.from_pretrained(settings.adapter if own else settings.name)
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"model.name: cannot open '{settings.name}'. It must be a model folder, or a Hugging Face model that you "
-            f"can reach (a gated one needs `hf auth login`).\n{str(error).strip().splitlines()[0]}"
-        ) from None
-    limit = getattr(config, "max_position_embeddings", None)
+        raise _unopened(str(settings.adapter if own else settings.name), error) from None
     if limit and settings.max_length > limit:
         raise InputError(
             f"model.max_length is {settings.max_length}, but {settings.name} takes {limit} tokens at most."
@@ -57,3 +97,23 @@ def load_tokenizer(settings: ModelSettings) -> tuple[Any, set[int]]:
     except OSError:
         stops = getattr(config, "eos_token_id", None)
     return tokenizer, set(stops if isinstance(stops, list) else [stops]) - {None}
+
+
+def context_limit(model: str) -> int | None:
+    return getattr(_text_config(model), "max_position_embeddings", None)
+
+
+def _text_config(model: str) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(model).get_text_config()
+    except (OSError, ValueError) as error:
+        raise _unopened(model, error) from None
+
+
+def _unopened(model: str, error: Exception) -> InputError:
+    return InputError(
+        f"model.name: cannot open '{model}'. It must be a model folder, or a Hugging Face model that you "
+        f"can reach (a gated one needs `hf auth login`).\n{str(error).strip().splitlines()[0]}"
+    )

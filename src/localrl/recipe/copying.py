@@ -13,7 +13,7 @@ from localrl.recipe.schema import written_out
 
 
 def copy_recipe(name: str, folder: Path) -> Path:
-    """Writes `folder/recipe.yaml`. Model, adapter and game folders are large, so they are named, not copied."""
+    """Writes `folder/recipe.yaml`. Folders of models and games, and export presets, are named and not copied."""
     recipe = load_recipe(name)
     raw = read_raw(find("recipes", name), keep_comments=True)
     if recipe.grpo:
@@ -22,7 +22,7 @@ def copy_recipe(name: str, folder: Path) -> Path:
             raw["grpo"]["rewards"][reward]["file"] = settings.file or str(find("reward_fns", reward))
 
     copies: dict[Path, Path] = {}
-    for setting in (setting for setting in path_settings(raw) if setting.is_file):
+    for setting in (setting for setting in path_settings(raw) if setting.is_file and setting.key != "export.to"):
         source = Path(setting.value)
         relative = Path("reward_fns" if setting.key.startswith("grpo.rewards") else "data", source.name)
         if copies.setdefault(folder / relative, source) != source:

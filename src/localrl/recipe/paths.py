@@ -7,7 +7,7 @@ from typing import Any
 
 from localrl.errors import InputError
 
-_FILES = ("sft.data", "harness.experience_file", "grpo.rewards.*.file")
+_FILES = ("sft.data", "harness.experience_file", "grpo.rewards.*.file", "export.to")
 _FOLDERS = ("model.name", "model.adapter", "env.data", "export.converter")
 
 
@@ -30,7 +30,8 @@ def path_settings(raw: dict[str, Any]) -> Iterator[PathSetting]:
     """The path settings in a recipe that may not have been validated. `model.name` may also be a hub name."""
     for pattern in (*_FILES, *_FOLDERS):
         for key, holder, slot in _walk(raw, pattern.split("."), ""):
-            yield PathSetting(key, pattern in _FILES, holder, slot)
+            if pattern != "export.to" or holder[slot].endswith((".yaml", ".yml")):  # Or else it is a preset's name.
+                yield PathSetting(key, pattern in _FILES, holder, slot)
 
 
 def anchor(raw: dict[str, Any], base: Path) -> None:

@@ -49,6 +49,11 @@ class Driver:
             threads.shutdown(wait=False, cancel_futures=True)
         return episodes
 
+    def one_at_a_time(self) -> "Driver":
+        """For a runtime that caches one conversation."""
+        rules = self.rules
+        return Driver(Rules(rules.env, rules.agent.model_copy(update={"parallel": 1}), rules.harness))
+
     def learn(self, experience: Experience, episodes: Sequence[Episode]) -> Experience:
         """The experience for the next training batch."""
         harness = self.rules.harness

@@ -1,27 +1,72 @@
 """An OpenAI-compatible endpoint as the agent."""
 
+import math
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import openai
+from pydantic import ValidationError
 
 from localrl.chat.tool_calls import assistant_message
 from localrl.chat.wire import from_wire, to_wire
 from localrl.errors import InputError
-from localrl.recipe.schema import EndpointSettings
+from localrl.recipe.schema import EndpointSettings, Recipe
 from localrl.rollout.loop import Ask, NoReply, Reply
+
+_SCORED_SECONDS = 1800.0
+"""A server may answer the waiting episodes one after another."""
+_TOO_LONG = re.compile(r"context[ _](size|length|window)")
+
+
+def scored_endpoint(address: str, model: str | None, api_key_env: str | None, recipe: Recipe) -> EndpointSettings:
+    """The settings for playing a recipe's evaluation. With no `model`, the endpoint must have just one."""
+    try:
+        settings = EndpointSettings(
+            base_url=address,
+            model=model or "unnamed",
+            api_key_env=api_key_env,
+            temperature=recipe.eval.temperature if recipe.eval else 0.0,
+            max_tokens=recipe.agent.max_reply_tokens,
+            timeout=_SCORED_SECONDS,
+        )
+    except ValidationError as error:
+        raise InputError(f"The endpoint {error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
+    return settings if model else settings.model_copy(update={"model": _only_model(settings)})
+
+
+def _only_model(settings: EndpointSettings) -> str:
+    try:
+        names = [model.id for model in _client(settings, "--api-key-env").models.list().data or ()]
+    except (openai.APIError, AttributeError) as error:
+        raise InputError(
+            f"{settings.base_url} did not list its models ({type(error).__name__}). "
+            "Check that it runs and ends in /v1, or name one with --model."
+        ) from None
+    if len(names) != 1:
+        raise InputError(f"{settings.base_url} has {len(names)} models. Name one with --model: {', '.join(names[:20])}")
+    return names[0]
+
+
+def _client(settings: EndpointSettings, key_setting: str) -> openai.OpenAI:
+    # Always explicit: left to itself, the client would send OPENAI_API_KEY to whatever address it is given.
+    key = os.environ.get(settings.api_key_env) if settings.api_key_env else "no-key"
+    if not key:
+        raise InputError(f"{key_setting} names an environment variable that is not set.")
+    return openai.OpenAI(base_url=settings.base_url, api_key=key, timeout=settings.timeout)
 
 
 class EndpointAgent:
-    def __init__(self, settings: EndpointSettings) -> None:
-        # Always explicit: left to itself, the client would send OPENAI_API_KEY to whatever address it is given.
-        key = os.environ.get(settings.api_key_env) if settings.api_key_env else "no-key"
-        if not key:
-            raise InputError("sft.teacher.api_key_env names an environment variable that is not set.")
+    def __init__(self, settings: EndpointSettings, recipe: Recipe | None = None) -> None:
+        """With `recipe`, the model is being scored, so it is held to a local model's limits and thinking."""
+        self._key_setting = "--api-key-env" if recipe else "sft.teacher.api_key_env"
         self._settings = settings
-        self._client = openai.OpenAI(base_url=settings.base_url, api_key=key, timeout=settings.timeout)
+        self._recipe = recipe
+        self._extras = {"chat_template_kwargs": {"enable_thinking": recipe.agent.thinking}} if recipe else {}
+        self._longest_prompt = recipe.model.max_length - recipe.agent.max_reply_tokens if recipe else math.inf
+        self._client = _client(settings, self._key_setting)
 
     def reply(self, asks: Sequence[Ask]) -> list[Reply | NoReply]:
         with ThreadPoolExecutor(len(asks)) as threads:
@@ -31,21 +76,26 @@ class EndpointAgent:
         settings = self._settings
         request: dict[str, Any] = {
             "model": settings.model,
-            "messages": to_wire(ask.messages),
+            "messages": to_wire(ask.messages, reasoning=bool(self._recipe and self._recipe.agent.thinking)),
             "temperature": settings.temperature,
             "max_tokens": settings.max_tokens,
             **({"tools": list(ask.tools)} if ask.tools else {}),
+            **({"seed": ask.seed % 2**31} if self._recipe else {}),
         }
         try:
-            response = self._client.chat.completions.create(**request)
+            response = self._complete(request)
         except (openai.AuthenticationError, openai.PermissionDeniedError):
-            raise InputError(f"{settings.base_url} refused the key. Check sft.teacher.api_key_env.") from None
+            raise InputError(f"{settings.base_url} refused the key. Check {self._key_setting}.") from None
         except openai.NotFoundError:
             raise InputError(f"{settings.base_url} has no model '{settings.model}', or needs a final /v1.") from None
         except openai.APIError as error:
+            if isinstance(error, openai.BadRequestError) and _TOO_LONG.search(error.message):
+                return NoReply("out_of_context")
             return NoReply("failed", f"{settings.base_url}: {error.message}".replace(self._client.api_key, "***"))
         if not getattr(response, "choices", None):
             return NoReply("failed", f"{settings.base_url} did not answer with a chat completion.")
+        if (getattr(response.usage, "prompt_tokens", None) or 0) > self._longest_prompt:
+            return NoReply("out_of_context")
         choice = response.choices[0]
         try:
             message = from_wire({**choice.message.model_dump(warnings=False), "role": "assistant"})
@@ -57,3 +107,14 @@ class EndpointAgent:
         if closed:
             message.update(content=rest.lstrip(), reasoning_content=thought.strip().removeprefix("<think>").strip())
         return Reply(message, cut_off=choice.finish_reason == "length")
+
+    def _complete(self, request: dict[str, Any]) -> Any:
+        """llama-server and vLLM are told of thinking in a field of their own, which some other servers refuse."""
+        extras = self._extras
+        try:
+            return self._client.chat.completions.create(**request, extra_body=extras)
+        except openai.APIStatusError as error:
+            if not any(name in error.message for name in extras):
+                raise
+        self._extras = {}
+        return self._client.chat.completions.create(**request)

@@ -7,11 +7,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from localrl import console
 from localrl.errors import InputError
-from localrl.files import read_json, write_json, write_text
+from localrl.files import claimed, read_json, write_json, write_text
 from localrl.recipe import yaml_io
 from localrl.recipe.schema import Recipe
 from localrl.runs.checkpoints import latest_checkpoint
@@ -28,7 +26,6 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.episodes = path / "episodes"
         self.export = path / "export"
-        self.merged = self.export / "merged"
         self._identity = path / "run.json"
         self._summary = path / "summary.json"
 
@@ -42,6 +39,10 @@ class RunFolder:
     def experience(self, stage: str) -> Path:
         """The experience as the stage left it."""
         return self.path / stage / "experience.json"
+
+    def reference(self, stage: str) -> Path:
+        """The trained model's log-probs, which exports are checked against."""
+        return self.path / stage / "reference.safetensors"
 
     def checkpoints(self, stage: str) -> Path:
         return self.path / stage / "checkpoints"
@@ -73,25 +74,9 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, recipe: Recipe) -> Iterator[None]:
-        """Holds the folder for a run of `recipe`. The system frees the lock if the process dies."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except (FileExistsError, NotADirectoryError, PermissionError) as error:
-            raise InputError(f"Cannot use {self.path} as a run folder: {error.strerror}.") from None
-        if not self.exists() and any(not item.name.startswith(".") for item in self.path.iterdir()):
-            raise InputError(f"{self.path} holds other files and is not a run folder. Name a new folder with --out.")
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"Another run is using {self.path}. Wait for it, or name a new folder with --out."
-            ) from None
-        try:
+        with claimed(self.path, self._identity.name, "run"):
             self._adopt(recipe)
             yield
-        finally:
-            lock.release()
 
     def _adopt(self, recipe: Recipe) -> None:
         settings, reached = identity(recipe), self._reached()

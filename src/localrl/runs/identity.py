@@ -1,9 +1,9 @@
 """What makes two recipes the same run."""
 
-import hashlib
 from pathlib import Path
 from typing import Any, Literal
 
+from localrl.files import digest
 from localrl.recipe.paths import path_settings
 from localrl.recipe.schema import Recipe
 
@@ -68,8 +68,7 @@ def _within(key: str, *sections: str) -> bool:
 
 
 def _digest(path: Path) -> str:
-    with path.open("rb") as stream:
-        return f"content {hashlib.file_digest(stream, 'sha256').hexdigest()[:16]}"
+    return f"content {digest(path)}"
 
 
 def _flatten(section: dict[str, Any], prefix: str) -> dict[str, Any]:

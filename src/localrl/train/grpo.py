@@ -67,6 +67,7 @@ class Grpo:
         self.experience.save(folder.experience("grpo"))
         with staged(folder.adapter("grpo")) as partial:
             self._policy.save(partial)
+            self._chat.tokenizer.save_pretrained(partial)
         remove(checkpoints)
 
     def step(self, step: int) -> tuple[list[Episode], dict[str, Any]]:

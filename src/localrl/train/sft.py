@@ -52,6 +52,7 @@ def train_sft(
     policy.model.zero_grad()
     with staged(folder.adapter("sft")) as partial:
         policy.save(partial)
+        tokenizer.save_pretrained(partial)
     remove(checkpoints)
 
 

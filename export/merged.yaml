@@ -1,0 +1,4 @@
+# An ordinary model folder in 16 bits, for transformers and vLLM.
+format: merged
+bits: 16
+max_kl: 0.1

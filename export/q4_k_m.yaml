@@ -1,0 +1,5 @@
+# GGUF in 4 bits: the usual choice for a small card.
+format: gguf
+type: q4_k_m
+bits: 4.9
+max_kl: 0.35

@@ -1,0 +1,5 @@
+# GGUF in 5 bits.
+format: gguf
+type: q5_k_m
+bits: 5.7
+max_kl: 0.25

@@ -1,0 +1,78 @@
+"""Writes builds into a scratch folder. The merge and the 16-bit GGUF file, which others start from, are made once."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from localrl import console
+from localrl.export import gguf
+from localrl.export.adapted import Adapted
+from localrl.export.check.reference import Reference
+from localrl.export.fp8 import write_fp8
+from localrl.export.merge import write_merged
+from localrl.export.ollama.modelfile import modelfile
+from localrl.export.plan import ExportPlan
+from localrl.export.presets import Parameter, Preset, plain_name
+from localrl.export.subject import Subject
+from localrl.files import write_text
+
+
+class Builder:
+    def __init__(
+        self, subject: Subject, plan: ExportPlan, reference: Reference, adapted: Callable[[], Adapted], scratch: Path
+    ) -> None:
+        self._subject = subject
+        self._plan = plan
+        self._reference = reference
+        self._adapted = adapted
+        self._scratch = scratch
+        self._sources: dict[str, Path] = {}
+        self._merge_base: dict[str, Any] = {}
+        scratch.mkdir()
+
+    def write(self, preset: Preset, path: Path) -> dict[str, Any]:
+        """Returns the record of the merge base."""
+        if preset.format == "fp8":
+            write_fp8(self._merged(), path)
+        elif preset.format == "merged":
+            self._merged()
+        elif preset.type == "f16":
+            self._f16()
+        else:
+            source = self._f16()
+            console.say(f"Quantizing to {preset.type}.")
+            gguf.quantize(source, path, preset.type)
+        return self._merge_base
+
+    def write_ollama(self, preset: Preset, weights: Path, folder: Path) -> None:
+        from localrl.models.gguf import added_bos
+
+        subject = self._subject
+        thinks = subject.offers_thinking(self._reference.probes)
+        defaults: dict[str, Parameter] = {
+            "num_ctx": subject.recipe.model.max_length,
+            "temperature": subject.temperature,
+        }
+        write_text(
+            folder / "Modelfile", modelfile(weights.name, subject.chat, preset, thinks, added_bos(weights), defaults)
+        )
+
+    def moved(self, preset: Preset, path: Path) -> None:
+        self._sources[preset.name] = path
+
+    def _merged(self) -> Path:
+        if "merged" not in self._sources:
+            subject, path = self._subject, self._scratch / "merged"
+            self._merge_base = write_merged(self._adapted(), subject.recipe, subject.chat, self._reference, path)
+            self._sources["merged"] = path
+        return self._sources["merged"]
+
+    def _f16(self) -> Path:
+        if "gguf-f16" not in self._sources:
+            assert self._plan.converter
+            model, merged = self._subject.recipe.model.name, self._merged()
+            path = self._scratch / Preset(format="gguf", type="f16").place(model)
+            console.say("Converting to GGUF.")
+            gguf.convert(self._plan.converter, merged, path, plain_name(model))
+            self._sources["gguf-f16"] = path
+        return self._sources["gguf-f16"]

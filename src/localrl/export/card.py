@@ -1,0 +1,62 @@
+"""The model card, and the harness that the scores on it belong to."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader
+
+from localrl.export.ledger import Entry
+from localrl.export.presets import plain_name
+from localrl.export.subject import Subject
+from localrl.files import remove, staged, write_json, write_text
+from localrl.recipe import yaml_io
+from localrl.recipe.lookup import bundled_folder
+
+FORMAT = 1
+
+
+def write_card(subject: Subject, builds: Sequence[Entry], folder: Path) -> None:
+    write_text(folder / "README.md", card_text(subject, builds))
+    if subject.driver:
+        with staged(folder / "harness") as partial:
+            _write_harness(subject, partial)
+    else:
+        remove(folder / "harness")
+
+
+def card_text(subject: Subject, builds: Sequence[Entry]) -> str:
+    jinja = Environment(loader=FileSystemLoader(bundled_folder("export") / "templates"), keep_trailing_newline=True)
+    jinja.trim_blocks = jinja.lstrip_blocks = True
+    jinja.filters["fenced"] = _fenced
+    base = subject.recipe.model.name
+    return jinja.get_template("card.md.jinja").render(
+        name=plain_name(base),
+        hub_base=None if Path(base).is_absolute() else base,
+        recipe=subject.recipe,
+        rules=subject.driver.rules if subject.driver else None,
+        stage=subject.stage,
+        scores=subject.scores if subject.stage in subject.scores else {},
+        builds=builds,
+        paths={entry["format"]: entry["path"] for entry in reversed(builds)},
+    )
+
+
+def _write_harness(subject: Subject, folder: Path) -> None:
+    """These files may be published, so they name no folder of the user's."""
+    assert subject.driver
+    recipe, rules = subject.recipe, subject.driver.rules
+    prompts = {"system": rules.system, "actions": recipe.agent.actions, "thinking": recipe.agent.thinking}
+    write_json(folder / "prompts.json", FORMAT, prompts | {"tools": list(rules.actions.offered)})
+    subject.experience.save(folder / "experience.json")
+    kept = recipe.model_dump(include={"seed", "env", "agent", "harness", "eval"})
+    kept["env"].pop("data", None)
+    kept["harness"]["experience_file"] = "experience.json"
+    name = plain_name(recipe.model.name) if Path(recipe.model.name).is_absolute() else recipe.model.name
+    kept |= {"model": {"name": name, "max_length": recipe.model.max_length}, "eval": kept["eval"] or {}}
+    write_text(folder / "recipe.yaml", yaml_io.dump(kept))
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
+    return f"{fence}text\n{text}\n{fence}"

@@ -1,0 +1,1 @@
+"""Proof that a build is the trained model."""

@@ -1,0 +1,30 @@
+"""Hands each build to the runtime that it is for."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from localrl.export.check.findings import Findings
+from localrl.export.check.in_transformers import check_folder
+from localrl.export.check.in_vllm import can_run_vllm, check_in_vllm
+from localrl.export.check.reference import Fidelity, Reference
+from localrl.export.ledger import Entry
+from localrl.export.presets import Preset
+from localrl.export.subject import Subject
+
+
+def check_build(preset: Preset, path: Path, subject: Subject, reference: Reference, gguf: Entry | None) -> Findings:
+    """`gguf` is the build under a Modelfile, whose figures are the Modelfile's too."""
+    if preset.format == "gguf":  # These two import llama.cpp, which is an extra.
+        from localrl.export.check.in_llama_cpp import check_gguf
+
+        return check_gguf(path, subject, reference, preset.max_kl)
+    if preset.format == "ollama":
+        from localrl.export.check.in_ollama import check_ollama
+
+        assert gguf
+        findings = check_ollama(path, path.parent / gguf["path"], subject, reference.probes)
+        return replace(findings, fidelity=Fidelity(gguf["kl"], gguf["top1"], gguf["stopping"]))
+    findings = check_folder(path, subject, reference, preset.max_kl)
+    if preset.format == "fp8" and findings.ok and can_run_vllm():
+        check_in_vllm(path, reference, preset.max_kl, findings)
+    return findings

@@ -1,0 +1,55 @@
+"""Checks a GGUF file with its own template and vocabulary."""
+
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from localrl.chat.format import ChatFormat
+from localrl.errors import InputError
+from localrl.export.check.findings import Findings
+from localrl.export.check.playing import play
+from localrl.export.check.reference import Reference
+from localrl.export.subject import Subject
+from localrl.models.gguf import GgufModel, GgufTokenizer
+from localrl.rollout.model_agent import ModelAgent
+from localrl.sampling.llama_cpp import LlamaCppSampler
+
+
+def check_gguf(path: Path, subject: Subject, reference: Reference, max_kl: float) -> Findings:
+    findings, probes = Findings("llama.cpp"), reference.probes
+    length = subject.recipe.model.max_length if subject.plays else max(map(len, probes.rows))
+    try:
+        with closing(GgufModel(path, length, repack=False)) as model:
+            tokenizer = model.tokenizer
+            chat = ChatFormat(tokenizer, subject.chat.thinking, stops=tokenizer.stop_ids)
+            findings.compare_prompts(
+                probes.prompts,
+                lambda prompt: chat.render(prompt.messages, prompt.tools, prompt.thinking, prompt=True),
+                lambda text: _encode_as_served(tokenizer, text),
+            )
+            findings.problems += _stop_problems(tokenizer, subject.chat)
+            logits = torch.cat([model.logits(*pair) for pair in zip(probes.rows, probes.places, strict=True)])
+            findings.judge(reference.compare(logits), reference.kl_base, max_kl)
+            if subject.plays and findings.ok:
+                agent = ModelAgent(LlamaCppSampler(model), chat, subject.recipe, subject.temperature)
+                findings.play = play(path.name, agent, subject, one_at_a_time=True)
+    except InputError as error:
+        findings.problems.append(str(error))
+    return findings
+
+
+def _encode_as_served(tokenizer: GgufTokenizer, text: str) -> list[int]:
+    """A server drops the template's BOS if the vocabulary adds one."""
+    text = text.removeprefix(tokenizer.bos_token) if tokenizer.adds_bos else text
+    return tokenizer(text, add_special_tokens=True)["input_ids"]
+
+
+def _stop_problems(tokenizer: GgufTokenizer, trained: ChatFormat) -> list[str]:
+    if tokenizer.eos_token_id != trained.tokenizer.eos_token_id:
+        return [
+            f"Its stop token is {tokenizer.eos_token!r}, and the trained model's is {trained.tokenizer.eos_token!r}."
+        ]
+    if not set(trained.encode(trained.end_of_turn)) <= tokenizer.stop_ids:
+        return [f"It does not stop at {trained.end_of_turn!r}, which ends the trained model's turns."]
+    return []

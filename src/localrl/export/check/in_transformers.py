@@ -1,0 +1,84 @@
+"""Checks a merged or FP8 folder: loaded whole where it fits, and otherwise layer by layer."""
+
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors import SafetensorError
+
+from localrl.chat.format import ChatFormat
+from localrl.errors import InputError
+from localrl.export.check.findings import Findings
+from localrl.export.check.playing import play
+from localrl.export.check.probes import Probes
+from localrl.export.check.reference import Reference
+from localrl.export.fp8 import read_scaled, rounding_activations
+from localrl.export.streamed import parameter_count, skeleton, stored_names, streaming, text_config
+from localrl.export.subject import Subject
+from localrl.export.weights import Stored
+from localrl.models.policy import Policy
+from localrl.models.precision import pick_device
+from localrl.models.source import load_tokenizer
+from localrl.recipe.schema import ModelSettings
+from localrl.rollout.model_agent import ModelAgent
+from localrl.sampling.plain import PlainSampler
+
+
+def check_folder(folder: Path, subject: Subject, reference: Reference, max_kl: float) -> Findings:
+    findings, probes = Findings("transformers"), reference.probes
+    changes = {"name": str(folder), "adapter": None, "quantization": "none", "precision": "auto"}
+    settings = subject.recipe.model.model_copy(update=changes | {"gradient_checkpointing": False})
+    try:
+        chat = _check_tokenizer(settings, subject.chat, probes, findings)
+        if not fits_in_memory(folder):
+            findings.runtime = "transformers, layer by layer"
+            findings.judge(reference.compare(_streamed_logits(folder, probes)), reference.kl_base, max_kl)
+            findings.notes += ["It is too large to load whole here, so it played no tasks."] if subject.plays else []
+            return findings
+        on_cpu = pick_device().type == "cpu"  # There, 16-bit arithmetic would add noise that is not the build's.
+        policy = Policy(settings.model_copy(update={"precision": "float32"}) if on_cpu else settings, adapted=False)
+        findings.judge(reference.compare(probes.logits(policy.model)), reference.kl_base, max_kl)
+        if subject.plays and findings.ok:
+            agent = ModelAgent(PlainSampler(policy), chat, subject.recipe, subject.temperature)
+            findings.play = play(folder.name, agent, subject)
+    except (InputError, SafetensorError) as error:
+        findings.problems.append(f"transformers cannot load it. {str(error).removeprefix('model.name: ')}")
+    return findings
+
+
+def fits_in_memory(folder: Path) -> bool:
+    """With room to spare, as FP8 weights are unpacked beside themselves."""
+    count = parameter_count(text_config(str(folder)))
+    if pick_device().type == "cuda":
+        return 4 * count < torch.cuda.mem_get_info()[0]
+    return bool(12 * count < psutil.virtual_memory().available)
+
+
+def _check_tokenizer(settings: ModelSettings, trained: ChatFormat, probes: Probes, findings: Findings) -> ChatFormat:
+    tokenizer, stops = load_tokenizer(settings)
+    chat = ChatFormat(tokenizer, trained.thinking, stops=stops)
+    findings.compare_prompts(
+        probes.prompts,
+        lambda prompt: chat.render(prompt.messages, prompt.tools, prompt.thinking, prompt=True),
+        chat.encode,
+    )
+    if stops != trained.stop_ids or tokenizer.eos_token_id != trained.tokenizer.eos_token_id:
+        findings.problems.append(
+            f"Its stop tokens are {sorted(stops)} with {tokenizer.eos_token!r} as the tokenizer's, and the trained "
+            f"model's are {sorted(trained.stop_ids)} with {trained.tokenizer.eos_token!r}."
+        )
+    return chat
+
+
+def _streamed_logits(folder: Path, probes: Probes) -> torch.Tensor:
+    config, stored = text_config(str(folder)), Stored(str(folder))
+    model = skeleton(config)
+    names = stored_names(model, config.tie_word_embeddings)
+    if missing := [name for name in names.values() if name not in stored]:
+        raise InputError(f"It lacks {len(missing)} weights, such as {missing[0]}.")
+
+    def read(name: str) -> torch.Tensor:
+        return read_scaled(stored, name) if f"{name}_scale" in stored else stored.read(names[name])
+
+    with streaming(model, read), rounding_activations(model, stored):
+        return probes.logits(model)

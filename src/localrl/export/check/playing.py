@@ -1,0 +1,27 @@
+"""Lets a build play the first evaluation tasks."""
+
+from typing import Any
+
+from localrl.evaluation.scores import evaluate
+from localrl.export.subject import Subject
+from localrl.recipe.schema import EvalSettings
+from localrl.rollout.loop import Agent
+
+
+def play(name: str, agent: Agent, subject: Subject, one_at_a_time: bool = False) -> dict[str, Any]:
+    """`trained_success` is the trained model's on the same tasks, where the run's evaluation covered them."""
+    recipe, driver = subject.recipe, subject.driver
+    assert driver and recipe.export
+    scored = subject.scores.get(subject.stage, {})
+    split = scored.get("split") or ("seen" if driver.rules.env.tasks("seen") else "unseen")
+    settings = (recipe.eval or EvalSettings()).model_copy(update={"tasks": {split: recipe.export.play}})
+    driver = driver.one_at_a_time() if one_at_a_time else driver
+    score, _ = evaluate(name, driver, agent, subject.experience, settings, recipe.seed)
+    outcomes = score["splits"][split]["outcomes"]
+    trained = scored["splits"][split]["outcomes"][: len(outcomes)] if scored else ""
+    comparable = len(trained) == len(outcomes) and "-" not in trained + outcomes
+    figures = {key: score[key] for key in ("split", "episodes", "success", "interval", "harness_calls")}
+    return figures | {
+        "outcomes": outcomes,
+        "trained_success": trained.count("1") / len(trained) if comparable else None,
+    }

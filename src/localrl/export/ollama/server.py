@@ -1,0 +1,106 @@
+"""Ollama's program and its HTTP interface."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from localrl.errors import InputError, RunError
+from localrl.files import remove
+
+_START_SECONDS = 60
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+class OllamaError(RunError):
+    """Ollama refused a model or a request."""
+
+
+class Ollama:
+    def __init__(self, address: str, environment: dict[str, str]) -> None:
+        self.address = address
+        self._environment = environment
+
+    @property
+    def version(self) -> str:
+        return str(httpx.get(f"{self.address}/api/version", trust_env=False).json()["version"])
+
+    def create(self, name: str, modelfile: Path) -> None:
+        create(name, modelfile, self._environment)
+
+    def chat(self, request: dict[str, Any]) -> dict[str, Any]:
+        body = request | {"stream": False}
+        try:
+            response = httpx.post(f"{self.address}/api/chat", json=body, timeout=3600, trust_env=False)
+            answer: dict[str, Any] = response.json()
+        except (httpx.HTTPError, ValueError) as error:
+            raise RunError(f"Ollama stopped answering: {error}") from None
+        if "error" in answer:
+            # Too little memory is this machine's fault, and not the build's.
+            raise (RunError if "memory" in answer["error"] else OllamaError)(answer["error"])
+        return answer
+
+    def render(self, request: dict[str, Any]) -> str:
+        answer = self.chat(request | {"_debug_render_only": True})
+        if "_debug_info" not in answer:
+            raise RunError(f"Ollama {self.version} cannot show its prompts. Upgrade it.")
+        return str(answer["_debug_info"]["rendered_template"])
+
+
+def require_running() -> None:
+    """The user's own Ollama, at `$OLLAMA_HOST` or the usual port."""
+    if not shutil.which("ollama"):
+        raise InputError("Registering a model needs the ollama program, which is not on the PATH.")
+    if _ollama(["list"], None).returncode:
+        raise InputError("No Ollama is running to register the model with. Start `ollama serve`, or set OLLAMA_HOST.")
+
+
+def create(name: str, modelfile: Path, environment: dict[str, str] | None = None) -> None:
+    result = _ollama(["create", name, "--file", str(modelfile.absolute())], environment)
+    if result.returncode:
+        raise OllamaError(_ESCAPES.sub("", result.stderr).rpartition("Error:")[2].strip()[-500:])
+
+
+@contextmanager
+def private_ollama(home: Path) -> Iterator[Ollama]:
+    """A server on a free loopback port, which keeps its models in `home` and never touches the user's."""
+    remove(home)
+    home.mkdir()
+    host = f"127.0.0.1:{free_port()}"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("OLLAMA_")}
+    environment |= {"HOME": str(home.absolute()), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
+    try:
+        with (home / "log").open("wb") as log:
+            server = subprocess.Popen(["ollama", "serve"], env=environment, stdout=log, stderr=log, process_group=0)
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while _ollama(["list"], environment).returncode:
+                if server.poll() is not None or time.monotonic() > deadline:
+                    raise RunError(f"Ollama did not start: {(home / 'log').read_text(errors='replace')[-300:]}")
+                time.sleep(0.1)
+            yield Ollama(f"http://{host}", environment)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)  # With the runners that it started.
+            server.wait()
+    finally:
+        remove(home)
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])
+
+
+def _ollama(arguments: list[str], environment: dict[str, str] | None) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(["ollama", *arguments], env=environment, capture_output=True, text=True, errors="replace")

@@ -1,0 +1,53 @@
+"""All that can be known to be wrong with an export before any weight is read, and so before training."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from localrl.chat.format import ChatFormat
+from localrl.errors import InputError
+from localrl.export.converter import find_converter
+from localrl.export.hub import require_access
+from localrl.export.ollama.server import require_running
+from localrl.export.ollama.template import go_template
+from localrl.export.presets import Preset, load_presets
+from localrl.recipe.schema import ExportSettings
+
+_SPARE = 1.05
+
+
+class ExportPlan:
+    def __init__(self, settings: ExportSettings) -> None:
+        self.settings = settings
+        self.presets = load_presets(settings)
+        self.converter = find_converter(settings.converter) if self.first("gguf") else None
+        if settings.ollama_name:
+            require_running()
+        if settings.hub_repo:
+            require_access(settings.hub_repo)
+
+    def first(self, build_format: str) -> Preset | None:
+        return next((preset for preset in self.presets if preset.format == build_format), None)
+
+    def require_family(self, chat: ChatFormat) -> None:
+        if (ollama := self.first("ollama")) and ollama.template is None:
+            go_template(chat, chat.thinking, bos="")
+
+    def require_disk(self, model: str, folder: Path, presets: Sequence[Preset]) -> None:
+        """New builds stand beside the old ones until they have passed."""
+        from localrl.export.streamed import parameter_count, text_config
+
+        bits = {preset.name: preset.bits for preset in presets if preset.format != "ollama"}
+        bits |= {"merged": 16} if bits else {}
+        bits |= {"gguf-f16": 16} if any(preset.format == "gguf" for preset in presets) else {}
+        if (gguf := self.first("gguf")) and self.first("ollama") in presets and shutil.which("ollama"):
+            bits["Ollama's copy"] = gguf.bits
+        count = parameter_count(text_config(model))
+        needed = _SPARE * count * sum(bits.values()) / 8
+        free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+        if needed > free:
+            parts = ", ".join(f"{name} {count * size / 8e9:.1f}" for name, size in bits.items())
+            raise InputError(
+                f"The export needs {needed / 1e9:.1f} GB of disk while it works ({parts}), and {folder} has "
+                f"{free / 1e9:.1f} GB free. Free some space, ask for fewer builds, or name another disk with --out."
+            )

@@ -1,0 +1,59 @@
+"""What an export is made from."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from localrl.chat.format import ChatFormat
+from localrl.data.conversations import Conversation
+from localrl.export.check.probes import Probes
+from localrl.files import digest
+from localrl.harness.experience import Experience
+from localrl.models.source import ADAPTER_WEIGHTS
+from localrl.recipe.schema import Recipe
+from localrl.rollout.driver import Driver
+
+
+@dataclass
+class Subject:
+    recipe: Recipe
+    """Its `model.adapter` is the adapter to export."""
+    chat: ChatFormat
+    conversations: Callable[[], Iterable[Conversation]]
+    """What the model was trained on or played, to check builds with. It may give none."""
+    reference: Path | None = None
+    """Where its run saved the trained model's log-probs."""
+    prompts_from: list[str] = field(default_factory=list)
+    """Digests of files that the user gave to check with, in place of the run's prompts."""
+    driver: Driver | None = None
+    experience: Experience = field(default_factory=Experience)
+    stage: str = "start"
+    scores: dict[str, Any] = field(default_factory=dict)
+    """By model, as in a summary's `eval`."""
+    thinks: bool = False
+    """Whether Ollama offers thinking, even if no probe has any."""
+
+    def offers_thinking(self, probes: Probes) -> bool:
+        return self.thinks or any(prompt.thinking for prompt in probes.prompts)
+
+    @property
+    def plays(self) -> bool:
+        return bool(self.driver and self.recipe.export and self.recipe.export.play)
+
+    @property
+    def temperature(self) -> float:
+        return self.recipe.eval.temperature if self.recipe.eval else 0.0
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes when the trained model or its template does."""
+        model = self.recipe.model
+        files = [digest(Path(str(model.adapter), name)) for name in (ADAPTER_WEIGHTS, "adapter_config.json")]
+        return fingerprint(files, Path(model.name).name, model.quantization, self.chat.tokenizer.chat_template)
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

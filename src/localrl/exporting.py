@@ -1,0 +1,74 @@
+"""`localrl export`: builds from a run or from any LoRA adapter."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from localrl import console
+from localrl.data.conversations import read_conversations
+from localrl.errors import InputError
+from localrl.export.plan import ExportPlan
+from localrl.files import digest
+from localrl.models.source import TRAINING_MARK, context_limit, is_adapter, trained_with
+from localrl.recipe.loading import resolve
+from localrl.recipe.schema import Recipe
+from localrl.runs.folder import RunFolder
+from localrl.targets import adapter_settings, named_recipe, recipe_around, run_around
+from localrl.workbench import Workbench
+
+
+def export_target(
+    target: str, overrides: Sequence[str], out: Path | None, recipe_name: str | None, check_only: bool
+) -> dict[str, Any]:
+    path = Path(target).expanduser().resolve()
+    run = run_around(path)
+    if run and recipe_name:
+        raise InputError(f"{target} has its run's recipe, so --recipe does not apply. Change it with key=value.")
+    adapter = _newest_adapter(run) if run and path == run.path else path
+    if not is_adapter(adapter):
+        raise InputError(f"{target} is neither a run folder nor a PEFT adapter folder.")
+    recipe = _recipe(adapter, run, recipe_name, overrides)
+    assert recipe.export
+    data = [Path(file) for file in recipe.sft.data] if recipe.sft else []
+    conversations = [conversation for file in data for conversation in read_conversations(file)]
+    plan = ExportPlan(recipe.export)
+
+    with closing(Workbench(recipe)) as bench:
+        subject = bench.subject(adapter, run, bench.experience, conversations)
+        if any(override.strip().startswith("sft") for override in overrides):
+            subject.prompts_from = [digest(file) for file in data]
+        subject.thinks = not run and not recipe_name and subject.chat.renders_reasoning
+        from localrl.export.exporter import export
+
+        return export(subject, plan, out or path / "export", check_only)
+
+
+def _newest_adapter(run: RunFolder) -> Path:
+    stages, raw = run.trained_stages(), recipe_around(run.path) or {}
+    if not stages and raw["model"].get("adapter") and not (raw.get("sft") or raw.get("grpo")):
+        return Path(raw["model"]["adapter"])
+    if not stages:
+        raise InputError(f"{run.path} has finished no training yet. Resume it, or name one of its checkpoints.")
+    if raw.get("grpo") and "grpo" not in stages:
+        console.warn("GRPO has not finished, so this exports the SFT adapter.")
+    return run.adapter(stages[-1])
+
+
+def _recipe(adapter: Path, run: RunFolder | None, recipe_name: str | None, overrides: Sequence[str]) -> Recipe:
+    raw = (recipe_around(run.path) if run else named_recipe(recipe_name) if recipe_name else None) or {}
+    own = trained_with(adapter) | {"adapter": str(adapter)} if run else adapter_settings(adapter)
+    files = (raw.get("sft") or {}).get("data", []) if run else []
+    data = [file for file in files if Path(file).is_file()]
+    raw |= {"model": (raw.get("model") or {}) | own, "sft": {"data": data} if data else None, "grpo": None}
+    # Nothing is published unless this command asks for it.
+    raw["export"] = (raw.get("export") or {}) | {"ollama_name": None, "hub_repo": None}
+    recipe = resolve(raw, overrides)
+    if not recipe.export:
+        raise InputError("export=null leaves nothing to export.")
+    if not run and not (adapter / TRAINING_MARK).is_file() and recipe.model.quantization == "none":
+        console.say("The adapter is taken to be trained on its base as stored. For QLoRA, add model.quantization=nf4.")
+    if "max_length" in raw["model"]:
+        return recipe
+    length = min(recipe.model.max_length, context_limit(recipe.model.name) or recipe.model.max_length)
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"max_length": length})})

@@ -1,0 +1,44 @@
+"""Finds the recipe that belongs to what `localrl eval` or `localrl export` is pointed at."""
+
+from pathlib import Path
+from typing import Any
+
+from localrl.models.source import read_adapter_config, trained_with
+from localrl.recipe.loading import read_raw
+from localrl.recipe.lookup import find
+from localrl.runs.folder import RunFolder
+
+_DEEPEST = 5
+"""As in RUN/sft/adapter/export/gguf/FILE."""
+_HARNESS = Path("harness", "recipe.yaml")
+
+
+def run_around(path: Path) -> RunFolder | None:
+    return next((RunFolder(folder) for folder in _upward(path) if RunFolder(folder).exists()), None)
+
+
+def recipe_around(path: Path) -> dict[str, Any] | None:
+    """That of the run that `path` is in, with its final experience, or else the one that an export carries."""
+    if run := run_around(path):
+        raw = read_raw(run.recipe)
+        for stage in run.trained_stages()[-1:]:
+            raw["harness"]["experience_file"] = str(run.experience(stage).absolute())
+        return raw
+    return next((read_raw(folder / _HARNESS) for folder in _upward(path) if (folder / _HARNESS).is_file()), None)
+
+
+def named_recipe(name: str) -> dict[str, Any]:
+    """A recipe, or that of a run or an export."""
+    path = Path(name).expanduser().resolve()
+    is_ours = RunFolder(path).exists() or (path / _HARNESS).is_file()
+    return (recipe_around(path) if is_ours else None) or read_raw(find("recipes", name))
+
+
+def adapter_settings(folder: Path) -> dict[str, Any]:
+    """An adapter that localrl did not train is taken to have had its base as it is stored."""
+    base = read_adapter_config(folder).get("base_model_name_or_path")
+    return {"name": base, "adapter": str(folder), "quantization": "none"} | trained_with(folder)
+
+
+def _upward(path: Path) -> list[Path]:
+    return [path, *path.parents[:_DEEPEST]] if path.exists() else []

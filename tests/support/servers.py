@@ -1,0 +1,57 @@
+"""Servers of the tests' own, on free loopback ports."""
+
+import json
+import subprocess
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+
+from localrl.export.ollama.server import free_port
+
+
+@contextmanager
+def llama_server(gguf, *options):
+    port = free_port()
+    command = ["llama-server", "--model", str(gguf), "--host", "127.0.0.1", "--port", str(port), *options]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while True:
+                assert server.poll() is None, "llama-server did not start"
+                with suppress(httpx.TransportError):
+                    if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
+                        break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.kill()
+
+
+@contextmanager
+def mock_server(answer):
+    """`answer(path, body)` returns a status and what to send as JSON."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, content = answer(self.path, self.rfile.read(int(self.headers["Content-Length"] or 0)))
+            body = json.dumps(content).encode()
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_POST = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
