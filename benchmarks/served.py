@@ -47,7 +47,7 @@ def in_llama_server(run: Path, gguf: Path) -> Scores:
 
 
 def in_ollama(run: Path) -> Scores:
-    with private_ollama(run / "served/ollama") as ollama:
+    with private_ollama(run / "served") as ollama:
         ollama.create("agent", run / "export/ollama/Modelfile")
         return localrl.evaluate(f"{ollama.address}/v1", [*TASKS, "agent.parallel=1"], run)
 

@@ -104,7 +104,7 @@ def ollama(tmp_path_factory):
 
     if not shutil.which("ollama"):
         pytest.skip("ollama is not on the PATH")
-    with private_ollama(tmp_path_factory.mktemp("ollama") / "home") as server:
+    with private_ollama(tmp_path_factory.mktemp("ollama")) as server:
         yield server
 
 

@@ -105,6 +105,7 @@ def test_a_truncated_file_fails(builds, problems, preset):
     [
         (b'PARAMETER stop "<|im_end|>"', b'PARAMETER stop "</s>"', "lacks the stop token"),
         (b"PARAMETER top_k", b'PARAMETER stop " day"\nPARAMETER top_k', "where llama.cpp answers"),
+        (b"FROM ../gguf/", b"FROM ../other/", "FROM line"),
         (b"named SmolLM", b"named Someone", "not the training prompt"),
         (b"TEMPLATE ", b"LICENSE ", "does not support tools"),  # A bare FROM, for which Ollama guesses.
         (b"{{- if .ToolCalls }}", b"{{- if .ToolCalls }}{{ if false }}<call>{{ end }}", "where llama.cpp answers"),
@@ -146,10 +147,22 @@ def test_fidelity_by_hand():
 def test_the_kept_tokens_bound_the_whole_kl_from_below(seed, sharpness, noise):
     draws = torch.randn(2, 5, 3 * reference._KEPT_TOKENS, generator=torch.Generator().manual_seed(seed))
     trained, other = sharpness * draws[0], sharpness * draws[0] + noise * draws[1]
-    whole = torch.kl_div(other.double().log_softmax(1), trained.double().log_softmax(1), log_target=True).sum() / 5
+    whole = (
+        torch.kl_div(other.double().log_softmax(1), trained.double().log_softmax(1), log_target=True).sum().item() / 5
+    )
     kl = Reference.of(NO_PROBES, "", trained, frozenset({0})).compare(other).kl
     assert 0 <= kl <= whole + 1e-9
     assert sharpness < 10 or kl == pytest.approx(whole, rel=0.01, abs=1e-9)
+
+
+def test_long_prompts_stretch_the_budget_and_the_last_turn_is_asked_too():
+    opening = [{"role": "user", "content": "z" * 1000}]
+    turn = [assistant_message("z" * 7), {"role": "user", "content": "z" * 200}]
+    episode = Conversation("", [(opening + turn * number, turn[0]) for number in range(10)], ())
+    probes = choose_probes([episode] * 100, CHAT, 2048, 8192)
+    assert len(probes.rows) > 1
+    assert sum(map(len, probes.places)) >= 64
+    assert len(probes.prompts(CHAT)[-1].messages) == 19
 
 
 def test_vllms_likeliest_tokens_become_a_distribution():
@@ -169,7 +182,7 @@ def test_probes_fit_their_budget_and_end_at_a_stop(lengths, budget):
             messages.append(exchanges[-1][1])
         conversations.append(Conversation("", exchanges, ()))
     probes = choose_probes(conversations, CHAT, budget, 4096)
-    assert len(probes.rows) == 1 or len(probes.rows) * max(map(len, probes.rows)) <= budget
+    assert len(probes.rows) == 1 or len(probes.rows) * max(map(len, probes.rows)) <= 4 * budget
     assert sum(map(len, probes.places)) <= 512 + len(probes.rows)
     for row, places in zip(probes.rows, probes.places, strict=True):
         assert places == sorted(set(places))

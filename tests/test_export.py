@@ -20,7 +20,7 @@ from localrl.recipe.lookup import bundled
 from localrl.runs.logs import read_metrics
 from tests.support import commands
 from tests.support.families import overrides
-from tests.support.models import read_gguf
+from tests.support.models import random_model, read_gguf
 from tests.support.servers import mock_server
 
 
@@ -101,11 +101,32 @@ def test_only_what_is_missing_or_touched_is_built_again(run):
     assert "passed" in again.stdout
     os.truncate(run / "export/merged/model-00001.safetensors", 10)
     assert "Merging" in commands.localrl("export", run, "--to", "merged").stderr
-    assert (
-        "earlier adapter: merged"
-        in commands.localrl("export", run / "sft/adapter", "--to", "fp8", "--out", run / "export").stderr
+    played = commands.localrl("export", run, "--play", "2")
+    assert ("Merging" in played.stderr, "Checking merged" in played.stderr) == (False, True)
+    other = commands.localrl(
+        "export", run / "sft/adapter", "--to", "fp8", "export.check=false", "--out", run / "export"
     )
+    assert "earlier adapter: merged" in other.stderr
     assert "merged" not in (run / "export/README.md").read_text().partition("## Builds")[2]
+
+
+def test_an_edited_card_is_kept(run):
+    localrl.export_model(run, "export.to=merged")
+    card = run / "export/README.md"
+    card.write_text(mine := card.read_text().replace("## Scores", "My words.\n\n## Scores"))
+    assert "has been edited" in commands.localrl("export", run, "--to", "fp8").stderr
+    assert card.read_text() == mine
+
+
+def test_a_wrong_base_fails_against_the_runs_log_probs(run, apprentice, tmp_path):
+    localrl.export_model(run, "export.to=merged")
+    other = tmp_path / apprentice.name
+    random_model("llama", AutoTokenizer.from_pretrained(apprentice), other)
+    with pytest.raises(localrl.CheckError, match="KL from the trained model"):
+        localrl.export_model(run, f"model.name={other}")
+    random_model("qwen3_moe", AutoTokenizer.from_pretrained(apprentice), other, num_experts=2, moe_intermediate_size=8)
+    with pytest.raises(localrl.InputError, match="mixture of experts"):
+        localrl.export_model(run, f"model.name={other}")
 
 
 def test_a_build_that_fails_is_withheld_and_the_earlier_one_stays(run, monkeypatch):
@@ -209,19 +230,35 @@ def test_without_ollama_the_modelfile_is_said_to_be_unchecked(family_export, tmp
     ]
     assert commands.localrl(*arguments, "--register", "mine").exit_code == 2
 
+    edited = (builds / "ollama/Modelfile").read_text() + "PARAMETER seed 1\n"
+    (builds / "ollama/Modelfile").write_text(edited)
+    assert "gguf-f16" in commands.localrl(*arguments, "--check-only").stdout
+    assert commands.localrl(*arguments, "--to", "f16,ollama").exit_code == 0
+    assert (builds / "Modelfile.edited").read_text() == edited
+
 
 def test_a_push_puts_one_model_at_the_root_of_a_private_repository(run):
-    seen = {}
+    seen, there = {}, [".gitattributes"]
 
     def hub(path, body):
         seen[path.split("/")[-2] if path.endswith("/main") else path.split("/")[-1]] = body
+        if "/tree/" in path:
+            return 200, [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in there]
         files = json.loads(body)["files"] if "preupload" in path else []
-        answer = {"url": f"{address}/me/agent", "commitUrl": f"{address}/me/agent/commit/0", "commitOid": "0"}
+        answer = {
+            "id": "me/agent",
+            "url": f"{address}/me/agent",
+            "commitUrl": f"{address}/me/agent/commit/0",
+            "commitOid": "0",
+        }
         return 200, answer | {"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]}
 
     with mock_server(hub) as address:
         prelude = f"import os; os.environ.update(HF_ENDPOINT='{address}', HF_TOKEN='test')"
         result = commands.in_new_process("export", run, "--to", "fp8,merged", "--push", "me/agent", prelude=prelude)
+        there.append("model.safetensors")
+        refused = commands.in_new_process("export", run, "--push", "me/agent", prelude=prelude)
+    assert (refused.returncode, "holds other files" in refused.stderr) == (2, True)
     assert result.returncode == 0, result.stderr
     assert b"private" in seen["create"]
     lines = [json.loads(line)["value"] for line in seen["commit"].splitlines()[1:]]

@@ -8,6 +8,7 @@ from typing import Any
 from localrl import console
 from localrl.data.conversations import read_conversations
 from localrl.errors import InputError
+from localrl.export.ledger import Ledger
 from localrl.export.plan import ExportPlan
 from localrl.files import digest
 from localrl.models.source import TRAINING_MARK, context_limit, is_adapter, trained_with
@@ -32,7 +33,9 @@ def export_target(
     assert recipe.export
     data = [Path(file) for file in recipe.sft.data] if recipe.sft else []
     conversations = [conversation for file in data for conversation in read_conversations(file)]
-    plan = ExportPlan(recipe.export)
+    folder = out or path / "export"
+    chosen = any(override.partition("=")[0].strip() in ("export", "export.to") for override in overrides)
+    plan = ExportPlan(recipe.export, () if chosen else Ledger(folder).presets())
 
     with closing(Workbench(recipe)) as bench:
         subject = bench.subject(adapter, run, bench.experience, conversations)
@@ -41,7 +44,7 @@ def export_target(
         subject.thinks = not run and not recipe_name and subject.chat.renders_reasoning
         from localrl.export.exporter import export
 
-        return export(subject, plan, out or path / "export", check_only)
+        return export(subject, plan, folder, check_only)
 
 
 def _newest_adapter(run: RunFolder) -> Path:

@@ -114,6 +114,10 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
 
 
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
 def _set_aside(folder: Path) -> Path:
     """Renames a folder that is to be deleted, so that a kill cannot leave half of it under a name that means "done"."""
     doomed = folder.with_name(f".removed-{folder.name}")

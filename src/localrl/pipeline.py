@@ -57,7 +57,7 @@ class _Pipeline:
     def run(self) -> None:
         recipe, finished = self._recipe, self._folder.trained_stages()
         if self._plan and not self._folder.export.exists():
-            self._plan.require_family(self.bench.chat)
+            self._plan.require_support(recipe.model.name, self.bench.chat)
             self._plan.require_disk(recipe.model.name, self._folder.export, self._plan.presets)
         if recipe.sft and "sft" not in finished:
             self._sft(recipe.sft)

@@ -39,18 +39,21 @@ def score_target(
         return {"gguf": _score_gguf(path, resolve(raw, overrides))}
 
     trained = {stage: run.adapter(stage) for stage in run.trained_stages()} if run else {}
+    merged = is_merged(str(path) if path.exists() else target)
     if path in trained.values() and not recipe_name:
         raw["eval"]["models"] = [path.parent.name]
     elif not run or path != run.path:
-        raw["model"] |= _model_settings(target, path, raw["model"] if run else {})
+        raw["model"] |= _model_settings(target, path, raw["model"] if run else {}) | (
+            {"quantization": "none"} if merged else {}
+        )
         raw["eval"]["models"], trained = ["start" if raw["model"]["adapter"] else "base"], {}
     recipe = resolve(raw, overrides)
     if recipe.model.adapter:
         require_plain_lora(Path(recipe.model.adapter))
-    with closing(Workbench(recipe, adapted=not is_merged(path))) as bench:
+    with closing(Workbench(recipe, adapted=not merged)) as bench:
         models = bench.models_to_score(trained)
         scores = {name: bench.score(name, adapter, bench.experience)[0] for name, adapter in models.items()}
-    return {"merged": scores["base"]} if is_merged(path) else scores
+    return {"merged": scores["base"]} if merged else scores
 
 
 def _model_settings(target: str, path: Path, of_run: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +61,7 @@ def _model_settings(target: str, path: Path, of_run: dict[str, Any]) -> dict[str
         stored = adapter_settings(path)
         quantization = of_run.get("quantization", stored["quantization"])
         return {"name": stored["name"], "adapter": str(path), "quantization": quantization}
-    return {"name": target, "adapter": None} | ({"quantization": "none"} if is_merged(path) else {})
+    return {"name": target, "adapter": None}
 
 
 def _score_gguf(path: Path, recipe: Recipe) -> Scores:

@@ -87,7 +87,7 @@ def export(
     register: Annotated[str | None, typer.Option(metavar="NAME", help="Add the model to a running Ollama.")] = None,
     push: Annotated[str | None, typer.Option(metavar="REPO", help="Push to the Hugging Face Hub.")] = None,
     recipe: Annotated[str | None, typer.Option(help="The harness of an adapter that is outside a run.")] = None,
-    check_only: Annotated[bool, typer.Option("--check-only", help="Check the builds that are there again.")] = False,
+    check_only: Annotated[bool, typer.Option("--check-only", help="Check the builds again, and make none.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Build GGUF, Ollama and FP8 exports, and check that each is the trained model."""

@@ -14,9 +14,8 @@ from safetensors.torch import load_file
 
 from localrl import console
 from localrl.errors import InputError
-from localrl.export.streamed import assign, skeleton, stored_names, streaming, text_config
+from localrl.export.streamed import assign, skeleton, stored_names, stream_device, streaming, text_config
 from localrl.export.weights import Stored, text_name
-from localrl.models.precision import pick_device
 from localrl.models.source import ADAPTER_WEIGHTS
 from localrl.recipe.schema import ModelSettings
 
@@ -79,7 +78,7 @@ class Adapted:
             return weight if weight.dtype != torch.float32 else weight.to(self.config.dtype)
         layer = self._model.get_submodule(name.removesuffix(".weight"))
         empty = layer.base_layer.weight
-        assign(layer, "base_layer.weight", weight.to(pick_device(), torch.float32, copy=True))
+        assign(layer, "base_layer.weight", weight.to(stream_device(), torch.float32, copy=True))
         layer.merge()
         total: torch.Tensor = layer.base_layer.weight.data
         layer.base_layer.weight = empty
@@ -104,7 +103,7 @@ class Adapted:
         from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
         precision = self._settings.precision
-        loaded = weight.to(pick_device(), torch.float32 if precision == "auto" else getattr(torch, precision))
+        loaded = weight.to(stream_device(), torch.float32 if precision == "auto" else getattr(torch, precision))
         restored: torch.Tensor = dequantize_4bit(*quantize_4bit(loaded, blocksize=64, quant_type="nf4"))
         return restored
 
@@ -141,7 +140,7 @@ class Adapted:
         for saved, (name, slot) in slots.items():
             if lora[saved].shape != slot.shape:
                 raise InputError(f"{self._problem}: {saved} is {list(lora[saved].shape)}, not {list(slot.shape)}.")
-            assign(self._model, name, lora[saved].to(pick_device(), torch.float32))
+            assign(self._model, name, lora[saved].to(stream_device(), torch.float32))
 
 
 def _saved_name(name: str) -> str:

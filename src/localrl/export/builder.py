@@ -28,7 +28,7 @@ class Builder:
         self._scratch = scratch
         self._sources: dict[str, Path] = {}
         self._merge_base: dict[str, Any] = {}
-        scratch.mkdir()
+        scratch.mkdir(exist_ok=True)
 
     def write(self, preset: Preset, path: Path) -> dict[str, Any]:
         """Returns the record of the merge base."""

@@ -6,23 +6,38 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader
 
+from localrl import console
 from localrl.export.ledger import Entry
 from localrl.export.presets import plain_name
 from localrl.export.subject import Subject
-from localrl.files import remove, staged, write_json, write_text
+from localrl.files import fingerprint, remove, staged, write_json, write_text
 from localrl.recipe import yaml_io
 from localrl.recipe.lookup import bundled_folder
 
 FORMAT = 1
+_SEAL = "\n<!-- localrl rewrites this card until it is edited: "
 
 
 def write_card(subject: Subject, builds: Sequence[Entry], folder: Path) -> None:
-    write_text(folder / "README.md", card_text(subject, builds))
+    if edited_card(folder) is None:
+        text = card_text(subject, builds)
+        write_text(folder / "README.md", f"{text}{_SEAL}{fingerprint(text)} -->\n")
+    else:
+        console.warn(
+            f"{folder / 'README.md'} has been edited, so it is not brought up to date. Delete it for a new one."
+        )
     if subject.driver:
         with staged(folder / "harness") as partial:
             _write_harness(subject, partial)
     else:
         remove(folder / "harness")
+
+
+def edited_card(folder: Path) -> str | None:
+    path = folder / "README.md"
+    whole = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    text, _, seal = whole.rpartition(_SEAL)
+    return whole if whole and seal != f"{fingerprint(text)} -->\n" else None
 
 
 def card_text(subject: Subject, builds: Sequence[Entry]) -> str:

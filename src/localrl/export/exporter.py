@@ -1,5 +1,7 @@
 """Makes builds in a hidden folder, checks each, and moves into place only those that do not fail."""
 
+import shutil
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,13 +19,13 @@ from localrl.export.ledger import Entry, Ledger
 from localrl.export.ollama import server
 from localrl.export.plan import ExportPlan
 from localrl.export.presets import Preset
-from localrl.export.subject import Subject, fingerprint
-from localrl.files import claimed, publish, remove
+from localrl.export.subject import Subject
+from localrl.files import claimed, fingerprint, publish, remove
 
 
 def export(subject: Subject, plan: ExportPlan, folder: Path, check_only: bool = False) -> dict[str, Any]:
     """Returns the entries of `check.json` that were asked for, under `builds`. Raises `CheckError` if any failed."""
-    plan.require_family(subject.chat)
+    plan.require_support(subject.recipe.model.name, subject.chat)
     with claimed(folder, ledger.NAME, "export"):
         exporter = _Exporter(subject, plan, folder)
         try:
@@ -37,14 +39,16 @@ def export(subject: Subject, plan: ExportPlan, folder: Path, check_only: bool = 
         if current:
             card.write_card(subject, current, folder)
         result = {"path": str(folder), "builds": builds}
-        if failed := [f"{e['name']} failed the check. {' '.join(e['problems'])}" for e in builds if e["ok"] is False]:
-            fate = [] if check_only else ["What failed was not kept. To keep it unchecked, add export.check=false."]
-            raise CheckError("\n".join(failed + fate), result)
+        if failed := [entry for entry in builds if entry["ok"] is False]:
+            lines = [f"{entry['name']} failed the check. {' '.join(entry['problems'])}" for entry in failed]
+            if not all(entry["path"] for entry in failed):
+                lines.append("What failed was not kept. To keep it unchecked, add export.check=false.")
+            raise CheckError("\n".join(lines), result)
         if name := plan.settings.ollama_name:
             server.create(name, folder / "ollama" / "Modelfile")
             console.say(f"Registered with Ollama. Try it with: ollama run {name}")
-        if plan.settings.hub_repo:
-            hub.push(plan.settings.hub_repo, folder, builds, lambda placed: card.card_text(subject, placed))
+        if repo := plan.settings.hub_repo:
+            hub.push(repo, folder, builds, lambda placed: card.edited_card(folder) or card.card_text(subject, placed))
     return result
 
 
@@ -70,90 +74,122 @@ class _Exporter:
 
     @cached_property
     def _reference(self) -> Reference:
-        return reference_of(
-            self._subject, lambda adapter: self._adapted.running(adapter), self._folder / "reference.safetensors"
-        )
+        path = self._folder / "reference.safetensors"
+        return reference_of(self._subject, lambda adapter: self._adapted.running(adapter), path)
+
+    @cached_property
+    def _builder(self) -> Builder:
+        return Builder(self._subject, self._plan, self._reference, lambda: self._adapted, self._scratch)
 
     def build(self) -> list[Entry]:
-        presets, subject = self._plan.presets, self._subject
-        for preset in presets:
-            needs_gguf = preset.format == "ollama" and self._gguf.name not in self._done
-            if not needs_gguf and (entry := self.ledger.current(preset.name, self._made_from(preset))):
+        reusable = {preset.name: self._reusable(preset) for preset in self._plan.presets}
+        missing = [preset for preset in self._plan.presets if not reusable[preset.name]]
+        self._plan.require_disk(self._subject.recipe.model.name, self._folder, missing)
+        for preset in self._plan.presets:
+            entry, under = reusable[preset.name], self._plan.under(preset)
+            if entry is None:
+                self._make(preset)
+            elif self._plan.settings.check and (self._needs_check(entry) or under in missing):
+                self._check_in_place(preset)
+            else:
                 self._done[preset.name] = entry
-        if wanted := [preset for preset in presets if preset.name not in self._done]:
-            self._plan.require_disk(subject.recipe.model.name, self._folder, wanted)
-            builder = Builder(subject, self._plan, self._reference, lambda: self._adapted, self._scratch)
-            for preset in wanted:
-                self._make(preset, builder)
-        return [self._done[preset.name] for preset in presets]
+        return list(self._done.values())
 
     def recheck(self) -> list[Entry]:
         for preset in self._plan.presets:
             if not (self._folder / self._place(preset)).exists():
                 raise InputError(f"There is no {self._folder / self._place(preset)} to check. Choose builds with --to.")
         for preset in self._plan.presets:
-            path = self._folder / self._place(preset)
-            known = next((old for old in self.ledger.builds if old["path"] == self._place(preset).as_posix()), {})
-            self._record(preset, self._check(preset, path), path, known.get("merge_base"), kept=True, earlier=known)
+            self._check_in_place(preset)
         return list(self._done.values())
 
-    def _make(self, preset: Preset, builder: Builder) -> None:
-        path = self._new_ollama if preset.format == "ollama" else self._scratch / self._place(preset)
-        if (gguf := self._gguf_under(preset)) is None:
-            merge_base = builder.write(preset, path)
-        elif gguf["ok"] is not False:
-            builder.write_ollama(preset, self._folder / gguf["path"], path)
-            merge_base = gguf["merge_base"]
-        else:
-            merge_base = None
+    def _reusable(self, preset: Preset) -> Entry | None:
+        entry = self.ledger.at(self._place(preset))
+        same = entry and entry["made_from"] == self._made_from(preset) and self.ledger.is_untouched(entry)
+        return entry if entry and same and entry["ok"] is not False else None
+
+    def _needs_check(self, entry: Entry) -> bool:
+        settings, before = self._plan.settings, entry["checked_with"]
+        same_prompts = (before["tokens"], before["data"]) == (settings.check_tokens, self._subject.prompts_from)
+        return entry["ok"] is None or not same_prompts or settings.play not in (0, before["play"])
+
+    def _make(self, preset: Preset) -> None:
+        place, gguf = self._place(preset), self._gguf_under(preset)
+        path = self._new_ollama if gguf else self._scratch / place
+        merge_base = gguf["merge_base"] if gguf else self._builder.write(preset, path)
+        if gguf and gguf["ok"] is not False:
+            self._builder.write_ollama(preset, self._folder / gguf["path"], path)
         findings = self._check(preset, path) if self._plan.settings.check else Findings(notes=["The check is off."])
         if findings.ok is not False:
-            target = self._folder / self._place(preset)
-            target.parent.mkdir(exist_ok=True)
-            publish(path, target)
-            builder.moved(preset, path := target)
-        self._record(preset, findings, path, merge_base, kept=findings.ok is not False)
+            self._save_edits(place)
+            (self._folder / place).parent.mkdir(exist_ok=True)
+            publish(path, self._folder / place)
+            path = self._folder / place
+            self._builder.moved(preset, path)
+        origin = {"merge_base": merge_base, "made_from": self._made_from(preset)}
+        self._record(preset, findings, path, origin | ({"path": None} if findings.ok is False else {}))
+
+    def _save_edits(self, place: Path) -> None:
+        entry, modelfile = self.ledger.at(place), self._folder / place / "Modelfile"
+        if entry and modelfile.is_file() and (entry["edited"] or not self.ledger.is_untouched(entry)):
+            saved = shutil.copyfile(modelfile, self._folder / "Modelfile.edited")
+            console.warn(f"The Modelfile had been edited. That one is now {saved}.")
+
+    def _check_in_place(self, preset: Preset) -> None:
+        path, known = self._folder / self._place(preset), self.ledger.at(self._place(preset))
+        origin = {key: known[key] if known else None for key in ("merge_base", "made_from")}
+        edited = not known or known["edited"] or not self.ledger.is_untouched(known)
+        self._record(preset, self._check(preset, path), path, origin | {"edited": edited})
 
     def _check(self, preset: Preset, path: Path) -> Findings:
         gguf = self._gguf_under(preset)
         if gguf and gguf["ok"] is False:
             return Findings(problems=[f"It needs {gguf['name']}, which failed."])
         console.say(f"Checking {preset.name}.")
-        return check_build(preset, path, self._subject, self._reference, gguf)
+        return check_build(preset, path, self._subject, self._reference, gguf, self._scratch)
 
-    def _gguf_under(self, preset: Preset) -> Entry | None:
-        return self._done[self._gguf.name] if preset.format == "ollama" else None
-
-    def _record(
-        self, preset: Preset, findings: Findings, path: Path, merge_base: Any, kept: bool, earlier: Entry | None = None
-    ) -> None:
-        """A build that was only checked again stays what it was made from."""
-        place = self._place(preset).as_posix() if kept else None
-        entry: Entry = {"name": preset.name, "format": preset.format, "path": place}
-        entry |= ledger.describe(findings, path, self._reference.kl_base)
-        judged = self._gguf if preset.format == "ollama" else preset
-        entry |= {"max_kl": judged.max_kl, "merge_base": merge_base}
-        entry |= {"model": self._subject.identity, "made_from": self._made_from(preset)}
-        if earlier is not None:
-            entry["made_from"] = earlier.get("made_from")
-        self._done[preset.name] = entry
+    def _record(self, preset: Preset, findings: Findings, path: Path, origin: Entry) -> None:
+        settings, under, reference = self._plan.settings, self._plan.under(preset), self._reference
+        self._done[preset.name] = entry = {
+            "name": preset.name,
+            "format": preset.format,
+            "path": self._place(preset).as_posix(),
+            "bytes": sum(file.stat().st_size for file in ledger.files_in(path)),
+            "ok": findings.ok,
+            **(asdict(findings.fidelity) if findings.fidelity else dict.fromkeys(("kl", "top1", "stopping"))),
+            "kl_base": reference.kl_base,
+            "max_kl": (under or preset).max_kl,
+            "places": len(reference.tokens),
+            **{key: getattr(findings, key) for key in ("runtime", "problems", "notes", "play")},
+            "preset": preset.model_dump(exclude_unset=True),
+            "over": under.name if under else None,
+            "model": self._subject.identity,
+            "checked_with": {
+                "tokens": settings.check_tokens,
+                "data": self._subject.prompts_from,
+                "play": settings.play,
+            },
+            "stamp": ledger.stamp(path),
+            "edited": False,
+            **origin,
+        }
         self.ledger.record(entry)
 
-    @property
-    def _gguf(self) -> Preset:
-        """The build under the Modelfile."""
-        preset = self._plan.first("gguf")
-        assert preset
-        return preset
+    def _gguf_under(self, preset: Preset) -> Entry | None:
+        return self._done[under.name] if (under := self._plan.under(preset)) else None
 
     def _place(self, preset: Preset) -> Path:
         return preset.place(self._subject.recipe.model.name)
 
     def _made_from(self, preset: Preset) -> str:
         subject = self._subject
-        settings = self._plan.settings.model_dump(include={"merge_base", "check_tokens", "play"})
-        parts: list[object] = [subject.identity, subject.prompts_from, preset, settings]
-        if preset.format == "ollama":
-            length = subject.recipe.model.max_length
-            parts += [self._gguf, length, subject.temperature, subject.thinks, subject.chat.thinking]
+        parts: list[object] = [subject.identity, subject.base, preset, self._plan.settings.merge_base]
+        if under := self._plan.under(preset):
+            parts += [
+                under,
+                subject.recipe.model.max_length,
+                subject.temperature,
+                subject.thinks,
+                subject.chat.thinking,
+            ]
         return fingerprint(*parts)

@@ -18,13 +18,18 @@ def require_access(repo: str) -> None:
 
     try:
         validate_repo_id(repo)
+        if "/" not in repo:
+            raise ValueError("Write USER/NAME.")
         token = HfApi().whoami().get("auth", {}).get("accessToken", {})
+        files = set(HfApi().list_repo_files(repo)) if HfApi().repo_exists(repo) else set()
     except (ValueError, OSError, httpx.HTTPError) as error:
         raise InputError(
             f"Cannot push to {repo}. It needs a valid name, and `hf auth login`. {_cause(error)}"
         ) from None
     if token.get("role") == "read":
         raise InputError(f"Cannot push to {repo} with a read-only token. Run `hf auth login` with one that can write.")
+    if files - {".gitattributes", "README.md"} and ledger.NAME not in files:
+        raise InputError(f"{repo} holds other files, whose weights could be loaded in place of these. Name a new one.")
 
 
 def push(repo: str, folder: Path, builds: Sequence[Entry], card: Callable[[Sequence[Entry]], str]) -> None:

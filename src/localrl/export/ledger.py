@@ -1,12 +1,13 @@
 """`check.json`: every build in an export folder, and those that the last export withheld."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from localrl.export.check.findings import Findings
-from localrl.export.subject import fingerprint
-from localrl.files import read_json, write_json
+from pydantic import ValidationError
+
+from localrl.errors import InputError
+from localrl.export.presets import Preset
+from localrl.files import fingerprint, read_json, write_json
 
 FORMAT = 1
 NAME = "check.json"
@@ -19,13 +20,20 @@ class Ledger:
         listed = read_json(folder / NAME, FORMAT).get("builds", []) if (folder / NAME).is_file() else []
         self.builds: list[Entry] = [entry for entry in listed if entry["path"] and (folder / entry["path"]).exists()]
 
-    def current(self, name: str, made_from: str) -> Entry | None:
-        """The build, if it has passed, was made in the same way, and has not been touched since."""
-        for entry in self.builds:
-            same = (entry["name"], entry["made_from"]) == (name, made_from) and entry["ok"] is True
-            if same and entry["stamp"] == stamp(self._folder / entry["path"]):
-                return entry
-        return None
+    def at(self, place: Path) -> Entry | None:
+        return next((entry for entry in self.builds if entry["path"] == place.as_posix()), None)
+
+    def is_untouched(self, entry: Entry) -> bool:
+        return bool(entry["stamp"] == stamp(self._folder / entry["path"]))
+
+    def presets(self) -> list[Preset]:
+        """Of the builds that are there, with the GGUF build under the Modelfile as the first of its kind."""
+        under = {entry["over"] for entry in self.builds}
+        ordered = sorted(self.builds, key=lambda entry: entry["name"] not in under)
+        try:
+            return [Preset.model_validate(entry["preset"]) for entry in ordered]
+        except ValidationError:
+            raise InputError(f"{self._folder / NAME} is damaged. Name the builds with --to.") from None
 
     def record(self, entry: Entry) -> None:
         """A withheld build has no path, and leaves the entry of the earlier one that it did not replace."""
@@ -34,13 +42,6 @@ class Ledger:
 
     def save(self) -> None:
         write_json(self._folder / NAME, FORMAT, {"builds": self.builds})
-
-
-def describe(findings: Findings, path: Path, kl_base: float) -> Entry:
-    figures = asdict(findings.fidelity) if findings.fidelity else dict.fromkeys(("kl", "top1", "stopping"))
-    verdict = {"ok": findings.ok, "runtime": findings.runtime, "problems": findings.problems, "notes": findings.notes}
-    size = sum(file.stat().st_size for file in files_in(path))
-    return {"bytes": size, **figures, "kl_base": kl_base, **verdict, "play": findings.play, "stamp": stamp(path)}
 
 
 def stamp(path: Path) -> str:

@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from localrl import console
 from localrl.chat.format import ChatFormat
+from localrl.errors import InputError
 from localrl.export.adapted import Adapted, MergeBase
 from localrl.export.check.reference import Reference
 from localrl.export.streamed import Reader, skeleton, stored_names, streaming
@@ -26,7 +27,9 @@ def write_merged(
     """Returns the base that was chosen, with the KL from the trained model of each that was measured."""
     assert recipe.export
     wanted = recipe.export.merge_base
-    candidates = [base for base in adapted.bases if base == wanted] or list(adapted.bases)
+    candidates = [base for base in adapted.bases if wanted in (base, "auto")]
+    if not candidates:
+        raise InputError(f"export.merge_base is {wanted}, but this adapter has only the {adapted.bases[0]} base.")
     chosen, divergences = candidates[0], {}
     _write_weights(adapted, chosen, folder)
     if len(candidates) > 1:

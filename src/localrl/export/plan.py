@@ -11,15 +11,16 @@ from localrl.export.hub import require_access
 from localrl.export.ollama.server import require_running
 from localrl.export.ollama.template import go_template
 from localrl.export.presets import Preset, load_presets
+from localrl.models.source import has_experts
 from localrl.recipe.schema import ExportSettings
 
 _SPARE = 1.05
 
 
 class ExportPlan:
-    def __init__(self, settings: ExportSettings) -> None:
+    def __init__(self, settings: ExportSettings, earlier: Sequence[Preset] = ()) -> None:
         self.settings = settings
-        self.presets = load_presets(settings)
+        self.presets = load_presets(settings, earlier)
         self.converter = find_converter(settings.converter) if self.first("gguf") else None
         if settings.ollama_name:
             require_running()
@@ -29,7 +30,13 @@ class ExportPlan:
     def first(self, build_format: str) -> Preset | None:
         return next((preset for preset in self.presets if preset.format == build_format), None)
 
-    def require_family(self, chat: ChatFormat) -> None:
+    def under(self, preset: Preset) -> Preset | None:
+        """The GGUF build under a Modelfile."""
+        return self.first("gguf") if preset.format == "ollama" else None
+
+    def require_support(self, model: str, chat: ChatFormat) -> None:
+        if has_experts(model):
+            raise InputError(f"{model} is a mixture of experts, which localrl cannot merge. In a run, set export=null.")
         if (ollama := self.first("ollama")) and ollama.template is None:
             go_template(chat, chat.thinking, bos="")
 

@@ -1,6 +1,7 @@
 """Export presets: a small YAML file for each build, bundled or the user's own."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -56,10 +57,10 @@ def plain_name(model: str) -> str:
     return re.sub(r"[^\w.-]+", "-", Path(model).name, flags=re.ASCII).strip("-.") or "model"
 
 
-def load_presets(settings: ExportSettings) -> list[Preset]:
-    """In the user's order, except that Ollama comes last, after the GGUF build that it needs."""
+def load_presets(settings: ExportSettings, earlier: Sequence[Preset] = ()) -> list[Preset]:
+    """`earlier`, or else those of `export.to`. Ollama comes last, after the GGUF build that it needs."""
     presets: dict[str, Preset] = {}
-    for preset in map(_load, settings.to):
+    for preset in earlier or map(_load, settings.to):
         if presets.setdefault(preset.name, preset) != preset:
             raise InputError(f"export.to names two different presets for the {preset.name} build.")
     ollama = presets.pop("ollama", None)

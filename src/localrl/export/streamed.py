@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,13 @@ from localrl.models.precision import pick_device
 
 Reader = Callable[[str], torch.Tensor]
 """Gives a weight by its name."""
+
+
+@cache
+def stream_device() -> torch.device:
+    """The GPU, if it has room for the largest weight of a 9B model in float32."""
+    device = pick_device()
+    return device if device.type == "cuda" and torch.cuda.mem_get_info()[0] > 10 * 2**30 else torch.device("cpu")
 
 
 def text_config(model: str) -> Any:
@@ -58,7 +65,7 @@ def streaming(model: Any, read: Reader) -> Iterator[None]:
         hooks.append(block.register_forward_hook(partial(_drop, model, empty), always_call=True))
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(pick_device()))
+            setattr(module, name, buffer.to(stream_device()))
     try:
         yield
     finally:
@@ -73,7 +80,7 @@ def assign(model: Any, name: str, weight: torch.Tensor) -> None:
 
 def _fill(model: Any, empty: dict[str, Any], read: Reader, *_: Any) -> None:
     for name in empty:
-        assign(model, name, read(name.replace(".base_layer.", ".")).to(pick_device(), torch.float32))
+        assign(model, name, read(name.replace(".base_layer.", ".")).to(stream_device(), torch.float32))
 
 
 def _drop(model: Any, empty: dict[str, Any], *_: Any) -> None:

@@ -1,6 +1,5 @@
 """What an export is made from."""
 
-import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +9,7 @@ from typing import Any
 from localrl.chat.format import ChatFormat
 from localrl.data.conversations import Conversation
 from localrl.export.check.probes import Probes
-from localrl.files import digest
+from localrl.files import digest, fingerprint
 from localrl.harness.experience import Experience
 from localrl.models.source import ADAPTER_WEIGHTS
 from localrl.recipe.schema import Recipe
@@ -37,7 +36,7 @@ class Subject:
     """Whether Ollama offers thinking, even if no probe has any."""
 
     def offers_thinking(self, probes: Probes) -> bool:
-        return self.thinks or any(prompt.thinking for prompt in probes.prompts)
+        return self.thinks or any(thinking for _, _, thinking in probes.questions)
 
     @property
     def plays(self) -> bool:
@@ -49,11 +48,15 @@ class Subject:
 
     @cached_property
     def identity(self) -> str:
-        """Changes when the trained model or its template does."""
+        """Changes when the adapter or its template does."""
+        files = [
+            digest(Path(str(self.recipe.model.adapter), name)) for name in (ADAPTER_WEIGHTS, "adapter_config.json")
+        ]
+        return fingerprint(files, self.chat.tokenizer.chat_template)
+
+    @cached_property
+    def base(self) -> str:
+        """Changes when the base does, or how it is loaded."""
         model = self.recipe.model
-        files = [digest(Path(str(model.adapter), name)) for name in (ADAPTER_WEIGHTS, "adapter_config.json")]
-        return fingerprint(files, Path(model.name).name, model.quantization, self.chat.tokenizer.chat_template)
-
-
-def fingerprint(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+        weights = sorted(Path(model.name).glob("*.safetensors"))
+        return fingerprint(model.name, model.quantization, [(f.stat().st_size, f.stat().st_mtime_ns) for f in weights])

@@ -23,7 +23,8 @@ _UNSUPPORTED = (
     "target_parameters",
     "trainable_token_indices",
 )
-_CHANGING_THE_BASE = ("corda", "loftq", "lora_ga", "olora", "pissa")
+_LEAVING_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+"""Other initializations, such as PiSSA, take their start out of the base's weights."""
 
 
 def is_adapter(folder: Path) -> bool:
@@ -42,7 +43,7 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} is not a LoRA adapter, which is the only kind that localrl reads.")
     if used := [key for key in _UNSUPPORTED if config.get(key)]:
         raise InputError(f"{folder} uses PEFT's {used[0]}, which localrl does not support.")
-    if str(config.get("init_lora_weights")).startswith(_CHANGING_THE_BASE):
+    if config.get("init_lora_weights") not in _LEAVING_THE_BASE:
         raise InputError(
             f"{folder} began as {config['init_lora_weights']}, which changes the base. Convert it to LoRA."
         )
@@ -65,9 +66,16 @@ def trained_with(folder: Path) -> dict[str, Any]:
     return {key: mark[key] for key in ("quantization", "precision") if key in mark}
 
 
-def is_merged(folder: Path) -> bool:
-    """Whether localrl merged an adapter into this model."""
-    return (folder / MERGED_MARK).is_file()
+def is_merged(model: str) -> bool:
+    """Whether localrl merged an adapter into this model, which is a folder or a hub name."""
+    if Path(model).exists():
+        return Path(model, MERGED_MARK).is_file()
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return bool(hf_hub_download(model, MERGED_MARK))
+    except (OSError, ValueError):
+        return False
 
 
 def load_tokenizer(settings: ModelSettings) -> tuple[Any, set[int]]:
@@ -76,7 +84,7 @@ def load_tokenizer(settings: ModelSettings) -> tuple[Any, set[int]]:
     An adapter that has a tokenizer was trained with that one, whose template or stop token may not be the base's.
     """
     own = settings.adapter and Path(settings.adapter, "tokenizer_config.json").is_file()
-    if settings.quantization == "nf4" and is_merged(Path(settings.name)):
+    if settings.quantization == "nf4" and is_merged(settings.name):
         raise InputError(
             f"{settings.name} is a merged model, and NF4 would round most of its training away. "
             "Name its base and set model.adapter, or set model.quantization=none."
@@ -101,6 +109,11 @@ def load_tokenizer(settings: ModelSettings) -> tuple[Any, set[int]]:
 
 def context_limit(model: str) -> int | None:
     return getattr(_text_config(model), "max_position_embeddings", None)
+
+
+def has_experts(model: str) -> bool:
+    config = _text_config(model)
+    return any(getattr(config, key, 0) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
 
 
 def _text_config(model: str) -> Any:

@@ -64,7 +64,10 @@ class EndpointAgent:
         self._key_setting = "--api-key-env" if recipe else "sft.teacher.api_key_env"
         self._settings = settings
         self._recipe = recipe
-        self._extras = {"chat_template_kwargs": {"enable_thinking": recipe.agent.thinking}} if recipe else {}
+        self._extras: dict[str, Any] = {}
+        if recipe:
+            self._extras["chat_template_kwargs"] = {"enable_thinking": recipe.agent.thinking}
+            self._extras |= {} if recipe.agent.thinking else {"reasoning_effort": "none"}
         self._longest_prompt = recipe.model.max_length - recipe.agent.max_reply_tokens if recipe else math.inf
         self._client = _client(settings, self._key_setting)
 
@@ -109,12 +112,12 @@ class EndpointAgent:
         return Reply(message, cut_off=choice.finish_reason == "length")
 
     def _complete(self, request: dict[str, Any]) -> Any:
-        """llama-server and vLLM are told of thinking in a field of their own, which some other servers refuse."""
+        """Servers are told of thinking in different fields, and some refuse those that they do not know."""
         extras = self._extras
         try:
             return self._client.chat.completions.create(**request, extra_body=extras)
         except openai.APIStatusError as error:
-            if not any(name in error.message for name in extras):
+            if not (refused := {name for name in extras if name in error.message}):
                 raise
-        self._extras = {}
-        return self._client.chat.completions.create(**request)
+        self._extras = {name: value for name, value in self._extras.items() if name not in refused}
+        return self._complete(request)

@@ -12,7 +12,9 @@ from localrl.export.presets import Preset
 from localrl.export.subject import Subject
 
 
-def check_build(preset: Preset, path: Path, subject: Subject, reference: Reference, gguf: Entry | None) -> Findings:
+def check_build(
+    preset: Preset, path: Path, subject: Subject, reference: Reference, gguf: Entry | None, scratch: Path
+) -> Findings:
     """`gguf` is the build under a Modelfile, whose figures are the Modelfile's too."""
     if preset.format == "gguf":  # These two import llama.cpp, which is an extra.
         from localrl.export.check.in_llama_cpp import check_gguf
@@ -22,7 +24,7 @@ def check_build(preset: Preset, path: Path, subject: Subject, reference: Referen
         from localrl.export.check.in_ollama import check_ollama
 
         assert gguf
-        findings = check_ollama(path, path.parent / gguf["path"], subject, reference.probes)
+        findings = check_ollama(path, path.parent / gguf["path"], subject, reference.probes, scratch)
         return replace(findings, fidelity=Fidelity(gguf["kl"], gguf["top1"], gguf["stopping"]))
     findings = check_folder(path, subject, reference, preset.max_kl)
     if preset.format == "fp8" and findings.ok and can_run_vllm():

@@ -31,22 +31,24 @@ _SURE = 0.75
 """Two runtimes round differently, but agree on a token that one of them is this sure of."""
 
 
-def check_ollama(folder: Path, gguf: Path, subject: Subject, probes: Probes) -> Findings:
+def check_ollama(folder: Path, gguf: Path, subject: Subject, probes: Probes, scratch: Path) -> Findings:
     findings, chat, thinks = Findings(), subject.chat, subject.offers_thinking(probes)
-    written = re.findall(r'^PARAMETER stop "(.*)"$', (folder / "Modelfile").read_text(encoding="utf-8"), re.MULTILINE)
+    text, prompts = (folder / "Modelfile").read_text(encoding="utf-8"), probes.prompts(chat)
+    sources = [(folder / source.strip()).resolve() for source in re.findall(r"^FROM (.*)$", text, re.MULTILINE)]
+    if sources != [gguf.resolve()]:
+        return Findings(problems=[f"Its FROM line does not name {gguf.name}, the file that was checked."])
+    written = re.findall(r'^PARAMETER stop "(.*)"$', text, re.MULTILINE)
     if missing := [word for word in stop_words(chat) if word not in written]:
         findings.problems.append(f"It lacks the stop token {missing[0]!r}.")
     if not shutil.which("ollama"):
         findings.notes.append("Ollama is not installed here, so the Modelfile is unchecked.")
         return findings
-    replies = _sure_replies(gguf, chat, probes.prompts)
+    replies = _sure_replies(gguf, chat, prompts)
     try:
-        with private_ollama(folder.parent / ".ollama") as ollama:
+        with private_ollama(scratch) as ollama:
             findings.runtime = f"Ollama {ollama.version}"
             ollama.create(_NAME, folder / "Modelfile")
-            compare_prompts(
-                ollama, _NAME, [*probes.prompts, *_usual_prompts(chat, thinks)], added_bos(gguf), thinks, findings
-            )
+            compare_prompts(ollama, _NAME, [*prompts, *_usual_prompts(chat, thinks)], added_bos(gguf), thinks, findings)
             if findings.ok:
                 _compare_replies(ollama, replies, thinks, findings)
             if subject.plays and findings.ok:
@@ -75,17 +77,18 @@ def _usual_prompts(chat: ChatFormat, thinks: bool) -> Iterator[ProbePrompt]:
 def compare_prompts(
     ollama: Ollama, name: str, prompts: list[ProbePrompt], bos: str, thinks: bool, findings: Findings
 ) -> None:
+    exact = []
     for prompt in prompts:
         text = bos + ollama.render(_request(name, prompt, thinks))
         if text == prompt.text:
+            exact.append(prompt)
             continue
         if _with_plain_schemas(text, prompt.tools) != _with_plain_schemas(prompt.text, prompt.tools):
             limits = _LIMITS if prompt.tools else ""
             findings.problems.append(f"Its prompt is not the training prompt. {contrast(prompt.text, text)}{limits}")
             return
         findings.notes[:] = ["Its tool schemas differ from training's in whitespace or key order."]
-    first = prompts[0]
-    if bos + ollama.render(_request(name, first, thinks)) == first.text:
+    for first in exact[:1]:
         count = ollama.chat(_request(name, first, thinks))["prompt_eval_count"]
         if count != len(first.ids):
             findings.problems.append(f"It makes {count} tokens of a prompt that had {len(first.ids)} in training.")
@@ -106,9 +109,10 @@ def _with_plain_schemas(text: str, tools: Sequence[Tool]) -> str:
 
 def _sure_replies(gguf: Path, chat: ChatFormat, prompts: Sequence[ProbePrompt]) -> list[tuple[ProbePrompt, Message]]:
     """llama.cpp's replies, where the file is sure of every token."""
-    replies = []
-    with closing(GgufModel(gguf, max(len(prompt.ids) for prompt in prompts) + _LONGEST_REPLY, repack=False)) as model:
-        for prompt in [prompt for prompt in prompts if prompt.thinking == chat.thinking][:_REPLIES]:
+    replies, chosen = [], [prompt for prompt in prompts if prompt.thinking == chat.thinking][:_REPLIES]
+    length = max((len(prompt.ids) for prompt in chosen), default=0) + _LONGEST_REPLY
+    with closing(GgufModel(gguf, length, repack=False)) as model:
+        for prompt in chosen:
             ids = list(prompt.ids)
             for _ in range(_LONGEST_REPLY):
                 chance, token = model.logits(ids, [len(ids) - 1])[0].softmax(dim=0).max(dim=0)

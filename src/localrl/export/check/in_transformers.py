@@ -37,6 +37,7 @@ def check_folder(folder: Path, subject: Subject, reference: Reference, max_kl: f
             return findings
         on_cpu = pick_device().type == "cpu"  # There, 16-bit arithmetic would add noise that is not the build's.
         policy = Policy(settings.model_copy(update={"precision": "float32"}) if on_cpu else settings, adapted=False)
+        _round_as_loaded(policy.model, text_config(str(folder)).dtype)
         findings.judge(reference.compare(probes.logits(policy.model)), reference.kl_base, max_kl)
         if subject.plays and findings.ok:
             agent = ModelAgent(PlainSampler(policy), chat, subject.recipe, subject.temperature)
@@ -58,7 +59,7 @@ def _check_tokenizer(settings: ModelSettings, trained: ChatFormat, probes: Probe
     tokenizer, stops = load_tokenizer(settings)
     chat = ChatFormat(tokenizer, trained.thinking, stops=stops)
     findings.compare_prompts(
-        probes.prompts,
+        probes.prompts(trained),
         lambda prompt: chat.render(prompt.messages, prompt.tools, prompt.thinking, prompt=True),
         chat.encode,
     )
@@ -70,6 +71,13 @@ def _check_tokenizer(settings: ModelSettings, trained: ChatFormat, probes: Probe
     return chat
 
 
+def _round_as_loaded(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """A runtime holds the weights in the configuration's type, whatever the files store."""
+    for weight in model.parameters():
+        if weight.dtype == torch.float32:
+            weight.data.copy_(weight.data.to(dtype))
+
+
 def _streamed_logits(folder: Path, probes: Probes) -> torch.Tensor:
     config, stored = text_config(str(folder)), Stored(str(folder))
     model = skeleton(config)
@@ -78,7 +86,7 @@ def _streamed_logits(folder: Path, probes: Probes) -> torch.Tensor:
         raise InputError(f"It lacks {len(missing)} weights, such as {missing[0]}.")
 
     def read(name: str) -> torch.Tensor:
-        return read_scaled(stored, name) if f"{name}_scale" in stored else stored.read(names[name])
+        return read_scaled(stored, name) if f"{name}_scale" in stored else stored.read(names[name]).to(config.dtype)
 
     with streaming(model, read), rounding_activations(model, stored):
         return probes.logits(model)

@@ -9,16 +9,22 @@ import torch
 
 from localrl.chat.format import ChatFormat, RenderError
 from localrl.data.conversations import Conversation
-from localrl.models.precision import pick_device
+from localrl.export.streamed import stream_device
 from localrl.records import Message, Tool
 
-_MOST_PLACES = 512
-_MOST_PROMPTS = 16
+_FEWEST_PLACES, _MOST_PLACES = 64, 512
+_STRETCH = 4
+"""How far the budget gives way where prompts are so long that it would hold too few places."""
+_ROWS_OF_A_CONVERSATION = 3
+_MOST_QUESTIONS = 16
+
+Question = tuple[list[Message], list[Tool], bool]
+"""Messages, tools, and whether thinking is on."""
 
 
 @dataclass(frozen=True)
 class ProbePrompt:
-    """A conversation, with the text and the ids that training made of it."""
+    """A question, with the text and the ids that training makes of it."""
 
     messages: list[Message]
     tools: list[Tool]
@@ -34,63 +40,77 @@ class ProbePrompt:
 
 @dataclass(frozen=True)
 class Probes:
-    prompts: list[ProbePrompt]
+    questions: list[Question]
     rows: list[list[int]]
     places: list[list[int]]
     """For each row, positions whose next token is the assistant's."""
+
+    def prompts(self, chat: ChatFormat) -> list[ProbePrompt]:
+        """Shortest first. They are rendered anew, as some templates print the date."""
+        return sorted((ProbePrompt.of(chat, *question) for question in self.questions), key=lambda p: len(p.ids))
 
     @torch.no_grad()
     def logits(self, model: Any) -> torch.Tensor:
         """[places, vocabulary], from a transformers model. It is called once, and its head sees only those places."""
         width = max(map(len, self.rows))
-        ids = torch.tensor([row + [0] * (width - len(row)) for row in self.rows], device=pick_device())
+        ids = torch.tensor([row + [0] * (width - len(row)) for row in self.rows])
         flat = [number * width + place for number, places in enumerate(self.places) for place in places]
         head = model.get_output_embeddings()
         hook = head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[flat][None], prepend=True)
         try:
-            logits: torch.Tensor = model(input_ids=ids, use_cache=False).logits[0]
+            logits: torch.Tensor = model(input_ids=ids.to(_device_of(model)), use_cache=False).logits[0]
         finally:
             hook.remove()
         return logits.float().cpu()
 
 
+def _device_of(model: Any) -> torch.device:
+    weight = model.get_input_embeddings().weight
+    return stream_device() if weight.is_meta else torch.device(weight.device)
+
+
 def choose_probes(
     conversations: Iterable[Conversation], chat: ChatFormat, budget: int, max_length: int
 ) -> Probes | None:
-    """The leading turns of the leading conversations, as padded rows of `budget` tokens in all, or one longer turn."""
-    prompts: list[ProbePrompt] = []
+    """The leading turns of the leading conversations, as padded rows of about `budget` tokens in all.
+
+    A conversation's last turn is among the questions even where it is too long for a row.
+    """
+    questions: list[Question] = []
     rows: list[list[int]] = []
     places: list[list[int]] = []
     for conversation in conversations:
-        taken: list[ProbePrompt] = []
-        for prompt, reply in _turns(conversation, chat, min(max_length, max(budget // 2, 1)), max_length):
-            continues = bool(taken) and prompt.ids[: len(rows[-1])] == rows[-1]
-            width = max([len(prompt.ids) + len(reply), *map(len, rows)])
-            if rows and (len(rows) + (not continues)) * width > budget:
+        turns, first_row = list(_turns(conversation, chat, max_length)), len(rows)
+        for _, prompt, reply in turns:
+            continues = len(rows) > first_row and prompt[: len(rows[-1])] == rows[-1]
+            count, length = len(rows) + (not continues), len(prompt) + len(reply)
+            room = budget if sum(map(len, places)) >= _FEWEST_PLACES else _STRETCH * budget
+            if rows and count * max(length, *map(len, rows)) > room:
+                break
+            if len(rows) > first_row and (count - first_row > _ROWS_OF_A_CONVERSATION or length > budget):
                 break
             if not continues:
                 rows.append([])
                 places.append([])
-            rows[-1] = prompt.ids + reply
-            places[-1] += range(len(prompt.ids) - 1, len(rows[-1]) - 1)
-            taken.append(prompt)
-        prompts += taken[:1] + taken[1:][-1:]
-        if rows and not taken:
+            rows[-1] = prompt + reply
+            places[-1] += range(len(prompt) - 1, length - 1)
+        questions += [question for question, _, _ in turns[:1] + turns[1:][-1:]]
+        if turns and len(rows) == first_row:
             break
-    return Probes(prompts[:_MOST_PROMPTS], rows, _thinned(places)) if rows else None
+    return Probes(questions[:_MOST_QUESTIONS], rows, _thinned(places)) if rows else None
 
 
 def _turns(
-    conversation: Conversation, chat: ChatFormat, longest: int, longest_first: int
-) -> Iterator[tuple[ProbePrompt, list[int]]]:
-    for number, (messages, reply) in enumerate(conversation.exchanges):
+    conversation: Conversation, chat: ChatFormat, max_length: int
+) -> Iterator[tuple[Question, list[int], list[int]]]:
+    for messages, reply in conversation.exchanges:
         try:
             prompt, target = chat.target(messages, reply, conversation.tools)
         except RenderError:
             return
-        if len(prompt) + len(target) > (longest if number else longest_first):
+        if len(prompt) + len(target) > max_length:
             return
-        yield ProbePrompt.of(chat, messages, conversation.tools, chat.thinks_in(reply)), target
+        yield (messages, list(conversation.tools), chat.thinks_in(reply)), prompt, target
 
 
 def _thinned(places: list[list[int]]) -> list[list[int]]:

@@ -11,7 +11,8 @@ from localrl.data.conversations import Conversation
 from localrl.errors import InputError
 from localrl.export.check.probes import choose_probes
 from localrl.export.check.reference import Reference
-from localrl.export.subject import Subject, fingerprint
+from localrl.export.subject import Subject
+from localrl.files import fingerprint
 from localrl.recipe.schema import ExportSettings
 
 Running = Callable[[bool], AbstractContextManager[Any]]
@@ -31,8 +32,10 @@ def reference_of(subject: Subject, running: Running, path: Path) -> Reference:
     """The run's own or the one at `path`, if it is still this model's. Otherwise a new one, saved at `path`."""
     recipe, chat = subject.recipe, subject.chat
     limits = (recipe.export or ExportSettings()).check_tokens, recipe.model.max_length
-    made_from = fingerprint(subject.identity, limits[0], subject.prompts_from)
     for file in (subject.reference, path):
+        # A run's own stays good whatever base is named now, and so shows up a wrong one.
+        base = None if file == subject.reference else subject.base
+        made_from = fingerprint(subject.identity, base, limits[0], subject.prompts_from)
         if file and file.is_file() and (saved := Reference.load(file)).made_from == made_from:
             return saved
     probes = choose_probes(subject.conversations(), chat, *limits)

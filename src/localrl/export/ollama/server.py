@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +16,6 @@ from typing import Any
 import httpx
 
 from localrl.errors import InputError, RunError
-from localrl.files import remove
 
 _START_SECONDS = 60
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -71,29 +71,25 @@ def create(name: str, modelfile: Path, environment: dict[str, str] | None = None
 
 
 @contextmanager
-def private_ollama(home: Path) -> Iterator[Ollama]:
-    """A server on a free loopback port, which keeps its models in `home` and never touches the user's."""
-    remove(home)
-    home.mkdir()
+def private_ollama(scratch: Path) -> Iterator[Ollama]:
+    """A server on a free loopback port, whose home is a new folder in `scratch`. It never touches the user's models."""
     host = f"127.0.0.1:{free_port()}"
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OLLAMA_")}
-    environment |= {"HOME": str(home.absolute()), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
-    try:
-        with (home / "log").open("wb") as log:
-            server = subprocess.Popen(["ollama", "serve"], env=environment, stdout=log, stderr=log, process_group=0)
+    scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=scratch.absolute()) as home, Path(home, "log").open("wb") as log:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("OLLAMA_")}
+        environment |= {"HOME": home, "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
+        server = subprocess.Popen(["ollama", "serve"], env=environment, stdout=log, stderr=log, process_group=0)
         try:
             deadline = time.monotonic() + _START_SECONDS
             while _ollama(["list"], environment).returncode:
                 if server.poll() is not None or time.monotonic() > deadline:
-                    raise RunError(f"Ollama did not start: {(home / 'log').read_text(errors='replace')[-300:]}")
+                    raise RunError(f"Ollama did not start: {Path(home, 'log').read_text(errors='replace')[-300:]}")
                 time.sleep(0.1)
             yield Ollama(f"http://{host}", environment)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGKILL)  # With the runners that it started.
             server.wait()
-    finally:
-        remove(home)
 
 
 def free_port() -> int:
