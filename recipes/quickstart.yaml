@@ -42,4 +42,5 @@ eval:
 
 export:
   to: [merged, gguf]
-  play: 2
+  play: 1
+  check_tokens: 1024

@@ -107,7 +107,7 @@ def test_a_truncated_file_fails(builds, problems, preset):
         (b"PARAMETER top_k", b'PARAMETER stop " day"\nPARAMETER top_k', "where llama.cpp answers"),
         (b"FROM ../gguf/", b"FROM ../other/", "FROM line"),
         (b"named SmolLM", b"named Someone", "not the training prompt"),
-        (b"TEMPLATE ", b"LICENSE ", "does not support tools"),  # A bare FROM, for which Ollama guesses.
+        (b"TEMPLATE ", b"LICENSE ", "not the training prompt"),  # A bare FROM, for which Ollama guesses.
         (b"{{- if .ToolCalls }}", b"{{- if .ToolCalls }}{{ if false }}<call>{{ end }}", "where llama.cpp answers"),
     ],
 )
