@@ -1,9 +1,12 @@
 """The four families in llama.cpp, transformers and Ollama."""
 
+import copy
 import json
+import shutil
 from contextlib import closing
 from functools import cache
 
+import httpx
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from localrl.chat.format import ChatFormat
 from localrl.chat.tool_calls import assistant_message, calls_in
+from localrl.chat.wire import from_wire, to_wire
 from localrl.errors import InputError
 from localrl.export.check.findings import Findings
 from localrl.export.check.in_ollama import compare_prompts
@@ -24,6 +28,7 @@ from localrl.models.gguf import GgufModel, added_bos
 from localrl.records import Action
 from tests.support.families import ANSWER, CALL, FAMILIES, GREETING, QUESTION, TOOL, family_chat
 from tests.support.models import CHATML, relative_error, small_tokenizer
+from tests.support.servers import llama_server
 
 SYSTEM = {"role": "system", "content": " Be brief.\n"}
 SEARCH = {
@@ -176,3 +181,24 @@ def test_an_unknown_family_gets_no_guess():
     tokenizer.chat_template = CHATML.replace("{{ m.role }}\n", "{{ m.role }}: ").replace("assistant\n", "assistant: ")
     with pytest.raises(InputError, match="does not guess"):
         find_family(ChatFormat(tokenizer))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_llama_server_renders_the_training_prompt_and_parses_a_call(family_export, family):
+    if not shutil.which("llama-server"):
+        pytest.skip("llama-server is not on the PATH")
+    chat = family_chat(family)
+    tool = copy.deepcopy(SEARCH)
+    tool["function"]["parameters"]["properties"]["limit"]["default"] = 5
+    messages = [SYSTEM, QUESTION, assistant_message("", [Action("search", {"limit": 3, "query": "<a>"})]), ANSWER[0]]
+    as_trained = {"enable_thinking": False, "date_string": "26 Jul 2024"}
+    request = {"chat_template_kwargs": as_trained, "temperature": 0, "max_tokens": 60}
+    with (
+        llama_server(gguf_of(family_export(family)), "--ctx-size", "2048") as address,
+        httpx.Client(trust_env=False) as client,
+    ):
+        body = request | {"messages": to_wire(messages), "tools": [tool]}
+        rendered = client.post(address.replace("v1", "apply-template"), json=body).json()["prompt"]
+        answer = client.post(f"{address}/chat/completions", json=request | {"messages": [QUESTION], "tools": [TOOL]})
+    assert rendered == chat.render(messages, [tool], False, prompt=True).removeprefix("<|begin_of_text|>")
+    assert calls_in(from_wire(answer.json()["choices"][0]["message"])) == calls_in(CALL)

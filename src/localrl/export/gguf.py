@@ -19,8 +19,8 @@ options = llama_cpp.llama_model_quantize_default_params()
 options.ftype = getattr(llama_cpp, "LLAMA_FTYPE_MOSTLY_" + sys.argv[3].upper())
 sys.exit(llama_cpp.llama_model_quantize(os.fsencode(sys.argv[1]), os.fsencode(sys.argv[2]), options))
 """
-# The converter joins projections of Qwen3.5's linear attention, in a layout that Ollama 0.24 and llama.cpp b9222 cannot
-# load, and has no flag against it. Every version loads them apart.
+# The converter joins projections of Qwen3.5's linear attention, in a layout that Ollama 0.24 cannot load, and has no
+# flag against it. llama.cpp loads them apart too.
 _UNFUSED = """
 import importlib.util, os, runpy, sys
 del sys.argv[0]
