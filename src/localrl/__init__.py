@@ -1,6 +1,6 @@
 """Make a small open model a better agent on one GPU. The names here are the whole public Python interface."""
 
-from localrl.api import evaluate, export_model, init, recipes, run
+from localrl.api import doctor, evaluate, export_model, init, plan, recipes, run
 from localrl.errors import CheckError, InputError, RunError
 from localrl.records import Action, Episode, Task, Turn
 
@@ -12,9 +12,11 @@ __all__ = [
     "RunError",
     "Task",
     "Turn",
+    "doctor",
     "evaluate",
     "export_model",
     "init",
+    "plan",
     "recipes",
     "run",
 ]

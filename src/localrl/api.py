@@ -9,14 +9,39 @@ from localrl.recipe.lookup import bundled, find
 # The rest is imported on use: `import localrl` is part of every command's and every game worker's start.
 
 
-def run(recipe: str | Path, overrides: Sequence[str] = (), out: str | Path | None = None) -> dict[str, Any]:
-    """Runs or resumes a recipe in the folder `out`, and returns its summary, with the folder under `path`."""
+def run(
+    recipe: str | Path, overrides: Sequence[str] = (), out: str | Path | None = None, *, smoke: bool = False
+) -> dict[str, Any]:
+    """Runs or resumes a recipe in the folder `out`, and returns its summary, with the folder under `path`.
+
+    `smoke` rehearses every stage at a small size, by default in a folder of its own.
+    """
     from localrl.pipeline import run_recipe
     from localrl.recipe.loading import load_recipe
+    from localrl.recipe.smoke import rehearsal
 
     loaded = load_recipe(recipe, _as_list(overrides))
     folder = Path(out).expanduser() if out else _default_folder(find("recipes", str(recipe)))
-    return run_recipe(loaded, folder) | {"path": str(folder)}
+    if smoke and not out:
+        folder = Path(f"{folder if folder.name else folder.resolve()}-smoke")
+    return run_recipe(rehearsal(loaded) if smoke else loaded, folder) | {"path": str(folder)}
+
+
+def plan(recipe: str | Path, overrides: Sequence[str] = (), vram: float | None = None) -> dict[str, Any]:
+    """The memory and disk that a recipe needs, on a card of `vram` GiB. It reads only the model's configuration."""
+    from localrl.recipe.loading import load_recipe
+
+    loaded = load_recipe(recipe, _as_list(overrides))
+    from localrl.planning.plan import plan_recipe
+
+    return plan_recipe(loaded, vram)
+
+
+def doctor() -> dict[str, Any]:
+    """Describes this machine, and takes a tiny model through every stage on each back end. It uses no network."""
+    from localrl.checkup.report import examine
+
+    return examine()
 
 
 def evaluate(

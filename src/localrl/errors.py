@@ -20,6 +20,9 @@ class CheckError(RunError):
         super().__init__(message)
         self.result = result
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CheckError, (str(self), self.result)
+
 
 def suggest(word: str, valid: Iterable[str]) -> str:
     """A sentence that names the nearest valid word, or all of them when none is near."""

@@ -3,17 +3,19 @@
 Modules that import torch are imported by the stage that needs them, so that bad input is refused at once.
 """
 
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from localrl import console
 from localrl.data.conversations import from_episode, read_conversations
-from localrl.data.examples import check_reply_limit, tokenize
+from localrl.data.examples import Example, check_reply_limit, tokenize
 from localrl.errors import CheckError, InputError
 from localrl.export.plan import ExportPlan
 from localrl.harness.experience import Experience
+from localrl.isolation import isolated
 from localrl.models.source import require_plain_lora
 from localrl.recipe.schema import EvalSettings, Recipe, SftSettings
 from localrl.rewards.combined import Rewards
@@ -23,6 +25,9 @@ from localrl.rollout.loop import Agent, Rules
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import write_episodes
 from localrl.workbench import Workbench
+
+if TYPE_CHECKING:
+    from localrl.export.subject import Subject
 
 
 def run_recipe(recipe: Recipe, out: Path) -> dict[str, Any]:
@@ -59,19 +64,35 @@ class _Pipeline:
         if self._plan and not self._folder.export.exists():
             self._plan.require_support(recipe.model.name, self.bench.chat)
             self._plan.require_disk(recipe.model.name, self._folder.export, self._plan.presets)
-        if recipe.sft and "sft" not in finished:
-            self._sft(recipe.sft)
-        if self._rewards and "grpo" not in finished:
+        left = [stage for stage in ("sft", "grpo") if getattr(recipe, stage) and stage not in finished]
+        data = self._data if "sft" in left else []
+        examples = tokenize(data, self.bench.chat, recipe.model.max_length) if data else []
+        if left:
+            self._require_room(left)
+        if recipe.sft and "sft" in left:
+            self._sft(recipe.sft, examples)
+        if self._rewards and "grpo" in left:
             self._grpo(self._rewards)
         if recipe.eval:
             self._evaluate(recipe.eval)
         if self._trained:
             self._export(self._trained[-1])
 
-    def _sft(self, settings: SftSettings) -> None:
+    def _require_room(self, stages: list[str]) -> None:
+        """Plans, and then tries the longest case. Only on a GPU: elsewhere, running out of memory is a kill."""
+        from localrl.models.precision import pick_device
+        from localrl.planning.plan import require_room
+        from localrl.preflight.backends import require_backend
+        from localrl.preflight.longest import try_longest_grpo
+
+        require_backend(self._recipe.model)
+        require_room(self._recipe, stages)
+        if "grpo" in stages and pick_device().type == "cuda":
+            try_longest_grpo(self.bench.policy)
+
+    def _sft(self, settings: SftSettings, examples: list[Example]) -> None:
         bench, folder, recipe = self.bench, self._folder, self._recipe
         chat, experience = bench.chat, bench.experience
-        examples = tokenize(self._data, chat, recipe.model.max_length) if self._data else []
         if settings.demonstrations:
             assert bench.driver and self._teacher
             with folder.timed("demonstrations"):
@@ -83,9 +104,12 @@ class _Pipeline:
             check_reply_limit(demonstrated, recipe.agent.max_reply_tokens)
             examples += demonstrated
         with folder.timed("sft"):
-            from localrl.train.sft import train_sft
+            from localrl.preflight.longest import try_longest_sft
+            from localrl.train.sft import largest_batch, train_sft
 
             policy = bench.policy
+            if policy.device.type == "cuda":
+                try_longest_sft(policy, largest_batch(policy, examples, settings))
             experience.save(folder.experience("sft"))
             train_sft(policy, chat.tokenizer, examples, settings, recipe.seed, folder)
 
@@ -117,7 +141,7 @@ class _Pipeline:
         from localrl.export.check.recording import reference_of
 
         bench, folder = self.bench, self._folder
-        subject = bench.subject(adapter, folder, self._experience(), self._data)
+        subject = self._subject()
 
         @contextmanager
         def running(adapted: bool) -> Iterator[Any]:
@@ -128,15 +152,23 @@ class _Pipeline:
             reference_of(subject, running, subject.reference)
         if self._plan is None:
             return
-        from localrl.export.exporter import export
-
         bench.unload()
         try:
             with folder.timed("export"):
-                result = export(subject, self._plan, folder.export)
+                # Unsloth has patched the classes that the builds are checked with.
+                result = isolated(_build, self._recipe, folder) if "unsloth" in sys.modules else self.build()
         except CheckError as failure:
             raise CheckError(str(failure), self._record_export(failure.result)) from None
         self._record_export(result)
+
+    def build(self) -> dict[str, Any]:
+        from localrl.export.exporter import export
+
+        assert self._plan
+        return export(self._subject(), self._plan, self._folder.export)
+
+    def _subject(self) -> "Subject":
+        return self.bench.subject(self._trained[-1], self._folder, self._experience(), self._data)
 
     def _record_export(self, result: dict[str, Any]) -> dict[str, Any]:
         with self._folder.editing_summary() as summary:
@@ -150,6 +182,12 @@ class _Pipeline:
     def _experience(self) -> Experience:
         stages = self._folder.trained_stages()
         return Experience.load(self._folder.experience(stages[-1])) if stages else self.bench.experience
+
+
+def _build(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
+    pipeline = _Pipeline(recipe, folder)
+    with closing(pipeline.bench):
+        return pipeline.build()
 
 
 def _teacher(settings: SftSettings, rules: Rules) -> Agent:

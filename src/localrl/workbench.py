@@ -1,6 +1,5 @@
 """The parts that a recipe's stages share. Cheap ones are checked at once, and heavy ones load on first use."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -37,10 +36,12 @@ class Workbench:
         file = recipe.harness.experience_file
         self.experience = Experience.load(Path(file)) if file else Experience()
         """What the recipe starts from."""
-        self.driver = Driver(Rules(open_environment(recipe.env), recipe.agent, recipe.harness)) if recipe.env else None
+        env = open_environment(recipe.env, recipe.agent.actions == "text") if recipe.env else None
+        self.driver = Driver(Rules(env, recipe.agent, recipe.harness)) if env else None
         self._require_tasks()
 
     def close(self) -> None:
+        self.unload()
         if self.driver:
             self.driver.rules.env.close()
 
@@ -65,13 +66,16 @@ class Workbench:
     @cached_property
     def policy(self) -> "Policy":
         from localrl.models.policy import Policy
+        from localrl.preflight.backends import choose_backend
         from localrl.preflight.sharing import PROBE, choose_paths
 
         probe = self.chat.encode(PROBE)
+        backend = choose_backend(self.recipe) if self._adapted else "transformers"
         console.say(f"Loading {self.recipe.model.name}.")
-        policy = Policy(self.recipe.model, self.recipe.seed, self._adapted)
+        policy = Policy(self.recipe.model, self.recipe.seed, self._adapted, backend)
         choose_paths(policy, probe)
-        console.say(f"It runs on {policy.device} in {str(policy.dtype).removeprefix('torch.')}.")
+        precision = str(policy.dtype).removeprefix("torch.")
+        console.say(f"It runs on {policy.device} in {precision}: the {backend} back end, the {policy.sampler} sampler.")
         return policy
 
     def models_to_score(self, trained: dict[str, Path]) -> dict[str, Path | None]:
@@ -88,26 +92,27 @@ class Workbench:
 
     def unload(self) -> None:
         """Gives the policy's memory back."""
-        if vars(self).pop("policy", None):
-            import torch
+        if "policy" in vars(self):
+            from localrl.models.room import release
 
-            gc.collect()
-            torch.cuda.empty_cache()
+            vars(self).pop("policy").rest_engine()
+            release()
 
     @contextmanager
     def running(self, adapter: Path | None) -> Iterator["Policy"]:
         """The policy with an adapter's weights, or with none."""
+        self.policy.rest_engine()
         if adapter:
             self.policy.load(adapter)
         with nullcontext() if adapter or not self._adapted else self.policy.model.disable_adapter():
             yield self.policy
 
     def score(self, name: str, adapter: Path | None, experience: Experience) -> tuple[dict[str, Any], list[Episode]]:
-        from localrl.sampling.choice import new_sampler
+        from localrl.sampling.choice import PolicySampler
 
         assert self.recipe.eval
         with self.running(adapter) as policy:
-            agent = ModelAgent(new_sampler(policy), self.chat, self.recipe, self.recipe.eval.temperature)
+            agent = ModelAgent(PolicySampler(policy), self.chat, self.recipe, self.recipe.eval.temperature)
             return self.score_agent(name, agent, experience)
 
     def score_agent(self, name: str, agent: Agent, experience: Experience) -> tuple[dict[str, Any], list[Episode]]:
@@ -140,4 +145,5 @@ class Workbench:
         splits += [split for split, count in recipe.eval.tasks.items() if count] if recipe.eval else []
         for split in splits:
             if self.driver and not self.driver.rules.env.tasks(split):
-                raise InputError(f"The environment has no '{split}' tasks. Check env.data.")
+                advice = "Check env.data and env.validation_tasks" if split == "train" else f"Set eval.tasks.{split}=0"
+                raise InputError(f"The environment has no '{split}' tasks. {advice}.")

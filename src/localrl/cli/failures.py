@@ -13,8 +13,8 @@ from localrl import console
 from localrl.errors import InputError, RunError
 
 _MEMORY_ADVICE = (
-    "Lower agent.parallel or model.token_budget, and the run resumes. "
-    "A lower sft.batch_size, model.max_length or harness.window helps too, but may need a new run."
+    "Close other programs that use it, or set model.gradient_checkpointing=true, and the run resumes. "
+    "`localrl plan` names other settings, which may need a new run."
 )
 
 

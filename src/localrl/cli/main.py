@@ -10,7 +10,7 @@ import typer
 
 from localrl import api
 from localrl.cli.failures import explained
-from localrl.cli.tables import print_builds, print_scores
+from localrl.cli.tables import print_builds, print_checkup, print_plan, print_scores
 from localrl.errors import CheckError
 
 app = typer.Typer(
@@ -33,9 +33,10 @@ def run(
     recipe: RecipeName,
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/ and the recipe's name.")] = None,
+    smoke: Annotated[bool, typer.Option("--smoke", help="Rehearse every stage in minutes, before the night.")] = False,
 ) -> None:
     """Run every stage of a recipe. The same command again resumes."""
-    _show(lambda: api.run(recipe, overrides or (), out), _print_run, resumable=True)
+    _show(lambda: api.run(recipe, overrides or (), out, smoke=smoke), _print_run, resumable=True)
 
 
 @app.command()
@@ -52,6 +53,28 @@ def init(recipe: RecipeName, folder: Annotated[Path, typer.Argument(metavar="DIR
     with explained():
         path = api.init(recipe, folder)
     print(f"Edit {path}, then: localrl run {shlex.quote(str(path))}")
+
+
+@app.command()
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    vram: Annotated[
+        float | None, typer.Option(metavar="GIB", help="The card's memory. Default: what is free, or 24 with no card.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the memory and disk that a recipe needs, before any weights are downloaded."""
+    _show(lambda: api.plan(recipe, overrides or (), vram), _print_json if as_json else print_plan)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Check this machine with a tiny model, on every back end. Paste the result into a bug report."""
+    with explained():
+        report = api.doctor()
+    (_print_json if as_json else print_checkup)(report)
+    raise typer.Exit(0 if report["ok"] else 1)
 
 
 @app.command("eval")

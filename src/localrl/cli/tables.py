@@ -1,4 +1,4 @@
-"""The tables of scores and of builds."""
+"""The tables of scores, builds, plans and checkups."""
 
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,32 @@ def print_builds(builds: list[dict[str, Any]], folder: Path) -> None:
     for build in builds:
         for line in (*([str(folder / build["path"])] if build["path"] else []), *build["notes"]):
             print(f"{build['name']}: {line}")
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    from localrl.planning.plan import advice_sentence
+
+    table = Table("GiB", box=box.SIMPLE_HEAD, caption="Every episode is taken to fill the context.")
+    for phase in plan["parts"]:
+        table.add_column(_NAMES.get(phase, phase), justify="right")
+    for part in sorted(dict.fromkeys(part for parts in plan["parts"].values() for part in parts), key="margin".__eq__):
+        table.add_row(part, *(_figure(parts.get(part), ".2f") for parts in plan["parts"].values()))
+    table.add_row("total", *(f"{total:.2f}" for total in plan["phases"].values()), style="bold")
+    print(f"{plan['parameters']:,} parameters")
+    Console().print(table)
+    disk = ", ".join(f"{name} {size:.1f}" for name, size in plan["disk_gb"].items())
+    print(f"Disk: {sum(plan['disk_gb'].values()):.1f} GB ({disk}).")
+    verdict = f"The peak of {plan['peak_gib']:.1f} GiB {'fits' if plan['fits'] else 'does not fit'} {plan['machine']}."
+    print(verdict if plan["fits"] else f"{verdict} {advice_sentence(plan)}")
+
+
+def print_checkup(report: dict[str, Any]) -> None:
+    """Plain lines, which survive being pasted."""
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    verdicts = {name: f"{entry['status']}: {entry['detail']}" for name, entry in report["backends"].items()}
+    notes = [("note", note) for note in report["notes"]]
+    for name, text in [*report["machine"].items(), ("versions", versions), *verdicts.items(), *notes]:
+        print(f"{name:13} {text}")
 
 
 def _figure(value: float | None, form: str) -> str:

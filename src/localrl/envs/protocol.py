@@ -47,6 +47,13 @@ class Percept:
 Perceive = Callable[[str], Percept]
 
 
+def tasks_of(split: str, pool: Callable[[str], list[Task]], set_aside: int) -> list[Task]:
+    """Validation takes the first training tasks, so that choosing a checkpoint never sees those of evaluation."""
+    if split == "validation":
+        return pool("train")[:set_aside]
+    return pool(split)[set_aside if split == "train" else 0 :]
+
+
 class Game(Protocol):
     opening: str
 
@@ -57,11 +64,13 @@ class Game(Protocol):
 
 class Environment(Protocol):
     instructions: str
-    tools: Sequence[Tool]
     max_steps: int
 
+    @property
+    def tools(self) -> Sequence[Tool]: ...
+
     def tasks(self, split: str) -> list[Task]:
-        """The tasks of `train`, `seen` or `unseen`, in a fixed order whose every prefix is a fair sample."""
+        """The tasks of `train`, `validation`, `seen` or `unseen`, in a fixed order whose prefixes are fair samples."""
 
     def start(self, task: Task) -> Game: ...
 

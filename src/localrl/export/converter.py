@@ -26,6 +26,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "localrl")
 
 
+def is_fetched() -> bool:
+    return any(_cached(found.version).is_dir() for found in metadata.distributions(name=_PACKAGE))
+
+
+def _cached(version: str) -> Path:
+    return cache_folder() / f"converter-{version}"
+
+
 def find_converter(folder: str | None) -> Path:
     """The script in the user's folder, or else in the cache, which is filled on first use."""
     try:
@@ -39,7 +47,7 @@ def find_converter(folder: str | None) -> Path:
         if not Path(folder, _SCRIPT).is_file():
             raise InputError(f"export.converter: {folder} has no {_SCRIPT}. Name a llama.cpp source folder.")
         return Path(folder, _SCRIPT)
-    cached = cache_folder() / f"converter-{version}"
+    cached = _cached(version)
     cached.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(cached.parent / ".lock"):
         if not cached.is_dir():

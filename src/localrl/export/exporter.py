@@ -111,7 +111,8 @@ class _Exporter:
     def _needs_check(self, entry: Entry) -> bool:
         settings, before = self._plan.settings, entry["checked_with"]
         same_prompts = (before["tokens"], before["data"]) == (settings.check_tokens, self._subject.prompts_from)
-        return entry["ok"] is None or not same_prompts or settings.play not in (0, before["play"])
+        stricter = settings.enforce_kl and not before["enforce_kl"]
+        return entry["ok"] is None or not same_prompts or stricter or settings.play not in (0, before["play"])
 
     def _make(self, preset: Preset) -> None:
         place, gguf = self._place(preset), self._gguf_under(preset)
@@ -168,6 +169,7 @@ class _Exporter:
                 "tokens": settings.check_tokens,
                 "data": self._subject.prompts_from,
                 "play": settings.play,
+                "enforce_kl": settings.enforce_kl,
             },
             "stamp": ledger.stamp(path),
             "edited": False,

@@ -17,6 +17,13 @@ from localrl.recipe.schema import ExportSettings
 _SPARE = 1.05
 
 
+def working_bits(presets: Sequence[Preset]) -> dict[str, float]:
+    """The disk that each weight takes while builds are made, by file."""
+    bits = {preset.name: preset.bits for preset in presets if preset.format != "ollama"}
+    bits |= {"merged": 16} if bits else {}
+    return bits | ({"gguf-f16": 16} if any(preset.format == "gguf" for preset in presets) else {})
+
+
 class ExportPlan:
     def __init__(self, settings: ExportSettings, earlier: Sequence[Preset] = ()) -> None:
         self.settings = settings
@@ -44,9 +51,7 @@ class ExportPlan:
         """New builds stand beside the old ones until they have passed."""
         from localrl.export.streamed import parameter_count, text_config
 
-        bits = {preset.name: preset.bits for preset in presets if preset.format != "ollama"}
-        bits |= {"merged": 16} if bits else {}
-        bits |= {"gguf-f16": 16} if any(preset.format == "gguf" for preset in presets) else {}
+        bits = working_bits(presets)
         if (gguf := self.first("gguf")) and self.first("ollama") in presets and shutil.which("ollama"):
             bits["Ollama's copy"] = gguf.bits
         count = parameter_count(text_config(model))

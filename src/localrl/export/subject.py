@@ -43,6 +43,10 @@ class Subject:
         return bool(self.driver and self.recipe.export and self.recipe.export.play)
 
     @property
+    def enforces_kl(self) -> bool:
+        return self.recipe.export is None or self.recipe.export.enforce_kl
+
+    @property
     def temperature(self) -> float:
         return self.recipe.eval.temperature if self.recipe.eval else 0.0
 

@@ -1,23 +1,28 @@
 """The policy: a frozen base, usually NF4, with one float32 LoRA adapter."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from huggingface_hub.utils.tqdm import enable_progress_bars
+from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils import logging as transformers_logging
 
-from localrl.errors import InputError
+from localrl.errors import InputError, RunError
 from localrl.files import write_json
 from localrl.models import attention
 from localrl.models.precision import pick_device, pick_dtype
+from localrl.models.room import Room
 from localrl.models.source import ADAPTER_WEIGHTS, FORMAT, TRAINING_MARK
-from localrl.recipe.schema import ModelSettings
+from localrl.models.unsloth import Engine, load_with_unsloth
+from localrl.recipe.schema import Backend, ModelSettings
 
 Weights = dict[str, torch.Tensor]
 
@@ -32,21 +37,44 @@ def dense(parameter: Any) -> torch.Tensor:
 
 
 class Policy:
-    def __init__(self, settings: ModelSettings, seed: int = 0, adapted: bool = True) -> None:
+    def __init__(
+        self, settings: ModelSettings, seed: int = 0, adapted: bool = True, backend: Backend = "transformers"
+    ) -> None:
         """An exported model is run as it is, with `adapted` off."""
         self.settings = settings
+        self.backend = backend
         self.device = pick_device()
         self.dtype = pick_dtype(settings.precision, self.device)
+        self.room = Room(settings.token_budget)
         self.shares_prefixes = False
         """Whether the fast paths are in use. The start-up check turns them on."""
-        base = self._load_base()
-        torch.manual_seed(seed)
-        self.model = self._add_adapter(base) if adapted else base
+        self.engine: Engine | None = None
+        if backend == "transformers":
+            base = self._load_base()
+            torch.manual_seed(seed)
+            self.model = self._add_adapter(base) if adapted else base
+            if settings.gradient_checkpointing:
+                base.gradient_checkpointing_enable({"use_reentrant": False})
+        else:
+            self.model, self.engine = load_with_unsloth(settings, self._lora(), self.dtype, seed, backend == "vllm")
+            base = self.model.get_base_model()
         self.decoder = base.get_decoder()
         self.head = base.get_output_embeddings()
-        if settings.gradient_checkpointing:
-            base.gradient_checkpointing_enable({"use_reentrant": False})
+        self.set_weights(self.weights())  # In float32, whatever the loader chose.
+        if settings.adapter and adapted:
+            self._continue(Path(settings.adapter))
         self.model.eval()
+
+    @property
+    def sampler(self) -> Literal["vllm", "shared", "plain"]:
+        """The shared sampler replaces the model's attention, which Unsloth's layers do not allow."""
+        if self.engine:
+            return "vllm"
+        return "shared" if self.shares_prefixes and self.backend == "transformers" else "plain"
+
+    @property
+    def adapter_is_on(self) -> bool:
+        return any(not layer.disable_adapters for layer in self.decoder.modules() if isinstance(layer, LoraLayer))
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if ".lora_" in name}
@@ -72,12 +100,17 @@ class Policy:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Backward passes belong inside too, as gradient checkpointing runs layers again."""
+        self.rest_engine()
         self.model.train()
         try:
             with self.attending_with(attention.IMPLEMENTATION) if self.shares_prefixes else nullcontext():
                 yield
         finally:
             self.model.eval()
+
+    def rest_engine(self) -> None:
+        if self.engine:
+            self.engine.sleep()
 
     @contextmanager
     def attending_with(self, implementation: str) -> Iterator[None]:
@@ -93,9 +126,15 @@ class Policy:
 
     def hidden(self, input_ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
         """The last hidden states, [rows, tokens, width]."""
-        with self.autocast():
-            states: torch.Tensor = self.decoder(input_ids=input_ids, **{"use_cache": False, **inputs}).last_hidden_state
+        states: torch.Tensor = self.decode(input_ids, **inputs).last_hidden_state
         return states
+
+    def decode(self, input_ids: torch.Tensor, **inputs: Any) -> Any:
+        with self.autocast():
+            output = self.decoder(input_ids=input_ids, **{"use_cache": False, **inputs})
+        if (kept := output.last_hidden_state.shape[1]) != input_ids.shape[1]:
+            raise RunError(f"The {self.backend} back end cut a row of {input_ids.shape[1]} tokens to {kept}.")
+        return output
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.head(hidden.to(self.head.weight.dtype))
@@ -111,6 +150,8 @@ class Policy:
 
     def _load_base(self) -> Any:
         transformers_logging.disable_progress_bar()
+        if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+            enable_progress_bars()  # Those of downloads, which can be long.
         # It asks for a package that only speeds up the repacked layout, which is turned off below.
         logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
         options: dict[str, Any] = {"dtype": self.dtype, "device_map": {"": self.device}, "attn_implementation": "sdpa"}
@@ -130,23 +171,32 @@ class Policy:
                 module.support_avx512bf16_for_cpu = False
         return base
 
-    def _add_adapter(self, base: Any) -> Any:
-        if self.settings.adapter is None:
-            config = LoraConfig(
-                r=self.settings.lora_rank,
-                lora_alpha=self.settings.lora_alpha,
-                target_modules="all-linear",
-                task_type="CAUSAL_LM",
-            )
-            return get_peft_model(base, config)
-        config = LoraConfig.from_pretrained(self.settings.adapter)
+    def _lora(self) -> LoraConfig:
+        settings = self.settings
+        if settings.adapter is None:
+            shape = {"r": settings.lora_rank, "lora_alpha": settings.lora_alpha, "target_modules": "all-linear"}
+            return LoraConfig(**shape, task_type="CAUSAL_LM")
+        config = LoraConfig.from_pretrained(settings.adapter)
         config.lora_dropout = 0.0  # Dropout would make the trainer disagree with the sampler.
-        problem = f"model.adapter: {self.settings.adapter} does not fit {self.settings.name}"
+        config.inference_mode, config.init_lora_weights = False, True
+        return config
+
+    def _add_adapter(self, base: Any) -> Any:
+        config = self._lora()
+        config.base_model_name_or_path = None  # PEFT fills it in, and warns if it was another name.
         try:
-            model = PeftModel.from_pretrained(base, self.settings.adapter, config=config, is_trainable=True)
-        except (RuntimeError, ValueError) as error:
-            raise InputError(f"{problem}: {' '.join(str(error).split())[:300]}") from None
-        stored = set(load_file(Path(self.settings.adapter, ADAPTER_WEIGHTS)))
-        if stored != {name.replace(".default.", ".") for name, _ in model.named_parameters() if ".lora_" in name}:
-            raise InputError(f"{problem}: it adapts other layers than the model has.")
-        return model
+            return get_peft_model(base, config)
+        except ValueError as error:
+            raise self._misfit(error) from None
+
+    def _continue(self, adapter: Path) -> None:
+        if set(load_file(adapter / ADAPTER_WEIGHTS)) != {name.replace(".default.", ".") for name in self.parameters()}:
+            raise self._misfit("it adapts other layers than the model has.")
+        try:
+            self.load(adapter)
+        except RuntimeError as error:
+            raise self._misfit(error) from None
+
+    def _misfit(self, cause: object) -> InputError:
+        adapter = f"model.adapter: {self.settings.adapter}" if self.settings.adapter else "LoRA"
+        return InputError(f"{adapter} does not fit {self.settings.name}: {' '.join(str(cause).split())[:300]}")

@@ -4,6 +4,9 @@ import torch
 
 from localrl.errors import InputError
 
+ROUNDING = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+"""The largest mean gap in log-probs that rounding explains."""
+
 
 def pick_device() -> torch.device:
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

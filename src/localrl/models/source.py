@@ -1,6 +1,7 @@
 """What can be read of a model before its weights: configuration, tokenizer and adapter settings."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +92,7 @@ def load_tokenizer(settings: ModelSettings) -> tuple[Any, set[int]]:
         )
     from transformers import AutoTokenizer, GenerationConfig
 
-    config, limit = _text_config(settings.name), context_limit(settings.name)
+    config, limit = open_text_config(settings.name), context_limit(settings.name)
     try:
         tokenizer = AutoTokenizer.from_pretrained(settings.adapter if own else settings.name)
     except (OSError, ValueError) as error:
@@ -107,16 +108,30 @@ def load_tokenizer(settings: ModelSettings) -> tuple[Any, set[int]]:
     return tokenizer, set(stops if isinstance(stops, list) else [stops]) - {None}
 
 
+def fetch_weights(model: str) -> None:
+    """Ahead of a loader that shows no progress. It is for that loader to explain a failure."""
+    from huggingface_hub import snapshot_download
+
+    if not Path(model).exists():
+        with suppress(OSError):
+            snapshot_download(model, allow_patterns="model*.safetensors")
+
+
 def context_limit(model: str) -> int | None:
-    return getattr(_text_config(model), "max_position_embeddings", None)
+    return getattr(open_text_config(model), "max_position_embeddings", None)
 
 
 def has_experts(model: str) -> bool:
-    config = _text_config(model)
+    config = open_text_config(model)
     return any(getattr(config, key, 0) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
 
 
-def _text_config(model: str) -> Any:
+def layer_kinds(config: Any) -> list[str]:
+    usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    return list(getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers)
+
+
+def open_text_config(model: str) -> Any:
     from transformers import AutoConfig
 
     try:
@@ -126,7 +141,14 @@ def _text_config(model: str) -> Any:
 
 
 def _unopened(model: str, error: Exception) -> InputError:
+    from huggingface_hub.errors import GatedRepoError
+
+    if isinstance(error.__cause__, GatedRepoError):
+        return InputError(
+            f"model.name: {model} is gated. Accept its licence at https://huggingface.co/{model}, "
+            "and then log in with `hf auth login`, or set HF_TOKEN."
+        )
     return InputError(
         f"model.name: cannot open '{model}'. It must be a model folder, or a Hugging Face model that you "
-        f"can reach (a gated one needs `hf auth login`).\n{str(error).strip().splitlines()[0]}"
+        f"can reach (a private one needs `hf auth login`).\n{str(error).strip().splitlines()[0]}"
     )

@@ -7,9 +7,13 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from localrl.errors import suggest
-from localrl.recipe.schema import AlfworldSettings, HouseholdSettings, Recipe
+from localrl.recipe.schema import AlfworldSettings, HouseholdSettings, Recipe, ToolsSettings
 
-_ENVS: dict[str, type[BaseModel]] = {"household": HouseholdSettings, "alfworld": AlfworldSettings}
+_ENVS: dict[str, type[BaseModel]] = {
+    "household": HouseholdSettings,
+    "alfworld": AlfworldSettings,
+    "tools": ToolsSettings,
+}
 
 
 def explain(error: ValidationError) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from localrl.errors import InputError
 
-_FILES = ("sft.data", "harness.experience_file", "grpo.rewards.*.file", "export.to")
+_FILES = ("env.file", "sft.data", "harness.experience_file", "grpo.rewards.*.file", "export.to")
 _FOLDERS = ("model.name", "model.adapter", "env.data", "export.converter")
 
 

@@ -21,6 +21,9 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
+Backend = Literal["transformers", "unsloth", "vllm"]
+
+
 class ModelSettings(Section):
     name: str = Field(min_length=1, description="A Hugging Face model name, or a folder.")
     adapter: str | None = Field(None, description="A LoRA adapter folder to continue. Its own rank and alpha apply.")
@@ -33,26 +36,44 @@ class ModelSettings(Section):
     max_length: int = Field(8192, ge=16, description="The most tokens in a prompt and its reply.")
     token_budget: int = Field(4096, ge=16, description="The most tokens in one forward pass of sampling or GRPO.")
     gradient_checkpointing: bool = Field(True, description="Recompute activations: less memory, more time.")
+    optimizer: Literal["adamw", "adamw_8bit"] = Field(
+        "adamw", description="For SFT and GRPO. The 8-bit one saves 6 bytes for each of the adapter's weights."
+    )
+    backend: Literal["auto", Backend] = Field("auto", description="What loads the model, and what samples from it.")
+    memory_gib: float | None = Field(None, gt=0, description="The memory that a run plans for. Null is what is free.")
     share_prefixes: bool = Field(True, description="Compute shared context once, if the start-up check passes.")
 
 
-class HouseholdSettings(Section):
+class AnyEnvSettings(Section):
+    validation_tasks: int = Field(0, ge=0, description="Training tasks that are set aside for `grpo.validate_every`.")
+
+
+class HouseholdSettings(AnyEnvSettings):
     name: Literal["household"] = Field(description="The environment.")
     max_steps: int = Field(8, ge=1, description="An episode's steps, harness calls included.")
     houses: int = Field(12, ge=1, le=1000, description="The number of seen houses, and of unseen ones.")
     seed: int = Field(0, ge=0, description="Decides the layouts and which tasks are held out.")
 
 
-class AlfworldSettings(Section):
+class AlfworldSettings(AnyEnvSettings):
     name: Literal["alfworld"] = Field(description="The environment.")
     max_steps: int = Field(70, ge=1, description="An episode's steps, harness calls included.")
-    data: str | None = Field(None, description="The games' folder. Default: `$ALFWORLD_DATA`, or `~/.cache/alfworld`.")
+    data: str | None = Field(None, description="The games' folder. Null fetches them, on first use.")
     admissible_commands: bool = Field(False, description="List the valid commands after each observation.")
     workers: int = Field(2, ge=1, description="Processes that run games.")
     timeout: float = Field(120.0, gt=0, description="Seconds that a game may take to load or to answer.")
 
 
-EnvSettings = HouseholdSettings | AlfworldSettings
+class ToolsSettings(AnyEnvSettings):
+    name: Literal["tools"] = Field(description="The environment.")
+    file: str = Field(description="A Python file that defines the class.")
+    factory: str = Field("Environment", description="The class's name.")
+    expert: str | None = Field(None, description="A generator function in that file, which plays demonstrations.")
+    max_steps: int = Field(8, ge=1, description="An episode's steps, harness calls included.")
+    seeds: int = Field(1000, ge=5, le=10**6, description="The number of tasks. The last fifth are held out, as `seen`.")
+
+
+EnvSettings = HouseholdSettings | AlfworldSettings | ToolsSettings
 
 
 class AgentSettings(Section):
@@ -100,6 +121,7 @@ class SftSettings(Section):
     teacher: EndpointSettings | None = Field(None, description="Null means the environment's scripted expert.")
     data: list[str] = Field([], description="JSONL files of OpenAI-style conversations.")
     epochs: float = Field(1.0, gt=0, description="Passes over the examples.")
+    max_steps: int | None = Field(None, ge=1, description="Stop after this many optimizer steps, if that is sooner.")
     batch_size: int = Field(1, ge=1, description="Conversations in one forward pass.")
     accumulation: int = Field(8, ge=1, description="Forward passes in one optimizer step.")
     learning_rate: float = Field(
@@ -152,6 +174,11 @@ class GrpoSettings(Section):
     )
     protect_wins: bool = Field(True, description="In a group, any win outranks any loss, and quitting never pays.")
     checkpoint_every: int = Field(1, ge=1, description="Steps between checkpoints.")
+    max_hours: float | None = Field(None, gt=0, description="End GRPO within this time, and go on to the next stage.")
+    validate_every: int | None = Field(None, ge=1, description="Steps between validations. The best step is kept.")
+    max_sampler_gap: float | None = Field(
+        None, gt=0, description="Stop if the sampler's log-probs are this far off. Null goes by the precision."
+    )
 
     @field_validator("rewards", mode="before")
     @classmethod
@@ -197,6 +224,7 @@ class ExportSettings(Section):
         "auto", description="The weights that the adapter is added to. `auto` takes whichever measures nearer."
     )
     check: bool = Field(True, description="Load each build and compare it with the trained model.")
+    enforce_kl: bool = Field(True, description="Fail a build whose KL is over its limit. Off, KL is only reported.")
     check_tokens: int = Field(2048, ge=64, description="How many tokens of the run's own prompts the check reads.")
     play: int = Field(0, ge=0, description="Evaluation tasks that the check plays with each build.")
     ollama_name: str | None = Field(None, description="Register the Ollama build under this name, in a running Ollama.")
@@ -236,6 +264,11 @@ class Recipe(Section):
         playing = {"sft.demonstrations": self.sft and self.sft.demonstrations, "grpo": self.grpo, "eval": self.eval}
         if self.env is None and (names := [name for name, used in playing.items() if used]):
             raise ValueError(f"env is not set, and is needed by {', '.join(names)}")
+        if self.env and self.grpo and self.grpo.validate_every and not self.env.validation_tasks:
+            raise ValueError("grpo.validate_every needs tasks that are not trained on. Set env.validation_tasks")
+        scripted = self.sft and self.sft.demonstrations and not self.sft.teacher
+        if scripted and isinstance(self.env, ToolsSettings) and not self.env.expert:
+            raise ValueError("sft.demonstrations needs someone to play them. Set env.expert or sft.teacher")
         if self.agent.max_reply_tokens >= self.model.max_length:
             raise ValueError("agent.max_reply_tokens must be less than model.max_length, to leave room for a prompt")
         return self

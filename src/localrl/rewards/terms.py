@@ -1,10 +1,8 @@
 """Loads a reward function, checks its settings, and calls it."""
 
-import importlib.util
 import inspect
 import math
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +11,7 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from localrl.errors import InputError, RunError, suggest
+from localrl.recipe.importing import import_callable, import_file
 from localrl.recipe.lookup import find
 from localrl.recipe.schema import RewardSettings
 from localrl.records import Episode
@@ -27,7 +26,9 @@ class Term:
     def __init__(self, name: str, settings: RewardSettings) -> None:
         self.name = name
         self._weight = settings.weight
-        self._function = _import(name, Path(settings.file) if settings.file else find("reward_fns", name))
+        key = f"grpo.rewards.{name}"
+        module = import_file(Path(settings.file) if settings.file else find("reward_fns", name), key)
+        self._function = import_callable(module, name, key)
         self._parameters = inspect.signature(self._function).parameters
         self._settings = dict(settings.model_extra or {})
         self._check_settings()
@@ -77,18 +78,3 @@ class Term:
             return get_type_hints(holder, getattr(self._function, "__globals__", {}), include_extras=True)["value"]
         except NameError:
             return None
-
-
-def _import(name: str, path: Path) -> Callable[..., Any]:
-    spec = importlib.util.spec_from_file_location(f"localrl_reward_{name}", path)
-    if spec is None or spec.loader is None:
-        raise InputError(f"grpo.rewards.{name}: {path} is not a Python file.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise InputError(f"grpo.rewards.{name}: importing {path} raised {type(error).__name__}: {error}") from None
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if function is None or not callable(function):
-        raise InputError(f"grpo.rewards.{name}: {path} has no function named '{name}'.")
-    return function

@@ -35,11 +35,11 @@ class Driver:
         try:
             while seats or waiting:
                 replies = agent.reply([seat.ask for seat in seats if seat.ask]) if seats else []
-                work = [threads.submit(seat.resume, reply) for seat, reply in zip(seats, replies, strict=True)]
+                work = {seat: threads.submit(seat.resume, reply) for seat, reply in zip(seats, replies, strict=False)}
                 while waiting and len(seats) < self.rules.agent.parallel:
                     seats.append(waiting.popleft())
-                    work.append(threads.submit(seats[-1].resume, None))
-                for seat, future in zip(seats, work, strict=True):
+                    work[seats[-1]] = threads.submit(seats[-1].resume, None)
+                for seat, future in work.items():
                     future.result()
                     if seat.ask is None:
                         self._watch_failures(seat.episode)

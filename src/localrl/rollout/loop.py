@@ -42,7 +42,8 @@ class NoReply:
 
 
 class Agent(Protocol):
-    def reply(self, asks: Sequence[Ask]) -> Sequence[Reply | NoReply]: ...
+    def reply(self, asks: Sequence[Ask]) -> Sequence[Reply | NoReply]:
+        """It may answer only the first asks, but at least one. The rest are asked again."""
 
 
 Play = Generator[Ask | Action, Any, None]

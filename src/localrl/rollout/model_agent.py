@@ -24,12 +24,15 @@ class ModelAgent:
         prompts = [Prompt(self._chat.prompt(ask.messages, ask.tools), ask.seed) for ask in asks]
         fitting = [prompt for prompt in prompts if len(prompt.ids) <= self._longest_prompt]
         samples = iter(self._sampler.sample(fitting, self._decoding) if fitting else [])
-        return [
-            self._read(ask, prompt, next(samples))
-            if len(prompt.ids) <= self._longest_prompt
-            else NoReply("out_of_context")
-            for ask, prompt in zip(asks, prompts, strict=True)
-        ]
+        replies: list[Reply | NoReply] = []
+        for ask, prompt in zip(asks, prompts, strict=True):
+            if len(prompt.ids) > self._longest_prompt:
+                replies.append(NoReply("out_of_context"))
+            elif sample := next(samples, None):
+                replies.append(self._read(ask, prompt, sample))
+            else:
+                break
+        return replies
 
     def _read(self, ask: Ask, prompt: Prompt, sample: Sample) -> Reply:
         tokens = Tokens.after(_last_sequence(ask.episode), prompt.ids, sample.ids)

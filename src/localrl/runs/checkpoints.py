@@ -1,4 +1,4 @@
-"""A stage's checkpoints: folders named by step, of which the newest whole one is kept."""
+"""A stage's checkpoints: folders named by step, of which the newest whole one is kept, and the best."""
 
 from pathlib import Path
 
@@ -14,6 +14,7 @@ def latest_checkpoint(root: Path) -> tuple[int, Path | None]:
     return (int(path.name.removeprefix("step-")) if path else 0), path
 
 
-def drop_older_checkpoints(root: Path) -> None:
+def drop_older_checkpoints(root: Path, best: int | None = None) -> None:
     for path in sorted(root.glob("step-*"))[:-1]:
-        remove(path)
+        if best is None or path != checkpoint_path(root, best):
+            remove(path)

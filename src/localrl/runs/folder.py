@@ -9,14 +9,15 @@ from typing import Any
 
 from localrl import console
 from localrl.errors import InputError
-from localrl.files import claimed, read_json, write_json, write_text
+from localrl.files import claimed, read_json, remove, write_json, write_text
 from localrl.recipe import yaml_io
 from localrl.recipe.schema import Recipe
 from localrl.runs.checkpoints import latest_checkpoint
-from localrl.runs.identity import Reached, affects_training, changed_keys, identity, is_pinned
+from localrl.runs.identity import Reached, affects_training, changed_keys, completed, identity, is_pinned
 
 FORMAT = 1
-_LIBRARIES = ("localrl", "torch", "transformers", "trl", "peft", "bitsandbytes", "llama-cpp-python", "alfworld")
+_LIBRARIES = ("localrl", "torch", "transformers", "trl", "peft", "bitsandbytes")
+_EXTRAS = ("llama-cpp-python", "alfworld", "unsloth", "unsloth_zoo", "vllm", "vllm-bnb-plugin")
 
 
 class RunFolder:
@@ -53,7 +54,7 @@ class RunFolder:
     def summary(self) -> dict[str, Any]:
         if self._summary.is_file():
             return read_json(self._summary, FORMAT)
-        return {"format": FORMAT, "versions": _versions(), "seconds": {}, "eval": {}}
+        return {"format": FORMAT, "versions": versions(), "seconds": {}, "eval": {}}
 
     @contextmanager
     def editing_summary(self) -> Iterator[dict[str, Any]]:
@@ -81,7 +82,7 @@ class RunFolder:
     def _adopt(self, recipe: Recipe) -> None:
         settings, reached = identity(recipe), self._reached()
         if self.exists() and reached != "nothing":
-            old = read_json(self._identity, FORMAT)["settings"]
+            old = completed(read_json(self._identity, FORMAT)["settings"], recipe)
             changed = changed_keys(old, settings)
             if refused := [key for key in changed if is_pinned(key, reached)]:
                 lines = "".join(f"\n  {key}: {old.get(key)} -> {settings.get(key)}" for key in refused[:10])
@@ -89,6 +90,11 @@ class RunFolder:
             console.say(f"Resuming {self.path}" + (f", with new values for {', '.join(changed)}." if changed else "."))
             if any(map(affects_training, changed)):
                 self._forget_results()
+                for path in self.episodes.glob("grpo-*"):  # No checkpoint holds these steps.
+                    path.unlink()
+            elif "grpo.max_hours" in changed and self._ran_out_of_time():
+                self._forget_results()
+                remove(self.adapter("grpo"))  # The checkpoints hold its weights.
         write_json(self._identity, FORMAT, {"settings": settings})
         write_text(self.recipe, yaml_io.dump(recipe.model_dump()))
 
@@ -111,18 +117,19 @@ class RunFolder:
             )
         return ways
 
+    def _ran_out_of_time(self) -> bool:
+        return self.adapter("grpo").is_dir() and latest_checkpoint(self.checkpoints("grpo"))[1] is not None
+
     def _forget_results(self) -> None:
-        """More training is to come, so scores and builds are made again, as are steps that no checkpoint holds."""
+        """More training is to come, so scores and builds are made again."""
         with self.editing_summary() as summary:
             summary["eval"] = {}
             summary.pop("export", None)
-        for path in self.episodes.glob("grpo-*"):
-            path.unlink()
 
     def _add_seconds(self, stage: str, seconds: float) -> None:
         with self.editing_summary() as summary:
             summary["seconds"][stage] = round(summary["seconds"].get(stage, 0) + seconds, 1)
 
 
-def _versions() -> dict[str, str]:
-    return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
+def versions() -> dict[str, str]:
+    return {name: found.version for name in _LIBRARIES + _EXTRAS for found in metadata.distributions(name=name)}

@@ -8,8 +8,11 @@ from localrl.recipe.paths import path_settings
 from localrl.recipe.schema import Recipe
 
 _PACING = (
+    "model.backend",
     "model.token_budget",
     "model.gradient_checkpointing",
+    "model.share_prefixes",
+    "model.memory_gib",
     "agent.parallel",
     "env.workers",
     "env.timeout",
@@ -17,6 +20,8 @@ _PACING = (
     "sft.teacher.timeout",
     "sft.teacher.api_key_env",
     "grpo.checkpoint_every",
+    "grpo.max_hours",
+    "grpo.max_sampler_gap",
 )
 
 _SHAPE_DEMONSTRATIONS = (
@@ -42,6 +47,13 @@ def identity(recipe: Recipe) -> dict[str, Any]:
         elif setting.key == "model.adapter":
             setting.set(_digest(Path(setting.value, "adapter_model.safetensors")))
     return _flatten(raw, "")
+
+
+def completed(old: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """A setting that is newer than a run was at its default there, which is how localrl behaved without it."""
+    sections, chosen = {key.rpartition(".")[0] for key in old}, _flatten(recipe.model_dump(exclude_defaults=True), "")
+    defaults = {key: value for key, value in _flatten(recipe.model_dump(), "").items() if key not in chosen}
+    return {key: value for key, value in defaults.items() if key.rpartition(".")[0] in sections} | old
 
 
 def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -23,10 +23,12 @@ class MetricsLog:
         self._stage = stage
         kept = [row for row in read_metrics(path) if row["stage"] != stage or row["step"] <= resumed_at]
         write_text(path, "".join(f"{json.dumps(row)}\n" for row in kept))
+        self.rows = [row for row in kept if row["stage"] == stage]
 
     def append(self, step: int, values: dict[str, Any]) -> None:
+        self.rows.append({"format": FORMAT, "stage": self._stage, "step": step, **values})
         with self._path.open("a", encoding="utf-8") as stream:
-            stream.write(json.dumps({"format": FORMAT, "stage": self._stage, "step": step, **values}) + "\n")
+            stream.write(json.dumps(self.rows[-1]) + "\n")
             stream.flush()
             os.fsync(stream.fileno())
 

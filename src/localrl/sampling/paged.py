@@ -16,6 +16,8 @@ from localrl.models.attention import grouped_attention
 from localrl.models.policy import Policy
 
 _IMPLEMENTATION = "localrl_paged"
+GROWTH = 1.125
+"""The pool grows to this much of what is needed, so that it is not copied for every token."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Pool:
         """A layer's storage, grown to hold `slots` entries shaped like those of `like`."""
         stored = self._layers.get(index, like[:0])
         if len(stored) < slots:
-            grown = like.new_zeros((slots + slots // 4, *like.shape[1:]))
+            grown = like.new_zeros((int(GROWTH * slots), *like.shape[1:]))
             grown[: len(stored)] = stored
             self._layers[index] = stored = grown
         return stored

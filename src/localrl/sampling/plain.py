@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-from transformers import DynamicCache
 
 from localrl.models.policy import Policy
 from localrl.sampling.drawing import Replies
@@ -20,14 +19,18 @@ class PlainSampler:
         width = max(len(prompt.ids) for prompt in prompts)
         ids = torch.tensor([[0] * (width - len(p.ids)) + p.ids for p in prompts], device=policy.device)
         mask = torch.tensor([[0] * (width - len(p.ids)) + [1] * len(p.ids) for p in prompts], device=policy.device)
-        cache = DynamicCache(config=policy.decoder.config)
+        cache = None
 
         def advance(new: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
+            nonlocal cache
             positions = (seen.cumsum(dim=1) - 1).clamp(min=0)[:, -new.shape[1] :]
             inputs = {"attention_mask": seen, "position_ids": positions, "past_key_values": cache, "use_cache": True}
-            return policy.hidden(new, **inputs)[:, -1]
+            output = policy.decode(new, **inputs)
+            cache = output.past_key_values  # Unsloth reads the cache that it is given, but adds to another.
+            last: torch.Tensor = output.last_hidden_state[:, -1]
+            return last
 
-        stride = max(policy.settings.token_budget // len(prompts), 1)
+        stride = max(policy.room.tokens // len(prompts), 1)
         for start in range(0, width, stride):
             hidden = advance(ids[:, start : start + stride], mask[:, : start + stride])
 

@@ -29,4 +29,5 @@ class Sample:
 
 
 class Sampler(Protocol):
-    def sample(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample]: ...
+    def sample(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample]:
+        """One that is short of memory answers only the first prompts."""

@@ -12,7 +12,7 @@ from localrl.sampling.protocol import Decoding, Prompt, Sample
 from localrl.sampling.unpacked import UnpackedLayers
 
 _ROOT = -1
-_LONGEST_RUN = 128
+LONGEST_RUN = 128
 """Attention pads every run to the longest, so a long prompt is cut into several."""
 
 
@@ -69,8 +69,8 @@ class SharedSampler:
             new = self._extend(path, ids)
             if path[-1] not in run_ending_at:
                 new = max(new, 1)  # Only keys and values are cached, so a known last token is computed again.
-                for stop in reversed(range(0, new, _LONGEST_RUN)):
-                    start = min(stop + _LONGEST_RUN, new)
+                for stop in reversed(range(0, new, LONGEST_RUN)):
+                    start = min(stop + LONGEST_RUN, new)
                     runs.append(Run(ids[len(ids) - start : len(ids) - stop], path[: len(path) - stop]))
                 run_ending_at[path[-1]] = len(runs) - 1
         hidden = torch.cat([self._pool.compute(batch) for batch in self._batches(runs)])
@@ -92,7 +92,7 @@ class SharedSampler:
         longest = 0
         for run in runs:
             longest = max(longest, len(run.ids))
-            if batch and longest * (len(batch) + 1) > self._policy.settings.token_budget:
+            if batch and longest * (len(batch) + 1) > self._policy.room.tokens:
                 yield batch
                 batch, longest = [], len(run.ids)
             batch.append(run)

@@ -12,7 +12,7 @@ from peft.tuners.lora import LoraLayer
 
 from localrl.models.policy import Policy, dense
 
-_MOST_BYTES = 2 * 2**30
+MOST_BYTES = 2 * 2**30
 """A fixed limit, not the free memory, so that a resumed run computes the same numbers."""
 
 
@@ -21,7 +21,7 @@ class UnpackedLayers:
         self._decoder = policy.decoder
         layers = {name: layer for name, layer in policy.decoder.named_modules() if isinstance(layer, LoraLayer)}
         size = sum(layer.in_features * layer.out_features for layer in layers.values()) * policy.dtype.itemsize
-        self._own = layers if size <= _MOST_BYTES else {}
+        self._own = layers if size <= MOST_BYTES else {}
         self._copies = {name: _Unpacked(layer, policy.dtype) for name, layer in self._own.items()}
 
     @contextmanager

@@ -16,6 +16,7 @@ from localrl.evaluation.scores import behaviour
 from localrl.files import read_json, remove, staged, write_json
 from localrl.harness.experience import Experience
 from localrl.models.policy import Policy
+from localrl.models.precision import ROUNDING
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, derive_seed
 from localrl.rewards.combined import Rewards
@@ -25,9 +26,12 @@ from localrl.rollout.schedule import scheduled
 from localrl.runs.checkpoints import checkpoint_path, drop_older_checkpoints, latest_checkpoint
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog, write_episodes
-from localrl.sampling.choice import new_sampler
+from localrl.sampling.choice import PolicySampler
+from localrl.train.clock import Clock
+from localrl.train.gap import require_agreement
 from localrl.train.stalls import StallWatch
 from localrl.train.update import Updater
+from localrl.train.validation import Validation
 
 FORMAT = 1
 
@@ -48,27 +52,32 @@ class Grpo:
 
     def train(self, folder: RunFolder) -> None:
         """Continues from the newest checkpoint, and leaves the adapter and the experience in the run folder."""
-        steps, checkpoints = self._settings.steps, folder.checkpoints("grpo")
-        done, checkpoint = latest_checkpoint(checkpoints)
+        settings, checkpoints = self._settings, folder.checkpoints("grpo")
+        step, checkpoint = latest_checkpoint(checkpoints)
         if checkpoint:
             self._load(checkpoint)
-        log = MetricsLog(folder.metrics, "grpo", done)
-        watch = StallWatch()
-        with console.progress("GRPO", steps, done) as advance:
-            for step in range(done + 1, steps + 1):
+        log = MetricsLog(folder.metrics, "grpo", step)
+        scores = MetricsLog(folder.metrics, "validation", step if checkpoint else -1)
+        validation, watch = Validation(self._driver, scores, self._recipe.seed), StallWatch()
+        clock = Clock(settings, step, sum(sum(row["seconds"].values()) for row in log.rows + scores.rows))
+        if self._validates_at(step):
+            self._validate(validation, step)
+        with console.progress("GRPO", settings.steps, step) as advance:
+            while clock.allows_another(step):
+                step += 1
                 episodes, metrics = self.step(step)
                 write_episodes(folder.episodes / f"grpo-{step:06d}.jsonl", episodes)
                 log.append(step, metrics)
-                if step % self._settings.checkpoint_every == 0:
+                self._require_agreement(log)
+                if step % settings.checkpoint_every == 0 or self._validates_at(step):
                     self._save(checkpoint_path(checkpoints, step))
-                    drop_older_checkpoints(checkpoints)
+                if self._validates_at(step):
+                    self._validate(validation, step)
+                drop_older_checkpoints(checkpoints, validation.best_step())
                 watch.see(metrics)
+                clock.estimate(step)
                 advance(1, _status(metrics))
-        self.experience.save(folder.experience("grpo"))
-        with staged(folder.adapter("grpo")) as partial:
-            self._policy.save(partial)
-            self._chat.tokenizer.save_pretrained(partial)
-        remove(checkpoints)
+        self._finish(folder, validation, step)
 
     def step(self, step: int) -> tuple[list[Episode], dict[str, Any]]:
         """All its randomness comes from the seed and the step's number, which is what makes resuming exact."""
@@ -86,12 +95,51 @@ class Grpo:
         seconds = {"rollout": round(played - started, 2), "update": round(time.monotonic() - played, 2)}
         return episodes, metrics | {"experience_entries": len(self.experience.entries), "seconds": seconds}
 
+    def _validates_at(self, step: int) -> bool:
+        return self._settings.validate_every is not None and step % self._settings.validate_every == 0
+
+    def _validate(self, validation: Validation, step: int) -> None:
+        """It decodes as evaluation will."""
+        if not validation.has(step):
+            temperature = self._recipe.eval.temperature if self._recipe.eval else 0.0
+            agent = ModelAgent(PolicySampler(self._policy), self._chat, self._recipe, temperature)
+            validation.score(step, agent, self.experience)
+
+    def _require_agreement(self, log: MetricsLog) -> None:
+        if "sampler_gap" in log.rows[-1]:
+            gaps = [row["sampler_gap"] for row in log.rows if "sampler_gap" in row]
+            rounding = ROUNDING[self._policy.dtype] / min(self._settings.temperature, 1)
+            require_agreement(gaps, rounding, self._settings.max_sampler_gap)
+
+    def _finish(self, folder: RunFolder, validation: Validation, step: int) -> None:
+        """The checkpoints of a run that ran out of time stay, so that it can be given more."""
+        settings, checkpoints = self._settings, folder.checkpoints("grpo")
+        if latest_checkpoint(checkpoints)[0] < step:
+            self._save(checkpoint_path(checkpoints, step))
+        if settings.validate_every:
+            self._validate(validation, step)
+        kept = validation.best_step() or step
+        drop_older_checkpoints(checkpoints, kept)
+        if step < settings.steps:
+            console.say(f"grpo.max_hours ended GRPO at step {step} of {settings.steps}. Raise it to go on from there.")
+        validation.announce()
+        if kept != step:
+            self._load(checkpoint_path(checkpoints, kept))
+        with folder.editing_summary() as summary:
+            summary["grpo"] = {"steps": step, "kept_step": kept}
+        self.experience.save(folder.experience("grpo"))
+        with staged(folder.adapter("grpo")) as partial:
+            self._policy.save(partial)
+            self._chat.tokenizer.save_pretrained(partial)
+        if step == settings.steps:
+            remove(checkpoints)
+
     def _roll_out(self, step: int) -> list[Episode]:
         settings, seed = self._settings, derive_seed(self._recipe.seed, "grpo")
         count = settings.tasks_per_step
         tasks = scheduled(self._driver.rules.env.tasks("train"), (step - 1) * count, count, seed)
         repeated = [task for task in tasks for _ in range(settings.group_size)]
-        agent = ModelAgent(new_sampler(self._policy), self._chat, self._recipe, settings.temperature, version=step - 1)
+        agent = ModelAgent(PolicySampler(self._policy), self._chat, self._recipe, settings.temperature, step - 1)
         jobs = [(task, derive_seed(seed, step, index)) for index, task in enumerate(repeated)]
         return self._driver.play(jobs, agent, self.experience)
 

@@ -10,7 +10,7 @@ from localrl.records import Tokens
 
 Ints = NDArray[np.int64]
 
-_HEADROOM = 1.25
+HEADROOM = 1.25
 """How far a tree may outgrow a sequence that fills the budget. With none, each branch would repeat its whole prefix."""
 
 
@@ -84,7 +84,7 @@ def _trees(sequences: Sequence[Segment], budget: int, one_target_each: bool) -> 
     size = 0
     for index in sorted(range(len(keys)), key=lambda index: keys[index].astype(">u8").tobytes()):
         shared = _common_prefix(keys[branches[-1][0]], keys[index]) if branches else 0
-        limit = max(budget, _HEADROOM * len(keys[index]))
+        limit = max(budget, HEADROOM * len(keys[index]))
         if branches and shared < len(keys[index]) and size + len(keys[index]) - shared > limit:
             yield _tree(sequences, branches, size)
             branches, size, shared = [], 0, 0

@@ -21,6 +21,7 @@ from localrl.runs.checkpoints import checkpoint_path, drop_older_checkpoints, la
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog
 from localrl.train.logprobs import model_inputs
+from localrl.train.optimizer import TRAINER_NAMES
 from localrl.train.packing import Segment, pack, segments
 
 IGNORED = -100
@@ -36,6 +37,7 @@ def train_sft(
     done, checkpoint = latest_checkpoint(checkpoints)
     rows = [row for example in examples for row in _rows(segments(example), policy)]
     steps = math.ceil(settings.epochs * math.ceil(len(rows) / (settings.batch_size * settings.accumulation)))
+    steps = min(steps, settings.max_steps or steps)
     weights = policy.weights()
     trainer = SFTTrainer(
         model=policy.model,
@@ -54,6 +56,13 @@ def train_sft(
         policy.save(partial)
         tokenizer.save_pretrained(partial)
     remove(checkpoints)
+
+
+def largest_batch(policy: Policy, examples: Sequence[Example], settings: SftSettings) -> list[int]:
+    """The lengths of sequences that take as much memory as any batch can."""
+    rows = [row for example in examples for row in _rows(segments(example), policy)]
+    packs = (next(pack(row, sys.maxsize, policy.shares_prefixes, one_target_each=True)) for row in rows)
+    return sorted(packed.ids.size + 1 for packed in packs)[-settings.batch_size :]
 
 
 def collate(sequences: Sequence[Segment], share: bool) -> dict[str, torch.Tensor]:
@@ -76,7 +85,8 @@ def _arguments(policy: Policy, settings: SftSettings, steps: int, seed: int, out
     arguments = SFTConfig(
         output_dir=str(output),
         seed=seed,
-        num_train_epochs=settings.epochs,
+        max_steps=steps,
+        optim=TRAINER_NAMES[policy.settings.optimizer],
         per_device_train_batch_size=settings.batch_size,
         gradient_accumulation_steps=settings.accumulation,
         learning_rate=settings.learning_rate,

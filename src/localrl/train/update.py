@@ -3,17 +3,20 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from localrl.errors import RunError
 from localrl.models.policy import Policy
+from localrl.models.room import unless_out_of_memory
 from localrl.recipe.schema import GrpoSettings
 from localrl.records import Group
 from localrl.train.advantages import turn_advantages
 from localrl.train.logprobs import token_logprobs
 from localrl.train.loss import clipped_loss, kl_estimate
+from localrl.train.optimizer import new_optimizer
 from localrl.train.packing import Pack, Segment, pack, segments
 
 
@@ -32,7 +35,7 @@ class Updater:
         self._reference = policy.weights() if settings.kl else None
         self._parameters = list(policy.parameters().values())
         assert all(parameter.dtype == torch.float32 for parameter in self._parameters)
-        self._optimizer = torch.optim.AdamW(self._parameters, settings.learning_rate, weight_decay=0.0, fused=True)
+        self._optimizer = new_optimizer(policy.settings.optimizer, self._parameters, settings.learning_rate)
         self._scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
 
     def update(self, groups: Sequence[Group], step: int = 1) -> dict[str, float]:
@@ -57,20 +60,41 @@ class Updater:
         }
 
     def accumulate(self, groups: Sequence[Group]) -> dict[str, float]:
-        """Adds the gradient of the mean loss over the groups' reply tokens, and returns sums for the metrics.
+        """Leaves the gradient of the mean loss over the groups' reply tokens, and returns sums for the metrics.
 
         Flat groups are not computed, but their tokens count in the mean, so skipping them changes nothing but the KL.
         """
-        policy, settings = self._policy, self._settings
         reply_tokens = sum(len(tokens.reply) for group in groups for episode in group for tokens in episode.tokens())
-        by_group = [_examples(group, settings) for group in groups]
+        by_group = [_examples(group, self._settings) for group in groups]
         examples = [example for group in by_group for example in group]
-        packs = list(pack([e.segment for e in examples], policy.settings.token_budget, policy.shares_prefixes))
-        sums: dict[str, float] = {
+        counts = {
             "flat_groups": sum(not group for group in by_group),
             "trained_tokens": sum(len(example.sampled) for example in examples),
-            "packed_tokens": sum(packed.ids.size for packed in packs),
         }
+        packs = self._packs(examples)
+        while (sums := unless_out_of_memory(partial(self._backward, packs, examples, reply_tokens))) is None:
+            self._optimizer.zero_grad()
+            packs = self._smaller_packs(examples, max(packed.ids.size for packed in packs))
+        return sums | counts
+
+    def _packs(self, examples: list[_Example]) -> list[Pack]:
+        return list(pack([e.segment for e in examples], self._policy.room.tokens, self._policy.shares_prefixes))
+
+    def _smaller_packs(self, examples: list[_Example], largest: int) -> list[Pack]:
+        """The loss is a sum over tokens, so the gradient is the same however they are packed."""
+        self._policy.room.lower_tokens(largest)
+        packs = self._packs(examples)
+        if max(packed.ids.size for packed in packs) >= largest:
+            raise RunError(
+                f"The GPU is out of memory in a pass of {largest} tokens, which cannot be divided. Close other "
+                "programs that use it, or set model.gradient_checkpointing=true, and the run resumes. "
+                "Or lower model.max_length in a new run."
+            )
+        return packs
+
+    def _backward(self, packs: list[Pack], examples: list[_Example], reply_tokens: int) -> dict[str, float]:
+        policy, settings = self._policy, self._settings
+        sums: dict[str, float] = {"packed_tokens": sum(packed.ids.size for packed in packs)}
         with policy.training():
             for packed, reference in zip(packs, self._reference_logprobs(packs), strict=True):
                 logprobs = token_logprobs(policy, packed, settings.temperature)

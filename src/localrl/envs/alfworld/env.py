@@ -11,9 +11,10 @@ from pathlib import Path
 from random import Random
 
 from localrl.envs.alfworld import text
+from localrl.envs.alfworld.download import fetch_games
 from localrl.envs.alfworld.expert import expert
 from localrl.envs.alfworld.process import Worker
-from localrl.envs.protocol import COMMAND_TOOLS, EnvFailure, Outcome
+from localrl.envs.protocol import COMMAND_TOOLS, EnvFailure, Outcome, tasks_of
 from localrl.errors import InputError
 from localrl.recipe.schema import AlfworldSettings
 from localrl.records import Action, Task, Tool
@@ -44,7 +45,11 @@ class Alfworld:
         data = Path(settings.data or os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser().absolute()
         self._root = data if data.name == "json_2.1.1" else data / "json_2.1.1"
         if not self._root.is_dir():
-            raise InputError(f"There are no ALFWorld games in {data}. Run alfworld-download, or set env.data.")
+            if settings.data:
+                raise InputError(
+                    f"env.data: there are no ALFWorld games in {data}. With env.data=null, they are fetched."
+                )
+            fetch_games(self._root)
         self.max_steps = settings.max_steps
         self._settings = settings
         self._splits: dict[str, list[Task]] = {}
@@ -53,6 +58,9 @@ class Alfworld:
         self._lock = threading.Lock()
 
     def tasks(self, split: str) -> list[Task]:
+        return tasks_of(split, self._games, self._settings.validation_tasks)
+
+    def _games(self, split: str) -> list[Task]:
         if split not in self._splits:
             games = sorted((self._root / _FOLDERS[split]).glob(f"*/*/{_GAME}"))
             tasks = [
@@ -62,7 +70,7 @@ class Alfworld:
             ]
             Random(0).shuffle(tasks)
             self._splits[split] = tasks
-        return list(self._splits[split])
+        return self._splits[split]
 
     def start(self, task: Task) -> "_Game":
         with self._lock:
@@ -85,7 +93,7 @@ def _playable(game: Path) -> bool:
     try:
         return "Sliced" not in game.parents[1].name and bool(json.loads(game.read_bytes()).get("solvable"))
     except ValueError:
-        raise InputError(f"{game} is damaged. Run alfworld-download again.") from None
+        raise InputError(f"{game} is damaged. Fetch the games again.") from None
 
 
 class _Game:

@@ -11,7 +11,7 @@ from random import Random
 
 from localrl.envs.household import world
 from localrl.envs.household.expert import expert
-from localrl.envs.protocol import COMMAND_TOOLS
+from localrl.envs.protocol import COMMAND_TOOLS, tasks_of
 from localrl.recipe.schema import HouseholdSettings
 from localrl.records import Task, Tool, derive_seed
 
@@ -26,6 +26,7 @@ class Household:
 
     def __init__(self, settings: HouseholdSettings) -> None:
         self.max_steps = settings.max_steps
+        self._set_aside = settings.validation_tasks
         self._layouts: dict[int, dict[str, str]] = {}
         self._errands: dict[str, world.Errand] = {}
         self._splits: dict[str, list[Task]] = {"train": [], "seen": [], "unseen": []}
@@ -35,7 +36,7 @@ class Household:
             Random(derive_seed(split, settings.seed)).shuffle(tasks)
 
     def tasks(self, split: str) -> list[Task]:
-        return list(self._splits[split])
+        return tasks_of(split, self._splits.__getitem__, self._set_aside)
 
     def start(self, task: Task) -> world.House:
         errand = self._errands[task.id]

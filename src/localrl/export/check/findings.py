@@ -30,7 +30,9 @@ class Findings:
             self.problems.append("Its logits are not finite.")
             return
         self.fidelity = fidelity
-        if kl_base < _NOTHING_LEARNED:
+        if max_kl == math.inf:
+            self.notes.append("Its KL was not held to the limit.")
+        elif kl_base < _NOTHING_LEARNED:
             self.problems.append("The adapter changes nothing on the check's prompts, so this is the base model.")
         elif fidelity.kl > max_kl * kl_base:
             self.problems.append(

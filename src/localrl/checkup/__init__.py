@@ -1,0 +1,1 @@
+"""`localrl doctor`."""

@@ -1,0 +1,64 @@
+"""Calls a function in a new Python process, which can crash, patch libraries or keep a card's memory at no cost here.
+
+Not multiprocessing: its spawn would run the caller's script again, and its fork breaks CUDA.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from localrl.errors import InputError, RunError
+
+T = TypeVar("T")
+_STANDARD_ERROR = 2
+
+
+def isolated(
+    function: Callable[..., T],
+    *arguments: Any,
+    quiet: bool = False,
+    minutes: float | None = None,
+    variables: dict[str, str] | None = None,
+) -> T:
+    """Explained errors are raised again here, and any other failure as a `RunError`. `quiet` hides what it prints."""
+    with tempfile.TemporaryDirectory() as folder:
+        exchange, log = Path(folder, "exchange"), Path(folder, "log")
+        exchange.write_bytes(pickle.dumps((function, arguments)))
+        command, environment = [sys.executable, "-P", "-m", __name__, str(exchange)], os.environ | (variables or {})
+        with log.open("wb") as stream:
+            output, seconds = stream if quiet else _STANDARD_ERROR, minutes and 60 * minutes
+            try:
+                status = subprocess.call(command, stdout=output, stderr=output, env=environment, timeout=seconds)
+            except subprocess.TimeoutExpired:
+                raise RunError(f"The process had not ended after {minutes:g} minutes.") from None
+        if not (answer := exchange.with_suffix(".answer")).is_file():
+            last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise RunError(f"The process ended with status {status}. {last}".strip())
+        error, result = pickle.loads(answer.read_bytes())
+    if error:
+        raise error
+    value: T = result
+    return value
+
+
+def _answer(exchange: Path) -> None:
+    def send(error: Exception | None, result: Any = None) -> None:
+        exchange.with_suffix(".answer").write_bytes(pickle.dumps((error, result)))
+
+    try:
+        function, arguments = pickle.loads(exchange.read_bytes())
+        send(None, function(*arguments))
+    except (InputError, RunError) as error:
+        send(error)
+    except Exception as error:
+        send(RunError(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"))
+        raise
+
+
+if __name__ == "__main__":
+    _answer(Path(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""What a recipe needs of memory and disk, from the model's configuration alone."""

@@ -1,0 +1,56 @@
+"""Holds a sampler against the trainer, before and after the adapter changes."""
+
+import torch
+
+from localrl.models.policy import Policy, Weights
+from localrl.models.precision import ROUNDING
+from localrl.records import Tokens
+from localrl.sampling.choice import new_sampler
+from localrl.sampling.protocol import Decoding, Prompt
+from localrl.train.logprobs import token_logprobs
+from localrl.train.packing import Segment, pack, segments
+
+_DECODING = Decoding(0.8, 8, frozenset())
+"""Not at 1, where log-probs taken before the temperature would pass."""
+
+
+def nudged(weights: Weights) -> Weights:
+    """A new adapter adds nothing, so a path that ignored it would pass."""
+    generator = torch.Generator().manual_seed(0)
+    return {name: w + 0.01 * torch.randn(w.shape, generator=generator) for name, w in weights.items()}
+
+
+def sampler_obstacle(policy: Policy, probe: list[int]) -> str | None:
+    """The prompts stay the same, so that a cache from before the change would be used."""
+    prompts = [probe * 2, probe + probe[::-1], probe[: len(probe) // 2]]
+    old = policy.weights()
+    sequences, sampled = _sample(policy, prompts)
+    gaps = [_gap(policy, sequences, sampled)]
+    if old:
+        new = nudged(old)
+        with policy.using(new):
+            sequences, sampled = _sample(policy, prompts)
+            if not all(torch.equal(weight, new[name]) for name, weight in policy.weights().items()):
+                return "the sampler alters the adapter"
+            gaps.append(_gap(policy, sequences, sampled))
+        # In 16 bits, rounding can explain as large a gap as the change does. But it does not favour the old weights.
+        if _gap(policy, sequences, sampled) < gaps[-1]:
+            return "the sampler does not follow the adapter"
+    if wrong := [gap for gap in gaps if not gap <= ROUNDING[policy.dtype]]:
+        return f"the sampler's log-probs are off by {wrong[0]:.2g}"
+    return None
+
+
+def _sample(policy: Policy, prompts: list[list[int]]) -> tuple[list[Segment], list[float]]:
+    samples = new_sampler(policy).sample([Prompt(ids, seed) for seed, ids in enumerate(prompts)], _DECODING)
+    sequences = [segments([Tokens(0, ids, sample.ids)])[0] for ids, sample in zip(prompts, samples, strict=True)]
+    return sequences, [logprob for sample in samples for logprob in sample.logprobs]
+
+
+@torch.no_grad()
+def _gap(policy: Policy, sequences: list[Segment], sampled: list[float]) -> float:
+    """The trainer reads each sequence alone, with no mask and no padding."""
+    with policy.training():
+        packs = (next(pack([sequence], 1, share=False)) for sequence in sequences)
+        trained = torch.cat([token_logprobs(policy, packed, _DECODING.temperature) for packed in packs])
+    return (trained - trained.new_tensor(sampled)).abs().mean().item()

@@ -1,0 +1,69 @@
+"""Chooses the fastest back end that passes the start-up check.
+
+Unsloth cannot be taken out of a process again, and a failed kernel can end one. So each is tried in a new one.
+"""
+
+from importlib.util import find_spec
+
+import torch
+
+from localrl import console
+from localrl.errors import InputError, RunError
+from localrl.isolation import isolated
+from localrl.models.precision import pick_device, pick_dtype
+from localrl.models.source import fetch_weights, layer_kinds, open_text_config
+from localrl.models.unsloth import Engine
+from localrl.recipe.schema import Backend, ModelSettings, Recipe
+
+TRIAL_MINUTES = 30
+"""So that a hung engine does not cost the night."""
+_PACKAGES = {"transformers": (), "unsloth": ("unsloth",), "vllm": ("unsloth", "vllm", "vllm_bnb_plugin")}
+
+
+def choose_backend(recipe: Recipe) -> Backend:
+    settings = recipe.model
+    require_backend(settings)
+    backend = _fastest(recipe) if settings.backend == "auto" else settings.backend
+    if backend == "transformers":
+        return backend
+    from localrl.preflight.trial import trial  # With TRL's own trainer, before Unsloth can replace it.
+
+    fetch_weights(settings.name)
+    console.say(f"Trying the {backend} back end, in a process of its own.")
+    try:
+        isolated(trial, settings, backend, quiet=True, minutes=TRIAL_MINUTES)
+    except (InputError, RunError) as failure:  # If the input is at fault, transformers will say so too.
+        if settings.backend == backend:
+            raise RunError(f"The {backend} back end failed. {failure} Set model.backend to auto.") from None
+        console.warn(f"Falling back to transformers, as the {backend} back end failed. {failure}")
+        return "transformers"
+    return backend
+
+
+def require_backend(settings: ModelSettings) -> None:
+    if settings.backend != "auto" and (reason := absence(settings.backend, settings.precision)):
+        raise InputError(f"model.backend is {settings.backend}, but {reason}.")
+
+
+def absence(backend: Backend, precision: str = "auto") -> str | None:
+    """Why a back end cannot be used here. It imports none of them."""
+    if backend == "vllm" and pick_device().type != "cuda":
+        return "it needs a GPU"
+    if missing := [name for name in _PACKAGES[backend] if not find_spec(name)]:
+        return f"{missing[0]} is not installed. It comes with localrl's {backend} extra"
+    if backend == "vllm" and pick_dtype(precision, pick_device()) == torch.float32:
+        return "in float32, vLLM would scale the trainer's own adapter in place"
+    if backend == "vllm" and Engine.started:
+        return "this process has started its one vLLM engine already"
+    return None
+
+
+def _fastest(recipe: Recipe) -> Backend:
+    """On a CPU, Unsloth is plain transformers. With linear attention, its engine has no standby.
+
+    Without vLLM, Unsloth can sample only on the plain path, which costs more than its training saves.
+    """
+    if pick_device().type != "cuda" or set(layer_kinds(open_text_config(recipe.model.name))) != {"full_attention"}:
+        return "transformers"
+    backend: Backend = "vllm" if recipe.grpo or recipe.eval else "unsloth"
+    return "transformers" if absence(backend, recipe.model.precision) else backend

@@ -1,0 +1,34 @@
+"""A recipe cut down to a rehearsal. The model, the context and the builds stay, as they are what may fail."""
+
+from localrl.recipe.schema import Recipe
+
+_MOST = {
+    "env": {"validation_tasks": 2},
+    "sft": {"demonstrations": 8, "accumulation": 2, "checkpoint_every": 2},
+    "grpo": {
+        "steps": 2,
+        "tasks_per_step": 2,
+        "group_size": 4,
+        "updates_per_step": 2,
+        "checkpoint_every": 1,
+        "validate_every": 2,
+    },
+    "export": {"play": 1, "check_tokens": 512},
+}
+_SET: dict[str, dict[str, object]] = {
+    "sft": {"max_steps": 4},
+    # So little training does not outlast rounding, and its result is nothing to publish.
+    "export": {"enforce_kl": False, "ollama_name": None, "hub_repo": None},
+}
+_MOST_TASKS = 2
+
+
+def rehearsal(recipe: Recipe) -> Recipe:
+    raw = recipe.model_dump()
+    for name, limits in _MOST.items():
+        if section := raw[name]:
+            section |= {key: min(section[key], most) for key, most in limits.items() if section[key]}
+            section |= _SET.get(name, {})
+    if raw["eval"]:
+        raw["eval"]["tasks"] = {split: min(count, _MOST_TASKS) for split, count in raw["eval"]["tasks"].items()}
+    return Recipe.model_validate(raw)

@@ -1,0 +1,41 @@
+"""Samples through the vLLM engine that shares the policy's weights. Not yet run on a GPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from localrl.models.policy import Policy
+from localrl.sampling.protocol import Decoding, Prompt, Sample
+
+
+class VllmSampler:
+    def __init__(self, policy: Policy) -> None:
+        """It keeps one request for all turns, as a new one would lose the prefix cache."""
+        assert policy.engine
+        self._engine = policy.engine
+        self._request = self._engine.adapter_request() if policy.adapter_is_on else None
+
+    def sample(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample]:
+        inputs = [{"prompt_token_ids": prompt.ids} for prompt in prompts]
+        outputs = self._engine.generate(inputs, [_sampling(prompt, decoding) for prompt in prompts], self._request)
+        return [_read(output.outputs[0]) for output in outputs]
+
+
+def _sampling(prompt: Prompt, decoding: Decoding) -> Any:
+    from vllm import SamplingParams
+
+    return SamplingParams(
+        temperature=decoding.temperature,
+        top_p=1.0,
+        top_k=0,
+        max_tokens=decoding.max_tokens,
+        seed=prompt.seed,
+        stop_token_ids=sorted(decoding.stop_ids),
+        ignore_eos=True,  # Only our own stop tokens end a reply.
+        logprobs=0,  # The sampled token's alone. Unsloth's engine allows no more.
+        detokenize=False,
+    )
+
+
+def _read(completion: Any) -> Sample:
+    ids = list(completion.token_ids)
+    return Sample(ids, [step[token].logprob for token, step in zip(ids, completion.logprobs, strict=True)])

@@ -1,0 +1,57 @@
+"""Scores the policy along the way, on training tasks that were set aside, and knows which step did best."""
+
+import time
+from typing import Any
+
+from localrl import console
+from localrl.errors import RunError
+from localrl.evaluation.scores import behaviour
+from localrl.harness.experience import Experience
+from localrl.records import derive_seed
+from localrl.rollout.driver import Driver
+from localrl.rollout.loop import Agent
+from localrl.runs.logs import MetricsLog
+
+
+class Validation:
+    """Its whole state is in the log, so it resumes with it."""
+
+    def __init__(self, driver: Driver, log: MetricsLog, seed: int) -> None:
+        self._driver = driver
+        self._log = log
+        self._seed = seed
+
+    def has(self, step: int) -> bool:
+        return any(row["step"] == step for row in self._log.rows)
+
+    def score(self, step: int, agent: Agent, experience: Experience) -> None:
+        started, tasks = time.monotonic(), self._driver.rules.env.tasks("validation")
+        jobs = [(task, derive_seed(self._seed, "validation", task.id)) for task in tasks]
+        episodes = self._driver.play(jobs, agent, experience)
+        scored = [episode for episode in episodes if not episode.failed]
+        if not scored:
+            raise RunError(f"No validation task could be played. The first: {episodes[0].error}")
+        seconds = {"rollout": round(time.monotonic() - started, 2)}
+        self._log.append(step, behaviour(scored) | {"failed": len(episodes) - len(scored), "seconds": seconds})
+        console.say(f"Validation at {_describe(self._log.rows[-1])}.")
+
+    def best_step(self) -> int | None:
+        return best["step"] if (best := self._best()) else None
+
+    def announce(self) -> None:
+        if best := self._best():
+            console.say(f"Keeping the adapter of {_describe(best)}.")
+            if _rank(first := self._log.rows[0])[:2] > _rank(best)[:2]:
+                console.warn(f"The model did better before GRPO, at {_describe(first)}.")
+
+    def _best(self) -> dict[str, Any] | None:
+        """Step 0 is there to compare with, but is no result of GRPO."""
+        return max((row for row in self._log.rows if row["step"]), key=_rank, default=None)
+
+
+def _rank(row: dict[str, Any]) -> tuple[float, float, int]:
+    return row["success"], -row["harness_calls"], row["step"]
+
+
+def _describe(row: dict[str, Any]) -> str:
+    return f"step {row['step']}: success {row['success']:.0%}, calls {row['harness_calls']:.2f}"
