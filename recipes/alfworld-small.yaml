@@ -1,6 +1,6 @@
 # Every stage on real ALFWorld games, at a size that a CPU finishes. It shows the path works, and learns little.
 #
-#   pip install '.[alfworld]' && alfworld-download
+#   pip install '.[alfworld]'    # the games are fetched on first use
 #   localrl run alfworld-small
 
 seed: 0

@@ -1,0 +1,49 @@
+# Llama 3.1 8B learns ALFWorld in a night, on a 24 GB card. Planned to fit; not yet run on a GPU.
+#
+#   hf auth login                               # after accepting the licence on the model's page
+#   localrl run llama3.1-8b-alfworld --smoke    # every stage in brief, before the night
+#   localrl run llama3.1-8b-alfworld
+#
+# It is qwen3-8b-alfworld with a gated model, whose licence also binds what you export. The rates and sizes are not tuned.
+
+seed: 0
+
+model:
+  name: meta-llama/Llama-3.1-8B-Instruct
+  lora_rank: 32 # Twice the rank costs 1.3 GiB more in an update.
+  lora_alpha: 64
+  max_length: 8192 # A whole episode of 70 steps. Set harness.window to trade what the model remembers for memory.
+  token_budget: 4096
+
+env:
+  name: alfworld # The games are fetched on first use.
+  max_steps: 70
+  validation_tasks: 48
+  workers: 4
+
+agent:
+  max_reply_tokens: 48
+  parallel: 8 # The KV cache of 8 full contexts fills the card. More is faster, and shrinks by itself if it must.
+
+sft:
+  demonstrations: 512
+  learning_rate: 2e-4
+
+grpo:
+  steps: 150
+  max_hours: 6 # It leaves the rest of a night to SFT, evaluation and export. Raise it later to go on.
+  validate_every: 15
+  tasks_per_step: 8 # Half of the published batch, for twice the steps in the time.
+  group_size: 8
+  learning_rate: 2e-5
+  step_credit: 1 # In a long episode, it tells the turns that mattered from the rest.
+  rewards:
+    success: {}
+    harness_cost: {price: 0.05}
+    invalid_actions: {price: 0.01}
+
+eval:
+  tasks: 140 # All the seen games, and all 134 unseen ones.
+
+export:
+  to: [q4_k_m, q8_0, ollama, fp8] # Ollama takes the first.

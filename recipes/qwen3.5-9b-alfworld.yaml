@@ -1,0 +1,54 @@
+# Experimental: Qwen3.5-9B learns ALFWorld, on a 24 GB card. Planned to fit; not yet run on a GPU.
+#
+#   localrl run qwen3.5-9b-alfworld --smoke    # every stage in brief, before the night
+#   localrl run qwen3.5-9b-alfworld
+#
+# For Ornith-1.0-9B, which has the same architecture, set model.name.
+# Unsloth advises against 4 bits for this family, and in 16 bits it does not fit. Its linear attention cannot share
+# prefixes, so every turn reads its whole context again, and a night holds far fewer steps than Qwen3-8B's.
+
+seed: 0
+
+model:
+  name: Qwen/Qwen3.5-9B # Only its text model is loaded, trained and exported.
+  lora_rank: 16 # Its larger vocabulary and its recurrent layers leave less room.
+  lora_alpha: 32
+  max_length: 8192
+  token_budget: 4096
+
+env:
+  name: alfworld # The games are fetched on first use.
+  max_steps: 70
+  validation_tasks: 48
+  workers: 4
+
+agent:
+  thinking: false # Thoughts make each step many times longer, and the scripted teacher has none to teach.
+  max_reply_tokens: 48
+  parallel: 16 # Only one layer in four has a KV cache.
+
+harness:
+  window: 8 # With no shared prefixes, the cost of an episode is its turns times their contexts.
+
+sft:
+  demonstrations: 256
+  learning_rate: 2e-4
+
+grpo:
+  steps: 150
+  max_hours: 6 # It leaves the rest of a night to SFT, evaluation and export. Raise it later to go on.
+  validate_every: 10
+  tasks_per_step: 4
+  group_size: 8
+  learning_rate: 2e-5
+  step_credit: 1 # In a long episode, it tells the turns that mattered from the rest.
+  rewards:
+    success: {}
+    harness_cost: {price: 0.05}
+    invalid_actions: {price: 0.01}
+
+eval:
+  tasks: 140 # All the seen games, and all 134 unseen ones.
+
+export:
+  to: [q4_k_m, q8_0, ollama, fp8] # Ollama takes the first.
