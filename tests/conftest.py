@@ -31,6 +31,17 @@ def alfworld_games(public_data, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def few_games(alfworld_games, tmp_path_factory):
+    """The smallest games of the simplest kind, which load fastest: two for training, and one of each other split."""
+    folder = tmp_path_factory.mktemp("games")
+    for split, count in (("train", 2), ("valid_seen", 1), ("valid_unseen", 1)):
+        games = alfworld_games.glob(f"json_2.1.1/{split}/pick_and_place_simple*/*/game.tw-pddl")
+        for game in sorted(games, key=lambda game: game.stat().st_size)[:count]:
+            shutil.copytree(game.parent, folder / game.parent.relative_to(alfworld_games))
+    return folder
+
+
+@pytest.fixture(scope="session")
 def apprentice(tmp_path_factory):
     from tests.support.models import build_apprentice
 
@@ -118,3 +129,11 @@ def smol_shaped(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smol")
     random_model("llama", AutoTokenizer.from_pretrained(SMOL), folder, tie_word_embeddings=True)
     return folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA card")

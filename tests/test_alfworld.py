@@ -18,7 +18,9 @@ from localrl.records import Action
 from localrl.rollout.driver import Driver
 from localrl.rollout.expert_agent import ExpertAgent
 from localrl.rollout.loop import Rules
-from tests.support.playing import Script, play_one
+from localrl.runs.logs import read_metrics
+from tests.support.playing import VARIED, Script, play_one
+from tests.support.servers import mock_server
 
 
 def opened(folder, **settings):
@@ -53,8 +55,39 @@ def test_observations_are_read():
 
 
 def test_missing_games_are_explained(alfworld_games, tmp_path):
-    with pytest.raises(localrl.InputError, match="alfworld-download"):
+    with pytest.raises(localrl.InputError, match=r"env\.data=null"):
         opened(tmp_path)
+
+
+def test_games_are_fetched_once_and_a_failed_fetch_leaves_nothing(few_games, tmp_path, monkeypatch):
+    whole = Path(shutil.make_archive(tmp_path / "games", "zip", few_games)).read_bytes()
+    answers = [(404, b""), (200, whole[:-99]), (200, whole)]
+    monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path / "cache"))
+    with mock_server(lambda path, body: answers.pop(0)) as address:
+        monkeypatch.setattr("localrl.envs.alfworld.download.GAMES_URL", address)
+        for cause in ("404", "not a zip"):
+            with pytest.raises(localrl.RunError, match=cause):
+                Alfworld(AlfworldSettings(name="alfworld"))
+            assert {path.name for path in (tmp_path / "cache").iterdir()} <= {".lock"}
+        for _ in range(2):
+            assert len(Alfworld(AlfworldSettings(name="alfworld")).tasks("train")) == 2
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family"),
+    [("qwen3-8b-alfworld", "qwen3"), ("llama3.1-8b-alfworld", "llama3.1"), ("qwen3.5-9b-alfworld", "qwen3.5")],
+)
+def test_each_large_recipe_rehearses_on_a_tiny_model_of_its_family(few_games, family_export, tmp_path, recipe, family):
+    (tmp_path / "varied.py").write_text(VARIED)
+    overrides = [f"model.name={family_export(family) / 'base'}", f"env.data={few_games}", "env.validation_tasks=1"]
+    overrides += ["env.workers=1", "sft.demonstrations=1", "agent.max_invalid=1", "agent.max_reply_tokens=16"]
+    overrides += ["grpo.steps=1", "grpo.tasks_per_step=1", "grpo.group_size=2", "grpo.protect_wins=false"]
+    overrides += [f"grpo.rewards.varied.file={tmp_path / 'varied.py'}", "eval.models=[grpo]", "eval.tasks.unseen=0"]
+    summary = localrl.run(recipe, [*overrides, "export.check_tokens=64"], tmp_path / "run", smoke=True)
+    (step,) = (row for row in read_metrics(tmp_path / "run/metrics.jsonl") if row["stage"] == "grpo")
+    assert step["grad_norm"] > 0
+    builds = {build["name"]: build["ok"] for build in summary["export"]["builds"]}
+    assert builds == dict.fromkeys(["gguf-q4_k_m", "gguf-q8_0", "fp8", "ollama"], True)
 
 
 def test_the_expert_wins_every_kind_of_task(alfworld_games):
@@ -115,12 +148,8 @@ def test_a_finished_games_engine_is_reused_and_starts_afresh(alfworld_games):
         assert reused.step(walk) == still_open.step(walk) != Outcome("Nothing happens.", valid=False)
 
 
-def test_the_small_recipe_goes_through_every_stage(alfworld_games, smol_shaped, tmp_path):
-    with opened(alfworld_games) as env:
-        for split in ("train", "seen", "unseen"):
-            task = smallest(env, alfworld_games, split, "put")
-            shutil.copytree(alfworld_games / "json_2.1.1" / task.id, tmp_path / "games/json_2.1.1" / task.id)
-    overrides = [f"model.name={smol_shaped}", f"env.data={tmp_path / 'games'}", "sft.demonstrations=2", "grpo.steps=1"]
+def test_the_small_recipe_goes_through_every_stage(few_games, smol_shaped, tmp_path):
+    overrides = [f"model.name={smol_shaped}", f"env.data={few_games}", "sft.demonstrations=2", "grpo.steps=1"]
     overrides += ["grpo.tasks_per_step=1", "grpo.group_size=2"]
     summary = localrl.run("alfworld-small", overrides, tmp_path / "run")
     assert list(summary["seconds"]) == ["demonstrations", "sft", "grpo", "eval", "export"]

@@ -69,6 +69,14 @@ def test_a_changed_recipe_is_refused_and_harms_nothing(tiny_recipe, tiny_run, ru
     assert results(run_copy) == results(tiny_run)
 
 
+def test_a_run_from_before_a_setting_existed_had_its_default(tiny_recipe, run_copy):
+    stored = json.loads((run_copy / "run.json").read_text())
+    del stored["settings"]["model.optimizer"]
+    (run_copy / "run.json").write_text(json.dumps(stored))
+    assert localrl("run", tiny_recipe, "model.optimizer=adamw_8bit", "--out", run_copy).exit_code == 2
+    assert localrl("run", tiny_recipe, "--out", run_copy).exit_code == 0
+
+
 def test_an_edited_file_is_a_changed_recipe_but_a_moved_one_is_not(tiny_recipe, tmp_path):
     def run(name):
         overrides = ["sft=null", "eval=null", "grpo.steps=1", f"grpo.rewards={{mine: {{file: {tmp_path / name}}}}}"]

@@ -9,11 +9,14 @@ from localrl.models.policy import Policy
 from localrl.models.precision import pick_dtype
 from localrl.preflight.sharing import choose_paths
 from localrl.recipe.schema import ModelSettings
+from localrl.records import Tokens
 from localrl.sampling import shared, unpacked
 from localrl.sampling.drawing import Replies
 from localrl.sampling.plain import PlainSampler
 from localrl.sampling.protocol import Decoding, Prompt
 from localrl.sampling.shared import SharedSampler
+from localrl.train.logprobs import token_logprobs
+from localrl.train.packing import pack, segments
 from tests.support.models import random_model, reference_logprobs, small_tokenizer, tuned_policy
 
 PROBE = list(range(10, 35))
@@ -46,7 +49,7 @@ def test_logprobs_are_the_models_own_through_forks_rewrites_and_evictions(random
 def test_a_model_too_large_to_unpack_samples_the_same(random_models, monkeypatch):
     policy, request = tuned_policy(random_models["llama"]), ([Prompt(PROBE, 0)], Decoding(1.0, 6, frozenset()))
     (small,) = SharedSampler(policy).sample(*request)
-    monkeypatch.setattr(unpacked, "_MOST_BYTES", 0)
+    monkeypatch.setattr(unpacked, "MOST_BYTES", 0)
     (large,) = SharedSampler(policy).sample(*request)
     assert large.ids == small.ids
     assert large.logprobs == pytest.approx(small.logprobs, abs=1e-4)
@@ -105,8 +108,9 @@ def test_the_start_up_check_catches_a_mask_that_is_dropped_in_train_mode(random_
     assert "see each other" in capsys.readouterr().err
 
 
-def test_the_start_up_check_catches_a_sampler_that_ignores_the_adapter(random_models, monkeypatch, capsys):
-    policy, build = Policy(ModelSettings(name=str(random_models["llama"]), precision="float32")), SharedSampler.__init__
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_start_up_check_catches_a_sampler_that_ignores_the_adapter(random_models, monkeypatch, capsys, precision):
+    policy, build = Policy(ModelSettings(name=str(random_models["llama"]), precision=precision)), SharedSampler.__init__
 
     def without_adapter(*arguments):
         with policy.model.disable_adapter():
@@ -115,7 +119,22 @@ def test_the_start_up_check_catches_a_sampler_that_ignores_the_adapter(random_mo
     monkeypatch.setattr(SharedSampler, "__init__", without_adapter)
     choose_paths(policy, PROBE)
     assert not policy.shares_prefixes
-    assert "cached sampler" in capsys.readouterr().err
+    assert "does not follow the adapter" in capsys.readouterr().err
+
+
+def test_every_projection_of_linear_attention_is_adapted_and_no_row_sees_another(random_models):
+    policy = tuned_policy(random_models["qwen3_5_text"], share=False)
+    adapted = {name.split(".")[-4] for name in policy.parameters() if ".linear_attn." in name}
+    assert adapted == {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"}
+
+    def beside(neighbour):
+        sequences = [segments([Tokens(0, prompt, [5, 6])])[0] for prompt in (neighbour, PROBE)]
+        (packed,) = pack(sequences, 4096, share=False)
+        with policy.training():
+            return token_logprobs(policy, packed).view(2, 2)[list(packed.members).index(1)]
+
+    for neighbour in ([7] * 3, [8] * 90):
+        assert torch.allclose(beside(neighbour), reference_logprobs(policy, PROBE, [5, 6]), atol=1e-4)
 
 
 def test_linear_attention_and_sliding_windows_take_the_plain_path(random_models, tmp_path, capsys):

@@ -8,6 +8,9 @@ from localrl.records import HARNESS_PARAMETERS, Action, Episode, Task, Turn
 from localrl.rollout.driver import Driver
 from localrl.rollout.loop import NoReply, Reply, Rules
 
+VARIED = "def varied(episodes): return [sum(next(episode.tokens()).reply) % 101 for episode in episodes]"
+"""A reward that differs within the groups of a model that wins nothing."""
+
 
 def household_driver(agent=None, harness=None, **env):
     household = Household(HouseholdSettings(name="household", **env))

@@ -31,19 +31,21 @@ def llama_server(gguf, *options):
 
 @contextmanager
 def mock_server(answer):
-    """`answer(path, body)` returns a status and what to send as JSON."""
+    """`answer(path, body)` returns a status, then bytes or what to send as JSON, and perhaps headers."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, content = answer(self.path, self.rfile.read(int(self.headers["Content-Length"] or 0)))
-            body = json.dumps(content).encode()
+            status, content, *headers = answer(self.path, self.rfile.read(int(self.headers["Content-Length"] or 0)))
+            body = content if isinstance(content, bytes) else json.dumps(content).encode()
             self.send_response(status)
+            for name, value in dict(*headers).items():
+                self.send_header(name, value)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(b"" if self.command == "HEAD" else body)
 
-        do_POST = do_GET
+        do_POST = do_HEAD = do_GET
 
         def log_message(self, *arguments):
             pass
