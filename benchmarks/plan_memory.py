@@ -1,6 +1,6 @@
 """Holds `localrl plan` against the measured peak of tensor memory, on a model cut to a few layers with random weights.
 
-    python -m benchmarks.plan_memory CONFIG_FOLDER [KEY=VALUE ...] [--lengths 512 1024 2048]
+    python -m benchmarks.plan_memory CONFIG_FOLDER [KEY=VALUE ...] [--lengths 256 1024]
 
 The width and the vocabulary are the real ones. It measures every allocation of torch's, so the plan's margin is left
 out. As the weights are most of such a model, it also compares what is left without them.
@@ -130,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("config", type=Path)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--lengths", type=int, nargs="+", default=[512, 1024, 2048])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[256, 1024])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         make_model(arguments.config, Path(folder))

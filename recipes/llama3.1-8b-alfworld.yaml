@@ -10,7 +10,7 @@ seed: 0
 
 model:
   name: meta-llama/Llama-3.1-8B-Instruct
-  lora_rank: 32 # Twice the rank costs 1.3 GiB more in an update.
+  lora_rank: 32 # Twice the rank plans at 1 GiB more.
   lora_alpha: 64
   max_length: 8192 # A whole episode of 70 steps. Set harness.window to trade what the model remembers for memory.
   token_budget: 4096
@@ -23,7 +23,7 @@ env:
 
 agent:
   max_reply_tokens: 48
-  parallel: 8 # The KV cache of 8 full contexts fills the card. More is faster, and shrinks by itself if it must.
+  parallel: 8 # The KV cache of 8 full contexts fills the card. With vLLM, 64 is faster.
 
 sft:
   demonstrations: 512

@@ -10,7 +10,7 @@ seed: 0
 
 model:
   name: Qwen/Qwen3-8B
-  lora_rank: 32 # The published run used 64, which costs 1.3 GiB more in an update.
+  lora_rank: 32 # The published run used 64, which plans at 1 GiB more, and so past 22.
   lora_alpha: 64
   max_length: 8192 # A whole episode of 70 steps. Set harness.window to trade what the model remembers for memory.
   token_budget: 4096
@@ -24,7 +24,7 @@ env:
 agent:
   thinking: false # Thoughts make each step many times longer, and the scripted teacher has none to teach.
   max_reply_tokens: 48
-  parallel: 8 # The KV cache of 8 full contexts fills the card. More is faster, and shrinks by itself if it must.
+  parallel: 8 # The KV cache of 8 full contexts fills the card. With vLLM, 64 is faster.
 
 sft:
   demonstrations: 512

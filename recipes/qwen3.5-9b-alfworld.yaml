@@ -11,7 +11,7 @@ seed: 0
 
 model:
   name: Qwen/Qwen3.5-9B # Only its text model is loaded, trained and exported.
-  lora_rank: 16 # Its larger vocabulary and its recurrent layers leave less room.
+  lora_rank: 16 # It has room for 32, but a night holds fewer steps to learn them in.
   lora_alpha: 32
   max_length: 8192
   token_budget: 4096

@@ -30,6 +30,7 @@ CALLS = {
 FOR_PEFT = {"rank_pattern", "alpha_pattern"}
 FIELDS = {
     "vllm/outputs.py CompletionOutput": ["token_ids", "logprobs"],
+    "vllm/outputs.py RequestOutput.__init__": ["prompt_token_ids", "outputs"],
     "vllm/logprobs.py Logprob": ["logprob"],
     "vllm/config/model.py ModelConfig": ["max_model_len", "enable_sleep_mode"],
     "vllm/inputs/llm.py TokensPrompt": ["prompt_token_ids"],

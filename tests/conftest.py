@@ -2,14 +2,34 @@ import json
 import os
 import shutil
 import tarfile
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def built_once(tmp_path_factory, worker_id):
+    """Gives a folder that all workers share. A failed build is not repeated, as a property test would do."""
+    root = tmp_path_factory.getbasetemp()
+
+    def folder_of(name, build):
+        folder = (root if worker_id == "master" else root.parent) / f"shared-{name}"
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                folder.mkdir()
+                build(folder)
+        return folder
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")
@@ -42,12 +62,10 @@ def few_games(alfworld_games, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def apprentice(tmp_path_factory):
+def apprentice(built_once):
     from tests.support.models import build_apprentice
 
-    folder = tmp_path_factory.mktemp("apprentice")
-    build_apprentice(folder)
-    return folder
+    return built_once("apprentice", build_apprentice)
 
 
 @pytest.fixture(scope="session")
@@ -94,19 +112,11 @@ def tiny_run(tiny_recipe, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def family_export(tmp_path_factory):
+def family_export(built_once):
     """Gives a family's folder, with `base`, `adapter`, `data.jsonl` and, in `export`, every format of build."""
     from tests.support.families import build_family
 
-    folders = {}
-
-    def folder_of(family):
-        if family not in folders:  # Not built again after a failure, which a property test would repeat for minutes.
-            folders[family] = tmp_path_factory.mktemp("family")
-            build_family(family, folders[family])
-        return folders[family]
-
-    return folder_of
+    return lambda family: built_once(family, partial(build_family, family))
 
 
 @pytest.fixture(scope="session")

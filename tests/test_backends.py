@@ -3,6 +3,7 @@
 import json
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -61,7 +62,10 @@ class StandIn:
         decoding = Decoding(1.0 if self.fault == "raw" else how.temperature, how.max_tokens, {*how.stop_token_ids})
         (sample,) = PlainSampler(self.twin).sample([Prompt(ids, how.seed)], decoding)
         steps = [{i: SimpleNamespace(logprob=p)} for i, p in zip(sample.ids, sample.logprobs, strict=True)]
-        return SimpleNamespace(outputs=[SimpleNamespace(token_ids=tuple(sample.ids), logprobs=steps)])
+        ids = ids[1:] if self.fault == "cut" else ids
+        return SimpleNamespace(
+            prompt_token_ids=ids, outputs=[SimpleNamespace(token_ids=tuple(sample.ids), logprobs=steps)]
+        )
 
 
 @pytest.fixture
@@ -99,6 +103,7 @@ def test_the_engine_gets_one_request_a_phase_none_for_the_base_and_sleeps_throug
         ("stale", "bfloat16", "does not follow the adapter"),
         ("aliased", "float32", "alters the adapter"),
         ("raw", "float32", "off by"),
+        ("cut", "float32", "other prompts"),
     ],
 )
 def test_the_start_up_check_catches_each_silent_fault_of_an_engine(served, fault, precision, cause):
@@ -110,11 +115,11 @@ def test_the_trial_catches_a_trainer_that_shifts_the_labels_again(apprentice, mo
     from localrl.preflight.trial import trial
 
     settings = load_recipe("quickstart", [f"model.name={apprentice}", "model.precision=float32"]).model
-    trial(settings, "transformers")
+    trial(settings, "transformers", longest=True)
     collate = sft.collate
     monkeypatch.setattr(sft, "collate", lambda *a: (b := collate(*a)) | {"shift_labels": b["labels"].roll(-1)})
     with pytest.raises(localrl.RunError, match="Its SFT loss is"):
-        trial(settings, "transformers")
+        trial(settings, "transformers", longest=False)
 
 
 @pytest.mark.parametrize(
@@ -160,8 +165,9 @@ def test_a_process_that_crashes_hangs_or_raises_is_explained():
         isolated(exec, "import os, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); os.abort()", quiet=True)
     with pytest.raises(localrl.RunError, match="had not ended"):
         isolated(exec, "while True: pass", minutes=0.01)
-    with pytest.raises(localrl.RunError, match="ZeroDivisionError"):
+    with pytest.raises(localrl.RunError, match="ZeroDivisionError") as raised:
         isolated(divmod, 1, 0, quiet=True)
+    assert "Traceback" in Path(str(raised.value).rpartition(" ")[2]).read_text()
     with pytest.raises(CheckError) as raised:
         isolated(exec, "import localrl; raise localrl.CheckError('no', {'builds': 1})")
     assert raised.value.result == {"builds": 1}

@@ -109,7 +109,9 @@ def test_the_8_bit_optimizer_trains_and_resumes_exactly(tiny_recipe, tmp_path):
     assert weights(tmp_path / "parts") == weights(tmp_path / "whole") != first
 
 
-def test_a_rehearsal_keeps_the_model_publishes_nothing_and_has_its_own_folder(tiny_recipe, tmp_path, monkeypatch):
+def test_a_rehearsal_keeps_the_model_publishes_nothing_and_has_its_own_folder(
+    tiny_recipe, tmp_path, monkeypatch, capsys
+):
     recipe = load_recipe("qwen3-8b-alfworld", ["export.hub_repo=me/agent", "export.ollama_name=agent"])
     small = rehearsal(recipe)
     assert (small.model, small.export.to) == (recipe.model, recipe.export.to)
@@ -117,6 +119,8 @@ def test_a_rehearsal_keeps_the_model_publishes_nothing_and_has_its_own_folder(ti
     monkeypatch.chdir(tmp_path)
     assert localrl.run(tiny_recipe, smoke=True)["path"] == "runs/tiny-smoke"
     assert [path.name for path in (tmp_path / "runs").iterdir()] == ["tiny-smoke"]
+    localrl.run(tiny_recipe, smoke=True)
+    assert capsys.readouterr().err.count("An earlier rehearsal had done sft and grpo") == 1
 
 
 def test_a_gated_model_is_told_how_to_log_in(tmp_path):

@@ -70,6 +70,7 @@ def test_the_expert_plays_and_a_crash_costs_one_episode(bench_of, actions):
         (SAFE, "eval.tasks.unseen=1", "Set eval.tasks.unseen=0"),
         (SAFE.replace("code: int", "code"), "seed=0", "type hints"),
         (SAFE.replace("def dial", "def recall"), "seed=0", "Rename the method"),
+        (SAFE.replace("def dial", "def done"), "seed=0", "ends an episode"),
         (SAFE.replace("def dial", "def Dial"), "seed=0", "Set agent.actions=tools"),
         (SAFE.replace("self, seed", "self"), "seed=0", r"reset\(seed=0\) raised TypeError"),
     ],

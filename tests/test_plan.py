@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import localrl
 from benchmarks.plan_memory import measure
+from localrl.planning.plan import require_room
 from localrl.recipe.loading import load_recipe
 from tests.support import commands
 from tests.support.models import random_model, small_tokenizer
@@ -44,6 +45,16 @@ def test_the_advice_makes_a_recipe_fit(qwen, vram):
     plan = localrl.plan("qwen3-8b-alfworld", [qwen], vram)
     assert not plan["fits"]
     assert localrl.plan("qwen3-8b-alfworld", [qwen, *plan["advice"]], vram)["fits"]
+
+
+def test_a_lower_rank_keeps_the_adapters_scale(qwen):
+    assert {"model.lora_rank=8", "model.lora_alpha=16"} <= set(localrl.plan("qwen3-8b-alfworld", [qwen], 9)["advice"])
+
+
+def test_a_batch_that_fits_only_with_short_conversations_is_a_warning(qwen, capsys):
+    overrides = [qwen, "sft.batch_size=4", "model.memory_gib=23", "model.precision=bfloat16"]
+    require_room(load_recipe("qwen3-8b-alfworld", overrides), ["sft"])
+    assert "sft.batch_size=1 sft.accumulation=32" in capsys.readouterr().err
 
 
 def test_the_table_says_when_nothing_would_fit(qwen):

@@ -16,15 +16,14 @@ def run(
 
     `smoke` rehearses every stage at a small size, by default in a folder of its own.
     """
-    from localrl.pipeline import run_recipe
+    from localrl.pipeline import rehearse, run_recipe
     from localrl.recipe.loading import load_recipe
-    from localrl.recipe.smoke import rehearsal
 
     loaded = load_recipe(recipe, _as_list(overrides))
     folder = Path(out).expanduser() if out else _default_folder(find("recipes", str(recipe)))
     if smoke and not out:
         folder = Path(f"{folder if folder.name else folder.resolve()}-smoke")
-    return run_recipe(rehearsal(loaded) if smoke else loaded, folder) | {"path": str(folder)}
+    return (rehearse if smoke else run_recipe)(loaded, folder) | {"path": str(folder)}
 
 
 def plan(recipe: str | Path, overrides: Sequence[str] = (), vram: float | None = None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from localrl.errors import InputError, RunError
 
 T = TypeVar("T")
 _STANDARD_ERROR = 2
+_SECONDS_TO_EXIT = 30
 
 
 def isolated(
@@ -25,20 +27,35 @@ def isolated(
     minutes: float | None = None,
     variables: dict[str, str] | None = None,
 ) -> T:
-    """Explained errors are raised again here, and any other failure as a `RunError`. `quiet` hides what it prints."""
+    """Explained errors are raised again here, and any other failure as a `RunError`.
+
+    With `quiet`, what it prints goes to a file, which a failure keeps and names.
+    """
+    if not quiet:
+        return _call(function, arguments, _STANDARD_ERROR, minutes, variables)
+    with tempfile.NamedTemporaryFile(prefix="localrl-", suffix=".log", delete=False) as log:
+        try:
+            result = _call(function, arguments, log.fileno(), minutes, variables)
+        except (InputError, RunError) as error:
+            raise RunError(f"{error}\nIts output is in {log.name}") from None
+    Path(log.name).unlink()
+    return result
+
+
+def _call(
+    function: Callable[..., T], arguments: Any, output: int, minutes: float | None, variables: dict[str, str] | None
+) -> T:
     with tempfile.TemporaryDirectory() as folder:
-        exchange, log = Path(folder, "exchange"), Path(folder, "log")
+        exchange = Path(folder, "exchange")
         exchange.write_bytes(pickle.dumps((function, arguments)))
         command, environment = [sys.executable, "-P", "-m", __name__, str(exchange)], os.environ | (variables or {})
-        with log.open("wb") as stream:
-            output, seconds = stream if quiet else _STANDARD_ERROR, minutes and 60 * minutes
-            try:
-                status = subprocess.call(command, stdout=output, stderr=output, env=environment, timeout=seconds)
-            except subprocess.TimeoutExpired:
-                raise RunError(f"The process had not ended after {minutes:g} minutes.") from None
+        try:
+            seconds = minutes and 60 * minutes
+            status = subprocess.call(command, stdout=output, stderr=output, env=environment, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            raise RunError(f"The process had not ended after {minutes:g} minutes.") from None
         if not (answer := exchange.with_suffix(".answer")).is_file():
-            last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise RunError(f"The process ended with status {status}. {last}".strip())
+            raise RunError(f"The process ended with status {status}.")
         error, result = pickle.loads(answer.read_bytes())
     if error:
         raise error
@@ -49,6 +66,9 @@ def isolated(
 def _answer(exchange: Path) -> None:
     def send(error: Exception | None, result: Any = None) -> None:
         exchange.with_suffix(".answer").write_bytes(pickle.dumps((error, result)))
+        last_resort = threading.Timer(_SECONDS_TO_EXIT, os._exit, [0])  # An engine may hang as it shuts down.
+        last_resort.daemon = True
+        last_resort.start()
 
     try:
         function, arguments = pickle.loads(exchange.read_bytes())

@@ -18,12 +18,13 @@ from localrl.harness.experience import Experience
 from localrl.isolation import isolated
 from localrl.models.source import require_plain_lora
 from localrl.recipe.schema import EvalSettings, Recipe, SftSettings
+from localrl.recipe.smoke import rehearsal
 from localrl.rewards.combined import Rewards
 from localrl.rollout.demonstrations import demonstrate
 from localrl.rollout.expert_agent import ExpertAgent
 from localrl.rollout.loop import Agent, Rules
 from localrl.runs.folder import RunFolder
-from localrl.runs.logs import write_episodes
+from localrl.runs.logs import read_metrics, write_episodes
 from localrl.workbench import Workbench
 
 if TYPE_CHECKING:
@@ -37,6 +38,19 @@ def run_recipe(recipe: Recipe, out: Path) -> dict[str, Any]:
     with closing(pipeline.bench), folder.claimed(recipe):
         pipeline.run()
     return folder.summary()
+
+
+def rehearse(recipe: Recipe, out: Path) -> dict[str, Any]:
+    """Says so where it has proved less than a user would think."""
+    folder = RunFolder(out)
+    trained = folder.trained_stages()
+    summary = run_recipe(rehearsal(recipe), out)
+    if trained:
+        console.warn(f"An earlier rehearsal had done {' and '.join(trained)}. To repeat that, delete {out}.")
+    steps = [row for row in read_metrics(folder.metrics) if row["stage"] == "grpo"]
+    if steps and not any("grad_norm" in row for row in steps):
+        console.warn("Every group was flat, as is usual after so little SFT, so no GRPO update was rehearsed.")
+    return summary
 
 
 class _Pipeline:
@@ -111,6 +125,7 @@ class _Pipeline:
             if policy.device.type == "cuda":
                 try_longest_sft(policy, largest_batch(policy, examples, settings))
             experience.save(folder.experience("sft"))
+            self._record_backend()
             train_sft(policy, chat.tokenizer, examples, settings, recipe.seed, folder)
 
     def _grpo(self, rewards: Rewards) -> None:
@@ -120,6 +135,7 @@ class _Pipeline:
         assert bench.driver
         with self._folder.timed("grpo"):
             self._load_newest_adapter()
+            self._record_backend()
             Grpo(bench.policy, bench.chat, bench.driver, rewards, self._experience(), self._recipe).train(self._folder)
 
     def _evaluate(self, settings: EvalSettings) -> None:
@@ -174,6 +190,11 @@ class _Pipeline:
         with self._folder.editing_summary() as summary:
             summary["export"] = {"builds": result["builds"]}
         return summary | {"path": str(self._folder.path)}
+
+    def _record_backend(self) -> None:
+        policy = self.bench.policy
+        with self._folder.editing_summary() as summary:
+            summary["backend"] = {"name": policy.backend, "sampler": policy.sampler, "trees": policy.shares_prefixes}
 
     def _load_newest_adapter(self) -> None:
         for stage in self._folder.trained_stages()[-1:]:

@@ -14,7 +14,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from localrl import console
 from localrl.checkup.tiny import exercise
-from localrl.errors import InputError, RunError
+from localrl.errors import RunError
 from localrl.export.converter import is_fetched
 from localrl.isolation import isolated
 from localrl.models.precision import pick_device, pick_dtype
@@ -44,7 +44,7 @@ def _try(backend: Backend, builds: list[str]) -> dict[str, str]:
             detail = isolated(
                 exercise, backend, builds, Path(folder), quiet=True, minutes=TRIAL_MINUTES, variables=_OFFLINE
             )
-        except (InputError, RunError) as error:
+        except RunError as error:
             return {"status": "failed", "detail": str(error).replace(str(Path.home()), "~")}
     return {"status": "ok", "detail": detail}
 

@@ -29,8 +29,11 @@ def exercise(backend: str, builds: list[str], folder: Path) -> str:
     (step,) = (row for row in read_metrics(RunFolder(folder / "run").metrics) if row["stage"] == "grpo")
     if not step.get("grad_norm"):
         raise RunError("The GRPO update had no gradient.")
+    if not summary["backend"]["trees"]:
+        raise RunError("Prefix trees or the shared sampler failed the start-up check. Runs will take the slow path.")
     made = ", ".join(f"{build['name']} in {build['runtime']}" for build in summary["export"]["builds"])
-    return f"SFT, sampling (gap {step['sampler_gap']:.1g}), a GRPO update, evaluation, {made}"
+    sampling = f"the {summary['backend']['sampler']} sampler (gap {step['sampler_gap']:.1g})"
+    return f"SFT, {sampling}, a GRPO update, evaluation, {made}"
 
 
 def _recipe(backend: str, builds: list[str], folder: Path) -> dict[str, Any]:

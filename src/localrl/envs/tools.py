@@ -96,6 +96,8 @@ def _schema(name: str, method: Callable[..., Any], as_text: bool) -> Tool:
 
     if name == ACT or name in HARNESS_PARAMETERS:
         raise InputError(f"env.factory: localrl has an action named {name} already. Rename the method.")
+    if name in ("done", "won"):
+        raise InputError(f"env.factory: {name} is the attribute that ends an episode. Rename the method.")
     if inspect.iscoroutinefunction(method):
         raise InputError(f"env.factory: {name} is async, and a tool must be a plain method.")
     try:

@@ -19,9 +19,6 @@ from localrl.recipe.schema import ModelSettings
 class Engine:
     """vLLM, on the trainer's own weights. Its KV cache gives way whenever the trainer computes."""
 
-    started = False
-    """vLLM's sleep mode allows one engine in a process."""
-
     def __init__(self, model: Any) -> None:
         self._model = model
         self._awake = True
@@ -50,7 +47,6 @@ def load_with_unsloth(
     _configure(with_vllm)
     from unsloth import FastLanguageModel
 
-    Engine.started |= with_vllm
     # Not "unsloth", whose offloading makes every checkpoint in the process reentrant.
     checkpointing = settings.gradient_checkpointing
     base, _ = FastLanguageModel.from_pretrained(

@@ -27,6 +27,10 @@ def advise(recipe: Recipe, fits: Callable[[Recipe], bool]) -> Changes | None:
     changes = {key: value for key, value in changes.items() if value != ladders[key][0]}
     if recipe.sft and "sft.batch_size" in changes:  # An optimizer step keeps its examples.
         changes["sft.accumulation"] = recipe.sft.accumulation * recipe.sft.batch_size // changes["sft.batch_size"]
+    if "model.lora_rank" in changes:  # The adapter keeps its scale.
+        changes["model.lora_alpha"] = max(
+            recipe.model.lora_alpha * changes["model.lora_rank"] // recipe.model.lora_rank, 1
+        )
     return changes
 
 

@@ -14,6 +14,7 @@ from localrl.errors import InputError
 from localrl.export.plan import working_bits
 from localrl.export.presets import load_presets
 from localrl.models.precision import pick_device, pick_dtype
+from localrl.models.room import release
 from localrl.planning.advice import advise, changed
 from localrl.planning.shape import Shape, read_shape
 from localrl.planning.tensors import Parts, Tensors
@@ -26,6 +27,7 @@ _RUNTIME_BYTES = GIB
 """The CUDA context, its kernels and their workspaces."""
 _FRAGMENTATION = 0.1
 """Of all but the weights, which are laid out once."""
+_SMALLEST = {"agent.parallel": 1, "model.token_budget": 128}
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,20 @@ def plan_recipe(recipe: Recipe, vram: float | None) -> dict[str, Any]:
 
 
 def require_room(recipe: Recipe, stages: Sequence[str]) -> None:
-    """Refuses only what cannot fit. Rollouts and packs shrink by themselves, and are seldom as large as planned."""
+    """Refuses only what cannot fit. Rollouts and packs shrink by themselves, and SFT's real batches are tried."""
     recipe = recipe.model_copy(update={stage: None for stage in ("sft", "grpo", "export") if stage not in stages})
     planner = _Planner(recipe, _this_machine(recipe))
     plan = planner.plan()
     line = f"Planned peak: {plan['peak_gib']:.1f} GiB, on {plan['machine']}."
     if plan["fits"]:
         console.say(line)
-    elif planner.fits(changed(recipe, {"agent.parallel": 1, "model.token_budget": 128})):
+    elif planner.fits(changed(recipe, _SMALLEST | ({"sft.batch_size": 1} if recipe.sft else {}))):
         console.warn(f"{line} That peak needs every episode to fill the context. {advice_sentence(plan)}")
     else:
-        raise InputError(f"{line} {advice_sentence(plan)}\nTo try it all the same, raise model.memory_gib.")
+        raise InputError(
+            f"{line} {advice_sentence(plan)}\nClosing other programs may be enough. A run that has begun needs a new "
+            "--out for a setting that changes what is learned. To try it all the same, raise model.memory_gib."
+        )
 
 
 def advice_sentence(plan: dict[str, Any]) -> str:
@@ -70,9 +75,9 @@ def advice_sentence(plan: dict[str, Any]) -> str:
 def _this_machine(recipe: Recipe) -> _Machine:
     device, stated = pick_device(), recipe.model.memory_gib
     if device.type == "cuda":
+        release()
         # Asking has made this process's CUDA context, which the plan counts too. The margin is the wider for it.
         name, free = torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)[0]
-        free += torch.cuda.memory_reserved(device)
     else:
         name, free = "the CPU", psutil.virtual_memory().available
     gib = stated or free / GIB

@@ -33,11 +33,11 @@ class Tensors:
         recipe, phases = self._recipe, {}
         longest = recipe.model.max_length * (HEADROOM if self._shares else 1)
         if recipe.sft:
-            phases["sft"] = self._training(recipe.sft.batch_size * longest)
+            phases["sft"] = self._training(recipe.sft.batch_size * longest, logit_copies=4)
         if recipe.grpo or recipe.eval:
             phases["rollout"] = self._rollout()
         if recipe.grpo:
-            phases["update"] = self._training(max(longest, recipe.model.token_budget))
+            phases["update"] = self._training(max(longest, recipe.model.token_budget), logit_copies=3)
         if recipe.export:
             shape = self._shape
             phases["export"] = {"layer": 2 * 4 * max(shape.vocabulary * shape.width, shape.linear / shape.layers)}
@@ -55,7 +55,7 @@ class Tensors:
     def _dequantized(self) -> float:
         return self._shape.largest_linear * self._bytes if self._quantized else 0
 
-    def _training(self, tokens: float) -> Parts:
+    def _training(self, tokens: float, logit_copies: int) -> Parts:
         """Logits are freed before the layers' backward pass begins, so only the larger of the two counts."""
         shape, size = self._shape, self._bytes
         attending, recurrent = self._attending_layer(tokens), self._recurrent_layer(tokens)
@@ -66,7 +66,7 @@ class Tensors:
         else:
             kept = (shape.layers - shape.recurrent_layers) * attending + shape.recurrent_layers * recurrent
         kept += (1 + _SEEN) * tokens**2 if self._shares else 0  # The tree's mask, and its blocks.
-        logits = min(LOGIT_ROWS, tokens) * shape.vocabulary * 4 * 3 + tokens * shape.width * (4 + size)
+        logits = min(LOGIT_ROWS, tokens) * shape.vocabulary * 4 * logit_copies + tokens * shape.width * (4 + size)
         parts = {"gradients": 4 * self._adapter, "activations": kept + backward, "logits": max(logits - backward, 0)}
         return self._resident(optimizer=True) | parts
 

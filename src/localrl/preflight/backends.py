@@ -3,6 +3,7 @@
 Unsloth cannot be taken out of a process again, and a failed kernel can end one. So each is tried in a new one.
 """
 
+import sys
 from importlib.util import find_spec
 
 import torch
@@ -12,7 +13,6 @@ from localrl.errors import InputError, RunError
 from localrl.isolation import isolated
 from localrl.models.precision import pick_device, pick_dtype
 from localrl.models.source import fetch_weights, layer_kinds, open_text_config
-from localrl.models.unsloth import Engine
 from localrl.recipe.schema import Backend, ModelSettings, Recipe
 
 TRIAL_MINUTES = 30
@@ -31,10 +31,10 @@ def choose_backend(recipe: Recipe) -> Backend:
     fetch_weights(settings.name)
     console.say(f"Trying the {backend} back end, in a process of its own.")
     try:
-        isolated(trial, settings, backend, quiet=True, minutes=TRIAL_MINUTES)
-    except (InputError, RunError) as failure:  # If the input is at fault, transformers will say so too.
+        isolated(trial, settings, backend, recipe.grpo is not None, quiet=True, minutes=TRIAL_MINUTES)
+    except RunError as failure:  # If the input is at fault, transformers will say so too.
         if settings.backend == backend:
-            raise RunError(f"The {backend} back end failed. {failure} Set model.backend to auto.") from None
+            raise RunError(f"The {backend} back end failed. {failure}\nSet model.backend to auto.") from None
         console.warn(f"Falling back to transformers, as the {backend} back end failed. {failure}")
         return "transformers"
     return backend
@@ -53,8 +53,8 @@ def absence(backend: Backend, precision: str = "auto") -> str | None:
         return f"{missing[0]} is not installed. It comes with localrl's {backend} extra"
     if backend == "vllm" and pick_dtype(precision, pick_device()) == torch.float32:
         return "in float32, vLLM would scale the trainer's own adapter in place"
-    if backend == "vllm" and Engine.started:
-        return "this process has started its one vLLM engine already"
+    if backend == "vllm" and "unsloth" in sys.modules:  # Standby is set up on import, and allows one engine.
+        return "it needs a new process, as this one has imported Unsloth already"
     return None
 
 
@@ -66,4 +66,7 @@ def _fastest(recipe: Recipe) -> Backend:
     if pick_device().type != "cuda" or set(layer_kinds(open_text_config(recipe.model.name))) != {"full_attention"}:
         return "transformers"
     backend: Backend = "vllm" if recipe.grpo or recipe.eval else "unsloth"
-    return "transformers" if absence(backend, recipe.model.precision) else backend
+    if reason := absence(backend, recipe.model.precision):
+        console.say(f"The {backend} back end is not used: {reason}.")
+        return "transformers"
+    return backend

@@ -11,6 +11,7 @@ from localrl.export.streamed import skeleton, text_config
 from localrl.models.policy import Policy
 from localrl.models.precision import ROUNDING
 from localrl.models.source import load_tokenizer
+from localrl.preflight.longest import try_longest_grpo
 from localrl.preflight.sharing import PROBE, choose_paths
 from localrl.recipe.schema import Backend, ModelSettings, SftSettings
 from localrl.records import Tokens
@@ -21,7 +22,7 @@ from localrl.train.packing import pack, segments
 from localrl.train.sft import train_sft
 
 
-def trial(settings: ModelSettings, backend: Backend) -> None:
+def trial(settings: ModelSettings, backend: Backend, longest: bool) -> None:
     """Raises `RunError` for what is wrong."""
     tokenizer = load_tokenizer(settings)[0]
     probe = tokenizer.encode(PROBE, add_special_tokens=False)
@@ -29,6 +30,8 @@ def trial(settings: ModelSettings, backend: Backend) -> None:
     _require_same_model(policy)
     choose_paths(policy, probe)
     _require_sound_sft(policy, tokenizer, probe)
+    if longest and policy.device.type == "cuda":
+        try_longest_grpo(policy)
 
 
 def _require_same_model(policy: Policy) -> None:

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from localrl.errors import RunError
 from localrl.models.policy import Policy
 from localrl.sampling.protocol import Decoding, Prompt, Sample
 
@@ -16,7 +19,15 @@ class VllmSampler:
 
     def sample(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample]:
         inputs = [{"prompt_token_ids": prompt.ids} for prompt in prompts]
-        outputs = self._engine.generate(inputs, [_sampling(prompt, decoding) for prompt in prompts], self._request)
+        try:
+            outputs = self._engine.generate(inputs, [_sampling(prompt, decoding) for prompt in prompts], self._request)
+        except torch.OutOfMemoryError:  # No retry: the failed requests stay scheduled, and would be answered first.
+            raise RunError(
+                "vLLM ran out of memory. Close other programs that use the card, or set model.backend=transformers, "
+                "and the run resumes."
+            ) from None
+        if [list(output.prompt_token_ids) for output in outputs] != [prompt.ids for prompt in prompts]:
+            raise RunError("vLLM answered other prompts than it was given. Resume with model.backend=transformers.")
         return [_read(output.outputs[0]) for output in outputs]
 
 
