@@ -62,7 +62,7 @@ def main(run: Path) -> None:
         "adapter": partial(localrl.evaluate, run, [*TASKS, "eval.models=[grpo]"]),
         "q8_0 in Ollama": partial(in_ollama, run),
         "q8_0 in llama-server": partial(in_llama_server, run, q8),
-        "q4_k_m in llama-server": partial(in_llama_server, run, q4),
+        "q4_k_m in llama.cpp": partial(localrl.evaluate, q4, TASKS, run),
         "fp8 in transformers": partial(localrl.evaluate, run / "export/fp8", TASKS),
     }
     (run / "served").mkdir(exist_ok=True)

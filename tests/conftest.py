@@ -91,7 +91,7 @@ def tiny_recipe(apprentice, tmp_path_factory):
             "steps": 4,
             "tasks_per_step": 4,
             "group_size": 4,
-            "learning_rate": 1e-3,
+            "learning_rate": 4e-3,  # Enough to move the model by far more than FP8 rounds.
             "schedule": "linear",
             "kl": 0.01,
             "rewards": {"success": {}, "call_budget": {"calls": 1}},

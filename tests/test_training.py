@@ -69,7 +69,7 @@ def test_each_reward_term_is_logged_apart_and_tokens_record_their_policy(tiny_ru
 
 
 def test_a_linear_schedule_lowers_the_rate(tiny_run):
-    assert [step["learning_rate"] for step in grpo_steps(tiny_run)] == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
+    assert [step["learning_rate"] for step in grpo_steps(tiny_run)] == pytest.approx([4e-3, 3e-3, 2e-3, 1e-3])
 
 
 def test_the_kl_reference_is_the_sft_policy(tiny_run):
