@@ -134,3 +134,8 @@ def _sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def free_bytes(path: Path) -> int:
+    """On the disk where `path` is, or would be."""
+    return shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if place.exists())).free

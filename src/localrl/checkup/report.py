@@ -16,6 +16,7 @@ from localrl import console
 from localrl.checkup.tiny import exercise
 from localrl.errors import RunError
 from localrl.export.converter import is_fetched
+from localrl.files import free_bytes
 from localrl.isolation import isolated
 from localrl.models.precision import pick_device, pick_dtype
 from localrl.preflight.backends import TRIAL_MINUTES, absence
@@ -63,13 +64,14 @@ def _builds() -> tuple[list[str], list[str]]:
 
 def _machine() -> dict[str, str]:
     memory, device = psutil.virtual_memory(), pick_device()
+    here, for_models = (free_bytes(path) / 1e9 for path in (Path.cwd(), Path(HF_HUB_CACHE)))
     return {
         "system": f"{platform.platform()}, Python {platform.python_version()}",
         "cpu": f"{os.cpu_count()} threads, {torch.backends.cpu.get_cpu_capability()}",
         "memory": f"{memory.available / _GIB:.1f} of {memory.total / _GIB:.1f} GiB free",
         "card": _card(device) if device.type == "cuda" else "none",
         "precision": str(pick_dtype("auto", device)).removeprefix("torch."),
-        "disk": f"{_free_gb(Path.cwd()):.0f} GB free here, {_free_gb(Path(HF_HUB_CACHE)):.0f} GB for models",
+        "disk": f"{here:.0f} GB free here, {for_models:.0f} GB for models",
     }
 
 
@@ -78,7 +80,3 @@ def _card(device: torch.device) -> str:
     capability = ".".join(map(str, torch.cuda.get_device_capability(device)))
     room = f"{free / _GIB:.1f} of {total / _GIB:.1f} GiB free"
     return f"{torch.cuda.get_device_name(device)}, capability {capability}, {room}, CUDA {torch.version.cuda}"
-
-
-def _free_gb(path: Path) -> float:
-    return shutil.disk_usage(next(folder for folder in (path, *path.absolute().parents) if folder.exists())).free / 1e9

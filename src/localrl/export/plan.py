@@ -11,6 +11,7 @@ from localrl.export.hub import require_access
 from localrl.export.ollama.server import require_running
 from localrl.export.ollama.template import go_template
 from localrl.export.presets import Preset, load_presets
+from localrl.files import free_bytes
 from localrl.models.source import has_experts
 from localrl.recipe.schema import ExportSettings
 
@@ -56,7 +57,7 @@ class ExportPlan:
             bits["Ollama's copy"] = gguf.bits
         count = parameter_count(text_config(model))
         needed = _SPARE * count * sum(bits.values()) / 8
-        free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+        free = free_bytes(folder)
         if needed > free:
             parts = ", ".join(f"{name} {count * size / 8e9:.1f}" for name, size in bits.items())
             raise InputError(
