@@ -15,6 +15,7 @@ from pathlib import Path
 
 from benchmarks.random_nf4 import write_random_model
 from localrl.export.streamed import text_config
+from localrl.models.policy import Policy
 from localrl.planning.plan import plan_recipe
 from localrl.recipe.loading import resolve
 from localrl.rewards.combined import Rewards
@@ -39,8 +40,9 @@ def main(source: Path, overrides: list[str], folder: Path) -> None:
     plan, started = plan_recipe(recipe, 24), time.monotonic()
     with closing(Workbench(recipe)) as bench:
         assert bench.driver
-        policy = bench.policy
-        print(f"{plan['parameters']:,} parameters, loaded and checked in {time.monotonic() - started:.0f} s")
+        policy = Policy(recipe.model)
+        policy.shares_prefixes = True  # The start-up check is dozens of passes. `sampler_gap` tests these paths too.
+        print(f"{plan['parameters']:,} parameters, loaded in {time.monotonic() - started:.0f} s")
         grpo = Grpo(policy, bench.chat, bench.driver, Rewards(recipe.grpo), bench.experience, recipe)
         episodes, metrics = grpo.step(1)
         moved = [bool(weight.any()) for name, weight in policy.parameters().items() if "lora_B" in name]

@@ -18,7 +18,7 @@ from transformers.utils import logging as transformers_logging
 from localrl.errors import InputError, RunError
 from localrl.files import write_json
 from localrl.models import attention
-from localrl.models.precision import pick_device, pick_dtype
+from localrl.models.precision import ROUNDING, pick_device, pick_dtype
 from localrl.models.room import Room
 from localrl.models.source import ADAPTER_WEIGHTS, FORMAT, TRAINING_MARK
 from localrl.models.unsloth import Engine, load_with_unsloth
@@ -71,6 +71,12 @@ class Policy:
         if self.engine:
             return "vllm"
         return "shared" if self.shares_prefixes and self.backend == "transformers" else "plain"
+
+    @property
+    def rounding(self) -> float:
+        """The largest mean gap in log-probs that is no fault. An FP8 build rounds its activations, in any precision."""
+        coarse = any(hasattr(layer, "quantization_scheme") for layer in self.decoder.modules())
+        return ROUNDING[torch.bfloat16 if coarse else self.dtype]
 
     @property
     def adapter_is_on(self) -> bool:

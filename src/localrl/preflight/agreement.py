@@ -3,7 +3,6 @@
 import torch
 
 from localrl.models.policy import Policy, Weights
-from localrl.models.precision import ROUNDING
 from localrl.records import Tokens
 from localrl.sampling.choice import new_sampler
 from localrl.sampling.protocol import Decoding, Prompt
@@ -36,7 +35,7 @@ def sampler_obstacle(policy: Policy, probe: list[int]) -> str | None:
         # In 16 bits, rounding can explain as large a gap as the change does. But it does not favour the old weights.
         if _gap(policy, sequences, sampled) < gaps[-1]:
             return "the sampler does not follow the adapter"
-    if wrong := [gap for gap in gaps if not gap <= ROUNDING[policy.dtype]]:
+    if wrong := [gap for gap in gaps if not gap <= policy.rounding]:
         return f"the sampler's log-probs are off by {wrong[0]:.2g}"
     return None
 

@@ -9,7 +9,6 @@ import torch
 from localrl import console
 from localrl.errors import InputError, RunError
 from localrl.models.policy import Policy
-from localrl.models.precision import ROUNDING
 from localrl.models.source import layer_kinds
 from localrl.preflight.agreement import nudged, sampler_obstacle
 from localrl.records import Tokens
@@ -69,7 +68,7 @@ def _tree_obstacle(policy: Policy, probe: list[int]) -> str | None:
         if _leaks(policy, tree, shared, len(flat[-1])):
             return "the branches of a prefix tree see each other"
     gap = (shared - torch.cat(flat)).abs().mean().item()
-    return None if gap <= ROUNDING[policy.dtype] else f"the log-probs of a prefix tree are off by {gap:.2g}"
+    return None if gap <= policy.rounding else f"the log-probs of a prefix tree are off by {gap:.2g}"
 
 
 def _leaks(policy: Policy, tree: Pack, before: torch.Tensor, last_targets: int) -> bool:

@@ -9,7 +9,6 @@ import torch
 from localrl.errors import RunError
 from localrl.export.streamed import skeleton, text_config
 from localrl.models.policy import Policy
-from localrl.models.precision import ROUNDING
 from localrl.models.source import load_tokenizer
 from localrl.preflight.longest import try_longest_grpo
 from localrl.preflight.sharing import PROBE, choose_paths
@@ -60,7 +59,7 @@ def _require_sound_sft(policy: Policy, tokenizer: Any, probe: list[int]) -> None
         folder = RunFolder(Path(scratch))
         train_sft(policy, tokenizer, examples, settings, 0, folder)
         seen = read_metrics(folder.metrics)[0]["loss"]
-    if not abs(seen - before) <= ROUNDING[policy.dtype]:
+    if not abs(seen - before) <= policy.rounding:
         raise RunError(f"Its SFT loss is {seen:.3f} where it should be {before:.3f}.")
     if not loss() < before:
         raise RunError("Its SFT steps do not lower the loss.")

@@ -16,7 +16,6 @@ from localrl.evaluation.scores import behaviour
 from localrl.files import read_json, remove, staged, write_json
 from localrl.harness.experience import Experience
 from localrl.models.policy import Policy
-from localrl.models.precision import ROUNDING
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, derive_seed
 from localrl.rewards.combined import Rewards
@@ -108,7 +107,7 @@ class Grpo:
     def _require_agreement(self, log: MetricsLog) -> None:
         if "sampler_gap" in log.rows[-1]:
             gaps = [row["sampler_gap"] for row in log.rows if "sampler_gap" in row]
-            rounding = ROUNDING[self._policy.dtype] / min(self._settings.temperature, 1)
+            rounding = self._policy.rounding / min(self._settings.temperature, 1)
             require_agreement(gaps, rounding, self._settings.max_sampler_gap)
 
     def _finish(self, folder: RunFolder, validation: Validation, step: int) -> None:
