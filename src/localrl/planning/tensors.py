@@ -78,7 +78,7 @@ class Tensors:
     def _attending_layer(self, tokens: float) -> float:
         shape, size = self._shape, self._bytes
         norms = 4 * (shape.queries + shape.keys) if shape.normed_heads else 0
-        attention = size * (2 * shape.queries + 2 * shape.keys)
+        attention: float = size * (2 * shape.queries + 2 * shape.keys)
         if self._shares:  # Each block has its own copy of the keys, the values and the mask.
             attention = size * (3 * shape.queries + _SEEN * (8 * 2 * shape.keys + tokens * shape.queries / shape.keys))
         return tokens * (self._around_attention() + norms + attention)
