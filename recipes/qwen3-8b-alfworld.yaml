@@ -1,4 +1,4 @@
-# Qwen3-8B learns ALFWorld in a night, on a 24 GB card. Planned to fit; not yet run on a GPU.
+# Qwen3-8B on ALFWorld, for one night on a 24 GB card. Planned to fit; not yet run on a GPU.
 #
 #   localrl run qwen3-8b-alfworld --smoke    # every stage in brief, before the night
 #   localrl run qwen3-8b-alfworld
@@ -24,7 +24,7 @@ env:
 agent:
   thinking: false # Thoughts make each step many times longer, and the scripted teacher has none to teach.
   max_reply_tokens: 48
-  parallel: 8 # The KV cache of 8 full contexts fills the card. With vLLM, 64 is faster.
+  parallel: 8 # The KV cache of 8 full contexts fills the card. With vLLM, try 64.
 
 sft:
   demonstrations: 512
@@ -32,7 +32,7 @@ sft:
 
 grpo:
   steps: 150
-  max_hours: 6 # It leaves the rest of a night to SFT, evaluation and export. Raise it later to go on.
+  max_hours: 6 # SFT, evaluation and export come on top, and are untimed. Raise it later to go on.
   validate_every: 15
   tasks_per_step: 8 # Half of the published batch, for twice the steps in the time.
   group_size: 8

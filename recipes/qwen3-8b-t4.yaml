@@ -1,4 +1,4 @@
-# Qwen3-8B learns short ALFWorld games on a free Colab T4. Planned to fit; not yet run on a GPU.
+# Qwen3-8B on short ALFWorld games, for a free Colab T4. Planned to fit; not yet run on a GPU.
 #
 #   localrl run qwen3-8b-t4 --smoke
 #   localrl run qwen3-8b-t4 --out /content/drive/MyDrive/agent    # on Drive, it resumes after a disconnect

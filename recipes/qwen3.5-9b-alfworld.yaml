@@ -1,17 +1,17 @@
-# Experimental: Qwen3.5-9B learns ALFWorld, on a 24 GB card. Planned to fit; not yet run on a GPU.
+# Experimental: Qwen3.5-9B on ALFWorld, for a 24 GB card. Planned to fit; not yet run on a GPU.
 #
 #   localrl run qwen3.5-9b-alfworld --smoke    # every stage in brief, before the night
 #   localrl run qwen3.5-9b-alfworld
 #
 # For Ornith-1.0-9B, which has the same architecture, set model.name.
 # Unsloth advises against 4 bits for this family, and in 16 bits it does not fit. Its linear attention cannot share
-# prefixes, so every turn reads its whole context again, and a night holds far fewer steps than Qwen3-8B's.
+# prefixes, so every turn reads its whole context again, so expect far fewer steps in a night.
 
 seed: 0
 
 model:
   name: Qwen/Qwen3.5-9B # Only its text model is loaded, trained and exported.
-  lora_rank: 16 # It has room for 32, but a night holds fewer steps to learn them in.
+  lora_rank: 16 # The plan has room for 32 too.
   lora_alpha: 32
   max_length: 8192
   token_budget: 4096
@@ -36,7 +36,7 @@ sft:
 
 grpo:
   steps: 150
-  max_hours: 6 # It leaves the rest of a night to SFT, evaluation and export. Raise it later to go on.
+  max_hours: 6 # SFT, evaluation and export come on top, and are untimed. Raise it later to go on.
   validate_every: 10
   tasks_per_step: 4
   group_size: 8
