@@ -12,11 +12,13 @@ from localrl.chat.tool_calls import assistant_message
 from localrl.envs.terminal.env import TerminalTasks
 from localrl.harness.experience import Experience
 from localrl.recipe.environments import TerminalSettings
-from localrl.recipe.schema import AgentSettings, HarnessSettings
+from localrl.recipe.harness import HarnessSettings
+from localrl.recipe.schema import AgentSettings
 from localrl.records import Action
+from localrl.rollout.asks import Agent, Ask, Reply
 from localrl.rollout.driver import Driver
 from localrl.rollout.expert_agent import ExpertAgent
-from localrl.rollout.loop import Agent, Ask, Reply, Rules
+from localrl.rollout.rules import Rules
 
 BODIES = {
     "empty": "    pass",

@@ -25,7 +25,7 @@ def our_step(bench: Workbench, step: int, with_real_rewards: bool) -> dict[str, 
     updater, meter, size = Updater(policy, recipe.grpo), Meter(policy.model), recipe.grpo.group_size
     meter.start()
     with closing(Rollouts(policy, bench.chat, driver, recipe)) as rollouts, meter.phase("rollout"):
-        episodes = rollouts.take(step, bench.experience)
+        episodes = [seat.episode for seat in rollouts.take(step, bench.experience)]
     groups: Sequence[Group] = [episodes[start : start + size] for start in range(0, len(episodes), size)]
     for index, episode in enumerate(episodes):
         episode.rewards = {"never flat": index**2}

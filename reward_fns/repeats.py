@@ -8,5 +8,7 @@ from localrl import Episode
 
 
 def repeats(episodes: list[Episode], price: NonNegativeFloat = 0.1, limit: PositiveInt = 10) -> list[float]:
-    counts = [sum(a.action is not None and a.action == b.action for a, b in pairwise(e.turns)) for e in episodes]
+    counts = [
+        sum(a.action is not None and a.action == b.action for a, b in pairwise(e.standing_turns)) for e in episodes
+    ]
     return [-price * min(count, limit) for count in counts]

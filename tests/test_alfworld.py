@@ -14,11 +14,12 @@ from localrl.envs.alfworld.text import THING, perceive
 from localrl.envs.protocol import EnvFailure, Outcome
 from localrl.harness.experience import Experience
 from localrl.recipe.environments import AlfworldSettings
-from localrl.recipe.schema import AgentSettings, HarnessSettings
+from localrl.recipe.harness import HarnessSettings
+from localrl.recipe.schema import AgentSettings
 from localrl.records import Action
 from localrl.rollout.driver import Driver
 from localrl.rollout.expert_agent import ExpertAgent
-from localrl.rollout.loop import Rules
+from localrl.rollout.rules import Rules
 from localrl.runs.logs import read_metrics
 from tests.support.playing import VARIED, Script, play_one
 from tests.support.servers import mock_server

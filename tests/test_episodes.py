@@ -9,10 +9,11 @@ from localrl.chat.tool_calls import assistant_message
 from localrl.envs.household.world import Errand
 from localrl.envs.protocol import EnvFailure
 from localrl.harness.experience import Experience
+from localrl.recipe.schema import SftSettings
 from localrl.records import Task
+from localrl.rollout.asks import Reply
 from localrl.rollout.demonstrations import demonstrate
 from localrl.rollout.expert_agent import ExpertAgent
-from localrl.rollout.loop import Reply
 from localrl.rollout.schedule import scheduled
 from tests.support.playing import Script, household_driver, play_one
 
@@ -20,7 +21,8 @@ from tests.support.playing import Script, household_driver, play_one
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
     driver = household_driver()
-    return demonstrate(driver, ExpertAgent(driver.rules), Experience(), 192, 0, tmp_path_factory.mktemp("episodes"))
+    settings, folder = SftSettings(demonstrations=192), tmp_path_factory.mktemp("episodes")
+    return demonstrate(driver, ExpertAgent(driver.rules), Experience(), settings, 0, folder)
 
 
 def expert_plays(driver, split, experience):

@@ -9,13 +9,13 @@ from localrl.harness.consolidation import consolidate
 from localrl.harness.experience import Experience
 from localrl.harness.progress import Progress
 from localrl.harness.workspace import Workspace
-from localrl.recipe.schema import HarnessSettings
+from localrl.recipe.harness import HarnessSettings
 from localrl.records import Action
 from tests.support.playing import episode
 
 
 def learned(*episodes, start=None, capacity=100, reader=perceive):
-    return consolidate(start or Experience(), episodes, reader, capacity)
+    return consolidate(start or Experience(), episodes, reader, HarnessSettings(capacity=capacity))
 
 
 def saw(place, items, house=1):
@@ -23,7 +23,7 @@ def saw(place, items, house=1):
 
 
 def recall(experience, query, scope="house 1"):
-    return experience.recall(query, scope, 5)
+    return [line for line, _ in experience.recall(query, scope, 5)]
 
 
 def test_track_follows_what_was_observed_and_nothing_else():

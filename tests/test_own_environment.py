@@ -13,9 +13,9 @@ from localrl.chat.tool_calls import assistant_message
 from localrl.envs.own.answers import answers_match
 from localrl.recipe.loading import resolve
 from localrl.rewards.combined import Rewards
+from localrl.rollout.asks import Reply
 from localrl.rollout.expert_agent import ExpertAgent
-from localrl.rollout.loop import Reply
-from localrl.rollout.seat import Seat
+from localrl.rollout.seat import Job, Seat
 from localrl.workbench import Workbench
 from tests.support.playing import Script, call, play_one
 
@@ -154,9 +154,9 @@ def test_a_class_and_a_reward_that_were_written_for_trl(bench_of, tmp_path):
     bench = bench_of(FOR_TRL, {"name": "tools", "withheld": ["jump"]}, reward, rows=rows)
     driver, rewards = bench.driver, Rewards(bench.recipe.grpo, bench.driver.rules.env)
     assert [tool["function"]["name"] for tool in driver.rules.env.tools] == ["add"]
-    seat = Seat(driver.rules, driver.rules.env.tasks("train")[0], bench.experience, 0)
+    seat = Seat(driver.rules, Job(driver.rules.env.tasks("train")[0], 0), bench.experience)
     for reply in (None, call("add", step=2, why=""), Reply(assistant_message("Done."))):
-        seat.resume(reply)
+        seat.resume(reply and [reply])
     rewards.score([[half := seat.episode]], 1)
     seat.close()
     assert (half.opening, half.ending, half.world) == ("Reach 4. Go.", "lost", None)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import localrl
 from localrl import InputError
-from localrl.recipe import environments, schema
+from localrl.recipe import endpoints, environments, harness, schema
 from localrl.recipe.loading import load_recipe
 from localrl.rewards.combined import Rewards
 
@@ -18,7 +18,7 @@ MINIMAL = "model:\n  name: some/model\nenv:\n  name: household\nharness:\n  mode
 @pytest.mark.parametrize("name", localrl.recipes())
 def test_every_bundled_recipe_loads_with_its_rewards(name):
     recipe = load_recipe(name)
-    assert set(Rewards(recipe.grpo).state) == set(recipe.grpo.rewards)
+    assert set(Rewards(recipe.grpo).state) == set(recipe.grpo.rewards) if recipe.grpo else recipe.verifier
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -109,7 +109,7 @@ def test_init_copies_training_data(tmp_path):
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[1] / "docs/recipes.md").read_text()
     listed = set(re.findall(r"^\| `(?:\w+\.)*(\w+)`", manual, re.MULTILINE))
-    names = vars(schema) | vars(environments)
+    names = vars(schema) | vars(environments) | vars(harness) | vars(endpoints)
     sections = [kind for kind in names.values() if isinstance(kind, type) and issubclass(kind, schema.Section)]
     described = {name for kind in sections for name, field in kind.model_fields.items() if field.description}
     assert described <= listed

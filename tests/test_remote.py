@@ -9,8 +9,8 @@ import pytest
 import localrl
 from localrl.export.ollama.server import free_port
 from localrl.preflight.agreement import require_sampler
+from localrl.recipe.endpoints import ServerSettings
 from localrl.recipe.loading import load_recipe
-from localrl.recipe.schema import ServerSettings
 from localrl.sampling.protocol import Decoding, Prompt, complete
 from localrl.sampling.remote import RemoteSampler
 from tests.support.models import perturb, reference_logprobs, tuned_policy

@@ -11,7 +11,7 @@ from localrl.data.corpus import Corpus
 from localrl.data.examples import tokenize
 from localrl.recipe.schema import SftSettings
 from localrl.records import Action, Tokens
-from localrl.rollout.loop import Reply
+from localrl.rollout.asks import Reply
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_metrics
 from localrl.train.sft import train_sft

@@ -50,14 +50,21 @@ def evaluate(
     *,
     model: str | None = None,
     api_key_env: str | None = None,
+    against: Sequence[str | Path] = (),
+    out: str | Path | None = None,
 ) -> dict[str, Any]:
     """Scores a run, an adapter, a model, a GGUF file or an endpoint, by model as in a summary's `eval`.
 
     What is in a run or an export uses its recipe. Anything else uses `recipe`, which may be a run, or the quickstart.
+
+    With `against`, `out`, `eval.harnesses`, `eval.runs` or `eval.ablate`, it returns a `comparison` instead.
     """
+    from localrl.entrants import Target
     from localrl.scoring import score_target
 
-    return score_target(str(target), _as_list(overrides), str(recipe) if recipe else None, model, api_key_env)
+    others = [str(against)] if isinstance(against, str | Path) else [str(other) for other in against]
+    name, folder = str(recipe) if recipe else None, Path(out).expanduser() if out else None
+    return score_target(Target(str(target), model, api_key_env), _as_list(overrides), name, others, folder)
 
 
 def export_model(

@@ -11,12 +11,12 @@ from localrl.errors import InputError
 from localrl.export.ledger import Ledger
 from localrl.export.plan import ExportPlan
 from localrl.files import digest
-from localrl.models.source import TRAINING_MARK, context_limit, is_adapter, trained_with
+from localrl.models.source import TRAINING_MARK, adapter_settings, context_limit, is_adapter, trained_with
 from localrl.recipe.loading import resolve
 from localrl.recipe.paths import is_hub_data
 from localrl.recipe.schema import Recipe
 from localrl.runs.folder import RunFolder
-from localrl.targets import adapter_settings, named_recipe, recipe_around, run_around
+from localrl.targets import named_recipe, recipe_around, run_around
 from localrl.workbench import Workbench
 
 
@@ -63,7 +63,7 @@ def _recipe(adapter: Path, run: RunFolder | None, recipe_name: str | None, overr
     own = trained_with(adapter) | {"adapter": str(adapter)} if run else adapter_settings(adapter)
     sft = raw.get("sft") or {} if run else {}
     data = [source for source in sft.get("data", []) if Path(source).exists() or is_hub_data(source)]
-    raw |= {"model": (raw.get("model") or {}) | own, "grpo": None}
+    raw |= {"model": (raw.get("model") or {}) | own, "grpo": None, "verifier": None}
     raw["sft"] = {"data": data, "skip_bad_rows": sft.get("skip_bad_rows", False)} if data else None
     # Nothing is published unless this command asks for it.
     raw["export"] = (raw.get("export") or {}) | {"ollama_name": None, "hub_repo": None}

@@ -14,23 +14,25 @@ from typing import TYPE_CHECKING, Any
 from localrl import console
 from localrl.data.conversations import from_episode
 from localrl.data.corpus import Corpus
-from localrl.data.examples import Example, check_reply_limit, tokenize
+from localrl.data.examples import Example, check_proposal_limit, check_reply_limit, proposal_examples, tokenize
 from localrl.data.spool import Spool
 from localrl.errors import CheckError, InputError
 from localrl.export.plan import ExportPlan
 from localrl.harness.experience import Experience
 from localrl.isolation import isolated
 from localrl.models.source import require_plain_lora
-from localrl.recipe.schema import EvalSettings, Recipe, SftSettings
+from localrl.recipe.schema import Recipe, SftSettings, VerifierSettings
 from localrl.recipe.smoke import rehearsal
 from localrl.rewards.combined import Rewards
 from localrl.rewards.judge import Judge
 from localrl.rewards.judges import base_judge, endpoint_judge
+from localrl.rollout.asks import Agent
 from localrl.rollout.demonstrations import demonstrate
 from localrl.rollout.expert_agent import ExpertAgent
-from localrl.rollout.loop import Agent, Rules
+from localrl.rollout.rules import Rules
 from localrl.runs.folder import RunFolder
-from localrl.runs.logs import read_metrics, write_episodes
+from localrl.runs.logs import read_metrics
+from localrl.scorecard import Scorecard
 from localrl.workbench import Workbench
 
 if TYPE_CHECKING:
@@ -91,11 +93,12 @@ class _Pipeline:
         self._folder = folder
         self._team = team
         self._data = Corpus(recipe.sft)
-        self.bench = Workbench(recipe, self._data.uses_tools)
+        verifier = folder.adapter("verifier") if recipe.verifier else None
+        self.bench = Workbench(recipe, self._data.uses_tools, verifier=verifier)
         self._rewards = Rewards(recipe.grpo, self.bench.driver.rules.env) if recipe.grpo and self.bench.driver else None
         self._teacher = _teacher(recipe.sft, self.bench.driver.rules) if recipe.sft and self.bench.driver else None
         adapters = {stage: folder.adapter(stage) for stage in ("sft", "grpo") if getattr(recipe, stage)}
-        self._to_score = self.bench.models_to_score(adapters) if recipe.eval else {}
+        self._scorecard = Scorecard(self.bench, folder, adapters) if recipe.eval else None
         self._trained = [*([Path(recipe.model.adapter)] if recipe.model.adapter else []), *adapters.values()]
         if recipe.model.adapter:
             require_plain_lora(Path(recipe.model.adapter))
@@ -113,6 +116,10 @@ class _Pipeline:
         left = [stage for stage in ("sft", "grpo") if getattr(recipe, stage) and stage not in finished]
         judging = recipe.grpo.judge if recipe.grpo and "grpo" in left else None
         judge = endpoint_judge(judging) if judging and judging.endpoint else None
+        left += ["verifier"] if recipe.verifier and "verifier" not in self._folder.summary() else []
+        self._require_helpers(left)
+        if recipe.sft and recipe.grpo and recipe.grpo.scaffolding:
+            check_proposal_limit(recipe.sft.scaffolds, self.bench.chat, recipe.grpo.scaffolding.max_tokens)
         examples = self._data.examples(self.bench.chat, recipe.model.max_length) if "sft" in left else Spool()
         if left:
             self._require_room(left)
@@ -126,10 +133,22 @@ class _Pipeline:
             self._grpo(self._rewards, judge)
         if self._team:
             self._team.dismiss()
-        if recipe.eval:
-            self._evaluate(recipe.eval)
+        if recipe.verifier and "verifier" in left:
+            self._distil(recipe.verifier)
+        if self._scorecard:
+            self._scorecard.record(self._experience())
         if self._trained:
             self._export()
+
+    def _require_helpers(self, left: list[str]) -> None:
+        """A verifier is first used after all training, which is late to learn that it cannot be."""
+        recipe, bench = self._recipe, self.bench
+        if (consolidator := recipe.harness.consolidator) and consolidator.endpoint and {"sft", "grpo"} & set(left):
+            bench.staff.consolidator(consolidator)
+        if recipe.verifier and "verifier" in left:
+            bench.evaluator(recipe.verifier.taught(recipe.harness), "verifier.teacher")
+        if self._scorecard:
+            self._scorecard.require_verifiers()
 
     def _require_room(self, stages: list[str]) -> None:
         """Plans, and then tries the longest case. Only on a GPU: elsewhere, running out of memory is a kill."""
@@ -160,10 +179,14 @@ class _Pipeline:
             assert bench.driver and self._teacher
             with folder.timed("demonstrations"):
                 episodes, experience = demonstrate(
-                    bench.driver, self._teacher, experience, settings.demonstrations, recipe.seed, folder.episodes
+                    bench.driver, self._teacher, experience, settings, recipe.seed, folder.episodes
                 )
                 won = [from_episode(episode, bench.driver.rules) for episode in episodes if episode.won]
                 demonstrated = tokenize(won, chat, recipe.model.max_length)
+                if settings.scaffolds:
+                    examples.extend(
+                        proposal_examples(episodes, settings.scaffolds, bench.driver.rules.actions.tools, chat, recipe)
+                    )
             check_reply_limit(demonstrated, recipe.agent.max_reply_tokens)
             examples.extend(demonstrated)
         with folder.timed("sft"):
@@ -173,7 +196,7 @@ class _Pipeline:
             policy = bench.policy
             if policy.device.type == "cuda":
                 try_longest_sft(policy, largest_batch(policy, examples, settings))
-            experience.save(folder.experience("sft"))
+            experience.publish(folder.experience("sft"))
             self._record_backend()
             train_sft(policy, chat.tokenizer, examples, settings, recipe.seed, folder)
 
@@ -189,19 +212,28 @@ class _Pipeline:
                 bench.policy, bench.chat, bench.driver, rewards, self._experience(), self._recipe, judge, self._team
             ).train(self._folder, self._check_sampler)
 
-    def _evaluate(self, settings: EvalSettings) -> None:
-        """All models are scored after training, so that they recall the same experience."""
-        folder, protocol = self._folder, settings.model_dump(exclude={"models"})
+    def _distil(self, settings: VerifierSettings) -> None:
+        from localrl.preflight.longest import try_longest_sft
+        from localrl.train.sft import largest_batch, train_sft
+        from localrl.train.verifier import Distillation
+
+        bench, folder, recipe = self.bench, self._folder, self._recipe
+        with folder.timed("verifier"):
+            self._load_newest_adapter()
+            policy, teacher = bench.policy, bench.evaluator(settings.taught(recipe.harness), "verifier.teacher")
+            distillation = Distillation(policy, bench.chat, teacher, recipe)
+            episodes, held_out = distillation.collect(self._experience(), folder)
+            with policy.using(policy.weights()):  # The policy gets its own weights back.
+                if not folder.adapter("verifier").is_dir():
+                    examples = distillation.examples(episodes)
+                    if policy.device.type == "cuda":
+                        try_longest_sft(policy, largest_batch(policy, examples, settings))
+                    train_sft(policy, bench.chat.tokenizer, examples, settings, recipe.seed, folder, "verifier")
+                policy.load(folder.adapter("verifier"))
+                after = distillation.measure(held_out)
+            result = {"before": distillation.measure(held_out), "after": after}
         with folder.editing_summary() as summary:
-            if summary.get("eval_settings") != protocol:
-                summary |= {"eval": {}, "eval_settings": protocol}
-        for name, adapter in self._to_score.items():
-            if name not in summary["eval"]:
-                with folder.timed("eval"):
-                    score, episodes = self.bench.score(name, adapter, self._experience())
-                    write_episodes(folder.episodes / f"eval-{name}.jsonl", episodes)
-                    with folder.editing_summary() as summary:
-                        summary["eval"][name] = score
+            summary["verifier"] = result
 
     def _export(self) -> None:
         """The trained model's log-probs are saved even with no export, for a later one to be checked against."""

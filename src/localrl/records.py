@@ -86,6 +86,30 @@ class Tokens:
 
 
 @dataclass
+class Duel:
+    first: int
+    second: int
+    """Indexes of candidates, in the order shown."""
+    scores: tuple[float, float] | None
+    """From 0 to 9. None where the verdict could not be read."""
+    verdict: str = ""
+
+
+@dataclass
+class Choice:
+    """How a verifier picked one of several actions or episodes."""
+
+    chosen: int = 0
+    calls: int = 0
+    unreadable: int = 0
+    problem: str = ""
+    """The first verdict that could not be read, or why there was none."""
+    candidates: list[Action] = field(default_factory=list)
+    """The distinct actions, in the order that they were first sampled."""
+    duels: list[Duel] = field(default_factory=list)
+
+
+@dataclass
 class Turn:
     message: Message
     action: Action | None
@@ -97,8 +121,9 @@ class Turn:
     """A harness call that provably told and changed nothing."""
     cut_off: bool = False
     shown: dict[str, str] = field(default_factory=dict)
-    """The workspace parts that `always_on` mode showed before this reply."""
+    """What the harness showed before this reply alone: a nudge, and the workspace in `always_on` mode."""
     tokens: Tokens | None = None
+    choice: Choice | None = None
 
     @property
     def messages(self) -> list[Message]:
@@ -124,13 +149,33 @@ class Episode:
     """Where the environment grades an episode, and does not only say whether it was won."""
     reason: str = ""
     """Why it was flagged or vetoed, or what its failed tests said."""
+    guidance: dict[str, str] = field(default_factory=dict)
+    """What follows the opening, by title: what was `solved before`, a `scaffold`, and a summary of the `last try`."""
+    recalled: list[str] = field(default_factory=list)
+    """The ids of the entries of experience that it was shown."""
+    told_won: bool = False
+    """Whether a step of the game said that it was won. Hidden tests do not."""
+    extra: dict[str, int] = field(default_factory=dict)
+    """The cost of verification and other attempts: `tokens`, further `episodes`, and `verifier_calls`.
+
+    Some verdicts may be `unreadable`. `outages` counts the requests that a server failed.
+    """
 
     world = cast(Any, None)  # The instance of a user's class, while rewards are computed. It is no field, so not saved.
 
     @property
     def prompt(self) -> list[Message]:
+        """The task's own messages. Rewards read them, so they lack the guidance, which the policy may have written."""
         system = [{"role": "system", "content": self.system}] if self.system else []
         return [*system, *self.history, {"role": "user", "content": self.opening}]
+
+    @property
+    def standing_turns(self) -> list[Turn]:
+        """All but a final answer that was sent back to be checked."""
+        return [t for t in self.turns if not (t.action and t.action.name == FINAL and t.observation)]
+
+    def spend(self, **costs: int) -> None:
+        self.extra |= {name: self.extra.get(name, 0) + cost for name, cost in costs.items() if cost}
 
     @property
     def won(self) -> bool:
@@ -177,6 +222,11 @@ class Episode:
 
 Group = list[Episode]
 """Rollouts of one task."""
+
+
+def titled(parts: dict[str, str]) -> str:
+    """Text of the harness's, to follow a message."""
+    return "".join(f"\n\n{title.capitalize()}:\n{text}" for title, text in parts.items())
 
 
 def clipped(text: str, most: int) -> str:

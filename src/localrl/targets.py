@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from localrl.models.source import read_adapter_config, trained_with
 from localrl.recipe.loading import read_raw
 from localrl.recipe.lookup import find
 from localrl.runs.folder import RunFolder
@@ -27,17 +26,16 @@ def recipe_around(path: Path) -> dict[str, Any] | None:
     return next((read_raw(folder / _HARNESS) for folder in _upward(path) if (folder / _HARNESS).is_file()), None)
 
 
+def verifier_around(path: Path) -> Path | None:
+    run = run_around(path)
+    return run.adapter("verifier") if run and run.adapter("verifier").is_dir() else None
+
+
 def named_recipe(name: str) -> dict[str, Any]:
     """A recipe, or that of a run or an export."""
     path = Path(name).expanduser().resolve()
     is_ours = RunFolder(path).exists() or (path / _HARNESS).is_file()
     return (recipe_around(path) if is_ours else None) or read_raw(find("recipes", name))
-
-
-def adapter_settings(folder: Path) -> dict[str, Any]:
-    """An adapter that localrl did not train is taken to have had its base as it is stored."""
-    base = read_adapter_config(folder).get("base_model_name_or_path")
-    return {"name": base, "adapter": str(folder), "quantization": "none"} | trained_with(folder)
 
 
 def _upward(path: Path) -> list[Path]:

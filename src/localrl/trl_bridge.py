@@ -10,11 +10,11 @@ from typing import Any
 from localrl.chat.tool_calls import assistant_message, calls_in
 from localrl.errors import InputError
 from localrl.recipe.schema import Recipe
-from localrl.records import Action, Message, Tool, Turn
+from localrl.records import Action, Message, Tool, Turn, titled
 from localrl.rewards.combined import PROTECTION, VETO, Rewards
 from localrl.rewards.judges import endpoint_judge
-from localrl.rollout.loop import NoReply, Reply
-from localrl.rollout.seat import Seat
+from localrl.rollout.asks import NoReply, Reply
+from localrl.rollout.seat import Job, Seat
 from localrl.workbench import Workbench
 
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
@@ -33,7 +33,16 @@ class Bridge:
             raise InputError(
                 "GRPOTrainer keeps the whole history as it is. Set harness.mode=inline and harness.window=null."
             )
-        bench = Workbench(recipe.model_copy(update={"sft": None, "eval": None}))
+        harness = recipe.harness
+        apart = {
+            "harness.check_before_finishing": harness.check_before_finishing,
+            "harness.nudge_after": harness.nudge_after,
+            "harness.consolidator with no endpoint": harness.consolidator and not harness.consolidator.endpoint,
+            "grpo.scaffolding": recipe.grpo.scaffolding,
+        }
+        if needy := [name for name, used in apart.items() if used]:
+            raise InputError(f"{needy[0]} needs localrl's own GRPO loop. Turn it off for GRPOTrainer.")
+        bench = Workbench(recipe.model_copy(update={"sft": None, "verifier": None, "eval": None}))
         assert bench.driver
         weakref.finalize(self, bench.close)
         self._driver, self._experience = bench.driver, bench.experience
@@ -59,7 +68,7 @@ class Bridge:
         }
 
     def seat(self, task: int) -> Seat:
-        seat = Seat(self._driver.rules, self._tasks[task], self._experience, seed=0)
+        seat = Seat(self._driver.rules, Job(self._tasks[task], 0), self._experience)
         seat.resume(None)
         return seat
 
@@ -107,14 +116,14 @@ class _Player:
         self._close()
         self._seat = self._bridge.seat(task)
         self._episode, self._scored = self._seat.episode, False
-        return self._episode.opening or _OVER
+        return self._episode.opening + titled(self._episode.guidance) if self._episode.opening else _OVER
 
     def _reply(self, message: Message) -> str:
-        if not self._seat or not self._seat.ask:
+        if not self._seat or not self._seat.asks:
             return _OVER
-        self._seat.resume(Reply(message))
+        self._seat.resume([Reply(message)])
         observation = self._episode.turns[-1].observation if not self._episode.failed else ""
-        return observation if self._seat.ask else f"{observation}\n{_OVER}".lstrip()
+        return observation if self._seat.asks else f"{observation}\n{_OVER}".lstrip()
 
     def _finish(self, completion: list[Message]) -> None:
         """TRL answers a call to a tool that is not on offer itself, so those are first seen here."""
@@ -125,11 +134,11 @@ class _Player:
             if call.name in actions.withheld and not episode.failed:
                 episode.ending, episode.reason = "flagged", f"It called {call.name}, which is not on offer."
             episode.turns.append(Turn(assistant_message("", [call]), None, "There is no such tool.", valid=False))
-        if self._seat.ask and not episode.flagged:
+        if self._seat.asks and not episode.flagged:
             if not calls_in(last := completion[-1]) and last["role"] == "assistant" and actions.final_answer:
                 self._reply(assistant_message(last.get("content") or "", reasoning=last.get("reasoning_content") or ""))
-            if self._seat.ask:
-                self._seat.resume(NoReply("lost"))
+            if self._seat.asks:
+                self._seat.resume([NoReply("lost")])
         self._scored = True
 
     def _close(self) -> None:

@@ -12,25 +12,34 @@ from localrl.chat.format import ChatFormat
 from localrl.data.conversations import Conversation, from_run
 from localrl.envs.opening import open_environment
 from localrl.envs.protocol import NO_VERDICT
-from localrl.errors import InputError
+from localrl.errors import InputError, suggest
+from localrl.files import digest, fingerprint
 from localrl.harness.experience import Experience
-from localrl.models.source import load_tokenizer, read_adapter_config, trained_with
+from localrl.models.source import ADAPTER_WEIGHTS, base_identity, load_tokenizer, read_adapter_config, trained_with
 from localrl.recipe.environments import OwnTasksSettings
+from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Task
+from localrl.rollout.asks import Agent
 from localrl.rollout.driver import Driver
-from localrl.rollout.loop import Agent, Rules
 from localrl.rollout.model_agent import ModelAgent
+from localrl.rollout.rules import Rules
 from localrl.runs.folder import RunFolder
+from localrl.staff import Staff
 
 if TYPE_CHECKING:
+    from localrl.evaluation.grid import Entrant
     from localrl.export.subject import Subject
     from localrl.models.policy import Policy
 
 
 class Workbench:
-    def __init__(self, recipe: Recipe, data_uses_tools: bool = False, adapted: bool = True) -> None:
+    def __init__(
+        self, recipe: Recipe, data_uses_tools: bool = False, adapted: bool = True, verifier: Path | None = None
+    ) -> None:
+        """It is not `adapted` where the model is an export or an endpoint. `verifier` is the run's own."""
         self.recipe = recipe
+        self.staff = Staff(recipe, (lambda: (self.policy, self.chat)) if adapted else None, verifier)
         self._adapted = adapted
         self._uses_tools = data_uses_tools or recipe.agent.actions == "tools"
         if recipe.model.adapter:
@@ -39,9 +48,12 @@ class Workbench:
         self.experience = Experience.load(Path(file)) if file else Experience()
         """What the recipe starts from."""
         env = open_environment(recipe.env, recipe.agent.actions == "text") if recipe.env else None
-        self.driver = Driver(Rules(env, recipe.agent, recipe.harness)) if env else None
+        helpers = self.staff.for_training(recipe.harness.consolidator)
+        self.driver = Driver(Rules(env, recipe.agent, recipe.harness.in_training()), helpers) if env else None
+        """For training, so it has no verifier."""
         try:
             self._require_tasks()
+            self._mention_idle_scaffolds()
         except InputError:
             self.close()
             raise
@@ -98,6 +110,7 @@ class Workbench:
 
     def unload(self) -> None:
         """Gives the policy's memory back."""
+        self.staff.unload()
         if "policy" in vars(self):
             from localrl.models.room import release
 
@@ -113,19 +126,40 @@ class Workbench:
         with nullcontext() if adapter or not self._adapted else self.policy.model.disable_adapter():
             yield self.policy
 
-    def score(self, name: str, adapter: Path | None, experience: Experience) -> tuple[dict[str, Any], list[Episode]]:
-        from localrl.sampling.choice import PolicySampler
+    def evaluator(self, harness: HarnessSettings, setting: str = "harness.verify.endpoint") -> Driver:
+        """It plays under a harness, with the verifier that this names."""
+        assert self.driver
+        return self.driver.under(harness, self.staff.for_evaluation(harness.verify, self.driver.rules.env, setting))
 
-        assert self.recipe.eval
-        with self.running(adapter) as policy:
-            agent = ModelAgent(PolicySampler(policy), self.chat, self.recipe, self.recipe.eval.temperature)
-            return self.score_agent(name, agent, experience)
+    def entrant(self, name: str, adapter: Path | None) -> "Entrant":
+        """The model with an adapter, or with none."""
+        from localrl.evaluation.grid import Entrant
 
-    def score_agent(self, name: str, agent: Agent, experience: Experience) -> tuple[dict[str, Any], list[Episode]]:
+        @contextmanager
+        def playing() -> Iterator[Agent]:
+            from localrl.sampling.choice import PolicySampler
+
+            assert self.recipe.eval
+            with self.running(adapter) as policy:
+                yield ModelAgent(PolicySampler(policy), self.chat, self.recipe, self.recipe.eval.temperature)
+
+        model = self.recipe.model
+        weights = digest(adapter / ADAPTER_WEIGHTS) if adapter else None
+        return Entrant(
+            name,
+            fingerprint(base_identity(model), model.precision, weights),
+            playing,
+            self.evaluator,
+            lambda: self.chat,
+        )
+
+    def score(self, entrant: "Entrant", experience: Experience) -> tuple[dict[str, Any], list[Episode]]:
         from localrl.evaluation.scores import evaluate
 
-        assert self.driver and self.recipe.eval
-        return evaluate(name, self.driver, agent, experience, self.recipe.eval, self.recipe.seed)
+        assert self.recipe.eval
+        driver = self.evaluator(self.recipe.harness)
+        with entrant.playing() as agent:
+            return evaluate(entrant.name, driver, agent, experience, self.recipe.eval, self.recipe.seed)
 
     def subject(
         self, adapter: Path, run: RunFolder | None, experience: Experience, data: Iterable[Conversation]
@@ -145,13 +179,21 @@ class Workbench:
             subject.stage, subject.reference, subject.scores = stage, run.reference(stage), run.summary()["eval"]
         return subject
 
+    def _mention_idle_scaffolds(self) -> None:
+        if self.driver and self.experience.scaffolds:
+            kinds = {task.kind for split in ("train", "seen", "unseen") for task in self.driver.rules.env.tasks(split)}
+            for kind in self.experience.scaffolds.keys() - kinds:
+                console.warn(f"No task is of the kind '{kind}', so its scaffold is not used. {suggest(kind, kinds)}")
+
     def _require_tasks(self) -> None:
         if self.driver is None:
             return
         recipe, env = self.recipe, self.driver.rules.env
         demonstrations = recipe.sft and recipe.sft.demonstrations
-        if (recipe.grpo or demonstrations) and not env.tasks("train"):
+        if (recipe.grpo or recipe.verifier or demonstrations) and not env.tasks("train"):
             raise InputError("The environment has no 'train' tasks. Check its data, and env.validation_tasks.")
+        if recipe.verifier and not (env.tasks("seen") or env.tasks("unseen")):
+            raise InputError("A verifier is measured on held-out tasks, and the environment has none.")
         wanted = [split for split, count in recipe.eval.tasks.items() if count] if recipe.eval else []
         if isinstance(recipe.env, OwnTasksSettings) and len(wanted) == 2:  # The user may have only one of them.
             wanted = [split for split in wanted if env.tasks(split)] or wanted

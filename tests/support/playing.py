@@ -4,10 +4,12 @@ from localrl.chat.tool_calls import assistant_message
 from localrl.envs.household.env import Household
 from localrl.harness.experience import Experience
 from localrl.recipe.environments import HouseholdSettings
-from localrl.recipe.schema import AgentSettings, HarnessSettings
+from localrl.recipe.harness import HarnessSettings
+from localrl.recipe.schema import AgentSettings
 from localrl.records import HARNESS_PARAMETERS, Action, Episode, Task, Turn
+from localrl.rollout.asks import NoReply, Reply
 from localrl.rollout.driver import Driver
-from localrl.rollout.loop import NoReply, Reply, Rules
+from localrl.rollout.rules import Rules
 
 VARIED = "def varied(episodes): return [sum(next(episode.tokens()).reply) % 101 for episode in episodes]"
 """A reward that differs within the groups of a model that wins nothing."""
@@ -16,6 +18,10 @@ VARIED = "def varied(episodes): return [sum(next(episode.tokens()).reply) % 101 
 def household_driver(agent=None, harness=None, **env):
     household = Household(HouseholdSettings(name="household", **env))
     return Driver(Rules(household, AgentSettings(**agent or {}), HarnessSettings(**harness or {})))
+
+
+def told_tasks(driver):
+    return [task for task in driver.rules.env.tasks("train") if not task.needed_calls]
 
 
 class Script:
@@ -34,6 +40,18 @@ class Script:
             return NoReply("lost")
         line = self.lines[turn]
         return Reply(assistant_message(line)) if isinstance(line, str) else line
+
+
+class Answering:
+    """Answers each ask with a function's text or reply, and keeps what it was asked."""
+
+    def __init__(self, answer):
+        self.answer = answer
+        self.asks = []
+
+    def reply(self, asks):
+        self.asks += asks
+        return [Reply(assistant_message(one)) if isinstance(one, str) else one for one in map(self.answer, asks)]
 
 
 def call(name, **arguments):

@@ -29,6 +29,10 @@ def llama_server(gguf, *options):
             server.kill()
 
 
+def completion(text):
+    return 200, {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}]}
+
+
 @contextmanager
 def mock_server(answer, port=0):
     """`answer(path, body)` returns a status, then bytes or what to send as JSON, and perhaps headers."""

@@ -6,9 +6,10 @@ import pytest
 
 from localrl.envs.terminal.env import TerminalTasks
 from localrl.recipe.environments import TerminalSettings
-from localrl.recipe.schema import AgentSettings, HarnessSettings
+from localrl.recipe.harness import HarnessSettings
+from localrl.recipe.schema import AgentSettings
 from localrl.rollout.driver import Driver
-from localrl.rollout.loop import Rules
+from localrl.rollout.rules import Rules
 from tests.support.playing import Script, call, play_one
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")

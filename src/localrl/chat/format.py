@@ -52,6 +52,9 @@ class ChatFormat:
         self._opens_thinking = self.render([_QUESTION], (), thinking, prompt=True).rstrip().endswith("<think>")
         self.parser = self._find_parser() if self.renders_tools else None
 
+    def without_thinking(self) -> "ChatFormat":
+        return ChatFormat(self.tokenizer, stops=self.stop_ids) if self.thinking else self
+
     def encode(self, text: str) -> list[int]:
         # The template writes its own BOS.
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

@@ -10,6 +10,7 @@ import typer
 
 from localrl import api
 from localrl.cli import data
+from localrl.cli.comparisons import print_agreement, print_comparison
 from localrl.cli.data import AsJson
 from localrl.cli.failures import explained
 from localrl.cli.tables import print_builds, print_checkup, print_plan, print_scores
@@ -88,12 +89,18 @@ def evaluate(
     ] = None,
     model: Annotated[str | None, typer.Option(help="The model's name, at an endpoint that has several.")] = None,
     api_key_env: Annotated[str | None, typer.Option(help="The variable that holds the endpoint's key.")] = None,
+    against: Annotated[
+        list[str] | None, typer.Option(metavar="TARGET", help="Another model to compare with. It can be repeated.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A comparison's folder. Default: RUN/comparison.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model on held-out tasks. Nothing is written."""
+    """Score a model on held-out tasks, or compare models and harnesses. The same comparison again resumes."""
     _show(
-        lambda: api.evaluate(target, overrides or (), recipe, model=model, api_key_env=api_key_env),
-        _print_json if as_json else print_scores,
+        lambda: api.evaluate(
+            target, overrides or (), recipe, model=model, api_key_env=api_key_env, against=against or (), out=out
+        ),
+        _print_json if as_json else _print_evaluation,
     )
 
 
@@ -140,9 +147,20 @@ def _show(work: Callable[[], Result], printer: Callable[[Result], None], resumab
             printer(result)
 
 
+def _print_evaluation(result: Result) -> None:
+    if "comparison" in result:
+        print_comparison(result["comparison"])
+    else:
+        print_scores(result)
+
+
 def _print_run(summary: Result) -> None:
     if summary["eval"]:
         print_scores(summary["eval"])
+    if "verifier" in summary:
+        print_agreement(summary["verifier"])
+    if "comparison" in summary:
+        print_comparison(summary["comparison"])
     if "export" in summary:
         print_builds(summary["export"]["builds"], Path(summary["path"], "export"))
     print(f"Run folder: {summary['path']}")

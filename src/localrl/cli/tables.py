@@ -31,9 +31,9 @@ def print_scores(scores: dict[str, Any]) -> None:
                 str(score["episodes"]),
                 f"{score['success']:.1%}",
                 "{:.1%} to {:.1%}".format(*score["interval"]),
-                *(_figure(score.get(name), ".3g") for name in shown),
+                *(figure(score.get(name), ".3g") for name in shown),
                 f"{score['harness_calls']:.2f}",
-                _figure(score["tokens"], ".0f"),
+                figure(score["tokens"], ".0f"),
             )
     Console().print(table)
 
@@ -50,9 +50,9 @@ def print_builds(builds: list[dict[str, Any]], folder: Path) -> None:
         table.add_row(
             build["name"],
             f"{build['bytes'] / 1e9:.2f}",
-            _figure(build["kl"], ".2g"),
+            figure(build["kl"], ".2g"),
             f"{build['max_kl'] * build['kl_base']:.2g}",
-            _figure(build["top1"], ".1%"),
+            figure(build["top1"], ".1%"),
             *([won] if played else []),
             _VERDICTS[build["ok"]],
         )
@@ -69,7 +69,7 @@ def print_plan(plan: dict[str, Any]) -> None:
     for phase in plan["parts"]:
         table.add_column(_NAMES.get(phase, phase), justify="right")
     for part in sorted(dict.fromkeys(part for parts in plan["parts"].values() for part in parts), key="margin".__eq__):
-        table.add_row(part, *(_figure(parts.get(part), ".2f") for parts in plan["parts"].values()))
+        table.add_row(part, *(figure(parts.get(part), ".2f") for parts in plan["parts"].values()))
     table.add_row("total", *(f"{total:.2f}" for total in plan["phases"].values()), style="bold")
     print(f"{plan['parameters']:,} parameters")
     Console().print(table)
@@ -88,5 +88,5 @@ def print_checkup(report: dict[str, Any]) -> None:
         print(f"{name:13} {text}")
 
 
-def _figure(value: float | None, form: str) -> str:
+def figure(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)

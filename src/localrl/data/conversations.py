@@ -7,7 +7,7 @@ from localrl.chat.wire import from_wire
 from localrl.data.transcripts import Transcript, is_learned
 from localrl.harness.context import context
 from localrl.records import Episode, Message, Tool
-from localrl.rollout.loop import Rules
+from localrl.rollout.rules import Rules
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_episodes
 
@@ -32,7 +32,7 @@ def from_episode(episode: Episode, rules: Rules) -> Conversation:
         turns = [replace(turn, message=_without_reasoning(turn.message)) for turn in episode.turns]
         episode = replace(episode, turns=turns)
     exchanges = [
-        (context(episode, number, turn.shown, rules.harness.window), turn.message)
+        (context(episode, number, turn.shown, rules.harness), turn.message)
         for number, turn in enumerate(episode.turns)
         if turn.valid
     ]

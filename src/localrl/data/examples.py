@@ -3,16 +3,22 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from random import Random
 
 from localrl import console
 from localrl.chat.format import ChatFormat, RenderError
+from localrl.chat.tool_calls import assistant_message
 from localrl.data.conversations import Conversation, from_transcript
 from localrl.data.shortening import expendable, without
 from localrl.data.tally import Tally
 from localrl.errors import InputError
-from localrl.records import Message, Tokens, Tool
+from localrl.harness.prompts import proposal_question
+from localrl.recipe.scaffold import Scaffold
+from localrl.recipe.schema import Recipe
+from localrl.records import Episode, Message, Tokens, Tool, derive_seed
 
 Example = list[Tokens]
+_EPISODES_A_PROPOSAL = 4
 _AFTER_SHORTENING = 0.75
 """The share of the context that a shortened prompt fills, so that the next replies can follow in the same sequence."""
 
@@ -102,6 +108,23 @@ def tokenize(conversations: Iterable[Conversation], chat: ChatFormat, max_length
     examples = [example for conversation in conversations if (example := tokenizer.example(conversation))]
     tokenizer.settle()
     return examples
+
+
+def proposal_examples(
+    episodes: Sequence[Episode], scaffolds: Sequence[Scaffold], tools: Sequence[Tool], chat: ChatFormat, recipe: Recipe
+) -> list[Example]:
+    """Any example answers any task and any last scaffold: this teaches the form, and GRPO which is better."""
+    rng, conversations = Random(derive_seed(recipe.seed, "proposals")), []
+    for episode in [episode for episode in episodes if episode.opening][::_EPISODES_A_PROPOSAL]:
+        question = proposal_question(episode, rng.choice([None, *scaffolds]))
+        exchanges = [(question, assistant_message(scaffold.text)) for scaffold in scaffolds]
+        conversations.append(Conversation(f"a scaffold for {episode.task.id}", exchanges, tools))
+    return tokenize(conversations, chat.without_thinking(), recipe.model.max_length)
+
+
+def check_proposal_limit(scaffolds: Sequence[Scaffold], chat: ChatFormat, limit: int) -> None:
+    if (longest := max((len(chat.encode(scaffold.text)) + 1 for scaffold in scaffolds), default=0)) > limit:
+        raise InputError(f"grpo.scaffolding.max_tokens is {limit}, but one of sft.scaffolds takes {longest}. Raise it.")
 
 
 def check_reply_limit(demonstrations: Sequence[Example], limit: int) -> None:

@@ -103,6 +103,10 @@ class Environment(Protocol):
     """Whether its steps are so quick that sampling may as well wait for them."""
     has_world: bool = False
     """Whether its games have a `world`."""
+    reversible: Collection[str] = ()
+    """The verbs or tools whose effect can be undone."""
+    rate: Callable[[Episode, Action], int] | None = None
+    """How good its scripted expert finds an action at this point, from 0 to 9. It sees only what a model would."""
 
     def tasks(self, split: str) -> list[Task]:
         """The tasks of `train`, `validation`, `seen` or `unseen`, in a fixed order whose prefixes are fair samples."""

@@ -47,7 +47,7 @@ class TrlFunction:
         offered |= {
             "prompts": [episode.task.row["prompt"] if _is_plain(episode) else episode.prompt for episode in episodes],
             "completions": [_completion(episode) for episode in episodes],
-            "completion_ids": [[id for tokens in episode.tokens() for id in tokens.reply] for episode in episodes],
+            "completion_ids": [[id for t in e.standing_turns if t.tokens for id in t.tokens.reply] for e in episodes],
             "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
             "log_metric": lambda name, value: self.logged.update({name: float(value)}),
             "log_extra": lambda name, values: None,
@@ -91,7 +91,7 @@ def _is_plain(episode: Episode) -> bool:
 
 def _completion(episode: Episode) -> str | list[Message]:
     messages = []
-    for turn in episode.turns:
+    for turn in episode.standing_turns:
         reply, *answers = deepcopy(turn.messages)
         names = [{"name": call["function"]["name"]} for call in reply.get("tool_calls", ())] or [{}]
         is_last_word = turn is episode.turns[-1] and not names[0] and (turn.cut_off or not turn.observation)

@@ -1,15 +1,36 @@
-"""95% confidence intervals."""
+"""Pass@k, and 95% confidence intervals. Tasks are what is sampled: runs of one task are not independent."""
 
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from math import comb, sqrt
+from statistics import fmean, pvariance, stdev
 
 from scipy import stats
 
+_Z = float(stats.norm.ppf(0.975))
 
-def success_interval(wins: int, episodes: int) -> tuple[float, float]:
+
+def success_interval(wins: float, episodes: float) -> tuple[float, float]:
     """Wilson's, which stays honest at 0% and 100%."""
-    low, high = stats.binomtest(wins, episodes).proportion_ci(method="wilson")
-    return float(low), float(high)
+    centre, half = wins + _Z**2 / 2, _Z * sqrt(max(wins * (episodes - wins), 0) / episodes + _Z**2 / 4)
+    low, high = ((centre + sign * half) / (episodes + _Z**2) for sign in (-1, 1))
+    return low if wins > 0 else 0.0, high if wins < episodes else 1.0
+
+
+def pass_at(k: int, wins: int, runs: int) -> float:
+    """The chance that k of a task's runs, drawn without replacement, hold a win."""
+    return 1 - comb(runs - wins, k) / comb(runs, k)
+
+
+def rate_interval(rates: Sequence[float], tries: float = 1) -> tuple[float, float]:
+    """For the mean of tasks' rates, each from `tries` independent tries.
+
+    It is Wilson's at the effective size: the number of coin flips whose mean would vary as much. That lies between the
+    number of tasks and the number of tries. Where every task is always won, or always lost, it is the former.
+    """
+    mean, spread, tasks = fmean(rates), pvariance(rates), len(rates)
+    most = mean * (1 - mean)
+    size = tasks * (1 if not most else min(most / spread, tries) if spread else tries)
+    return success_interval(mean * size, size)
 
 
 def paired_difference(first: Sequence[float], second: Sequence[float]) -> tuple[float, float, float]:
@@ -18,3 +39,12 @@ def paired_difference(first: Sequence[float], second: Sequence[float]) -> tuple[
     mean, count = fmean(differences), len(differences)
     half = float(stats.t.ppf(0.975, count - 1)) * stdev(differences) / count**0.5
     return mean, mean - half, mean + half
+
+
+def is_clear(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Whether the interval and the sign test both say that one is better. The first alone is fooled by a few tasks."""
+    _, low, high = paired_difference(first, second)
+    ahead, behind = (sum(a > b for a, b in zip(*pair, strict=True)) for pair in ((first, second), (second, first)))
+    if low <= 0 <= high or (ahead > behind) != (low > 0):
+        return False
+    return bool(stats.binomtest(ahead, ahead + behind).pvalue < 0.05)

@@ -6,13 +6,18 @@ from statistics import fmean
 from typing import Any
 
 from localrl import console
+from localrl.envs.protocol import Environment
 from localrl.errors import RunError
 from localrl.evaluation.intervals import success_interval
 from localrl.harness.experience import Experience
-from localrl.recipe.schema import EvalSettings
-from localrl.records import HARNESS_PARAMETERS, Episode, derive_seed
+from localrl.recipe.schema import EvalSettings, Split
+from localrl.records import HARNESS_PARAMETERS, Episode, Task, derive_seed
+from localrl.rollout.asks import Agent
+from localrl.rollout.attempts import attempt
 from localrl.rollout.driver import Driver
-from localrl.rollout.loop import Agent
+from localrl.rollout.seat import Job
+
+_USUAL_UNREADABLE = 0.1
 
 
 def evaluate(
@@ -20,19 +25,14 @@ def evaluate(
 ) -> tuple[dict[str, Any], list[Episode]]:
     """Every model gets the same tasks and seeds. The top-level figures are those of `seen`, if it was played."""
     if settings.empty_experience:
-        experience = Experience()
-    env = driver.rules.env
-    tasks = {split: chosen for split, most in sorted(settings.tasks.items()) if (chosen := env.tasks(split)[:most])}
-    played = {}
+        experience = experience.with_entries(())
+    tasks, played = held_out(driver.rules.env, settings), {}
     with console.progress(f"Evaluating {name}", sum(map(len, tasks.values()))) as advance:
         for split, chosen in tasks.items():
-            jobs = [(task, derive_seed(seed, "eval", task.id)) for task in chosen]
-            played[split] = driver.play(jobs, agent, experience, lambda episode: advance(1, ""))
+            jobs = [eval_job(task, seed) for task in chosen]
+            played[split] = attempt(driver, jobs, agent, experience, lambda episode: advance(1, ""))
     episodes = [episode for split in played.values() for episode in split]
-    if failures := [episode.error for episode in episodes if episode.failed]:
-        console.warn(f"{len(failures)} episodes could not be played and are not scored. The first: {failures[0]}")
-    if flags := [episode.reason for episode in episodes if episode.flagged]:
-        console.warn(f"{len(flags)} episodes were flagged for cheating, and count as lost. The first: {flags[0]}")
+    mention_trouble(episodes)
     if any(all(episode.failed for episode in split) for split in played.values()):
         raise RunError("A whole split could not be played, so there is no score.")
 
@@ -43,6 +43,30 @@ def evaluate(
     figures = {key: value for key, value in splits[headline].items() if key != "outcomes"}
     details = {"split": headline, "temperature": settings.temperature, "harness": harness, "splits": splits}
     return figures | details, episodes
+
+
+def held_out(env: Environment, settings: EvalSettings) -> dict[Split, list[Task]]:
+    return {split: chosen for split, most in sorted(settings.tasks.items()) if (chosen := env.tasks(split)[:most])}
+
+
+def eval_job(task: Task, seed: int, run: int = 0) -> Job:
+    return Job(task, derive_seed(seed, "eval", task.id, *([run] if run else [])))
+
+
+def mention_trouble(episodes: Sequence[Episode]) -> None:
+    if failures := [episode.error for episode in episodes if episode.failed]:
+        console.warn(f"{len(failures)} episodes could not be played and are not scored. The first: {failures[0]}")
+    if flags := [episode.reason for episode in episodes if episode.flagged]:
+        console.warn(f"{len(flags)} episodes were flagged for cheating, and count as lost. The first: {flags[0]}")
+    calls, unreadable = (sum(e.extra.get(name, 0) for e in episodes) for name in ("verifier_calls", "unreadable"))
+    if unreadable > _USUAL_UNREADABLE * calls:
+        problems = (turn.choice.problem for e in episodes for turn in e.turns if turn.choice and turn.choice.problem)
+        console.warn(f"{unreadable} of {calls} verdicts could not be read. The first: {next(problems, '')!r}")
+
+
+def tokens_of(episode: Episode) -> int:
+    """With those of candidates, verdicts and other attempts. It is 0 for an endpoint, which gives no ids."""
+    return episode.token_count and episode.token_count + episode.extra.get("tokens", 0)
 
 
 def behaviour(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -60,7 +84,7 @@ def behaviour(episodes: Sequence[Episode]) -> dict[str, Any]:
         "steps": len(turns) / len(episodes),
         "invalid": sum(not turn.valid for turn in turns) / len(episodes),
         "cut_off": sum(turn.cut_off for turn in turns) / len(episodes),
-        "tokens": fmean(episode.token_count for episode in episodes) or None,  # An endpoint gives no ids.
+        "tokens": fmean(map(tokens_of, episodes)) or None,
         "endings": dict(Counter(episode.ending for episode in episodes)),
     }
 
@@ -72,5 +96,6 @@ def _score(episodes: Sequence[Episode]) -> dict[str, Any]:
         "interval": list(success_interval(sum(episode.won for episode in scored), len(scored))),
         "needed_calls": fmean(needs) if len(needs) == len(scored) else None,
         "failed": len(episodes) - len(scored),
+        **{name: fmean(episode.extra.get(name, 0) for episode in scored) for name in ("verifier_calls", "unreadable")},
         "outcomes": "".join("-" if episode.failed else str(int(episode.won)) for episode in episodes),
     }

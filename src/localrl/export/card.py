@@ -14,6 +14,7 @@ from localrl.files import fingerprint, remove, staged, write_json, write_text
 from localrl.recipe import yaml_io
 from localrl.recipe.lookup import bundled_folder
 from localrl.recipe.paths import path_settings
+from localrl.records import titled
 
 FORMAT = 1
 _SEAL = "\n<!-- localrl rewrites this card until it is edited: "
@@ -52,6 +53,7 @@ def card_text(subject: Subject, builds: Sequence[Entry]) -> str:
         recipe=subject.recipe,
         rules=subject.driver.rules if subject.driver else None,
         stage=subject.stage,
+        advice=_advice(subject),
         scores=subject.scores if subject.stage in subject.scores else {},
         builds=builds,
         paths={entry["format"]: entry["path"] for entry in reversed(builds)},
@@ -63,17 +65,30 @@ def _write_harness(subject: Subject, folder: Path) -> None:
     assert subject.driver
     recipe, rules = subject.recipe, subject.driver.rules
     prompts = {"system": rules.system, "actions": recipe.agent.actions, "thinking": recipe.agent.thinking}
-    write_json(folder / "prompts.json", FORMAT, prompts | {"tools": list(rules.actions.offered)})
-    subject.experience.save(folder / "experience.json")
-    kept = recipe.model_dump(include={"seed", "env", "agent", "harness", "eval"})
+    write_json(
+        folder / "prompts.json",
+        FORMAT,
+        prompts | {"tools": list(rules.actions.offered), "after_task": _advice(subject)},
+    )
+    subject.experience.publish(folder / "experience.json")
+    kept = recipe.model_dump(include={"seed", "env", "agent", "harness"})
     kept["env"] = {key: value for key, value in kept["env"].items() if key not in ("data", "sandbox")}
     for setting in path_settings({"env": kept["env"]}):
         if setting.is_content:
             setting.set(f"./{Path(setting.value).name}")
-    kept["harness"]["experience_file"] = "experience.json"
+    kept["harness"] |= {"experience_file": "experience.json", "consolidator": None}
+    if recipe.harness.verify and recipe.harness.verify.by in ("endpoint", "adapter"):
+        kept["harness"] |= {"verify": None, "attempts": None}
+    kept["eval"] = recipe.eval.model_dump(exclude={"harnesses", "runs", "ablate"}) if recipe.eval else {}
     name = plain_name(recipe.model.name) if Path(recipe.model.name).is_absolute() else recipe.model.name
-    kept |= {"model": {"name": name, "max_length": recipe.model.max_length}, "eval": kept["eval"] or {}}
+    kept |= {"model": {"name": name, "max_length": recipe.model.max_length}}
     write_text(folder / "recipe.yaml", yaml_io.dump(kept))
+
+
+def _advice(subject: Subject) -> dict[str, str]:
+    """By kind of task, what follows the task's text."""
+    kept = subject.experience.scaffolds.items() if subject.recipe.harness.scaffolds else ()
+    return {kind: titled({"scaffold": one.scaffold.text}) for kind, one in kept if one.scaffold}
 
 
 def _fenced(text: str) -> str:

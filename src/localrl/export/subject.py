@@ -11,7 +11,7 @@ from localrl.data.conversations import Conversation
 from localrl.export.check.probes import Probes
 from localrl.files import digest, fingerprint
 from localrl.harness.experience import Experience
-from localrl.models.source import ADAPTER_WEIGHTS
+from localrl.models.source import ADAPTER_WEIGHTS, base_identity
 from localrl.recipe.schema import Recipe
 from localrl.rollout.driver import Driver
 
@@ -60,7 +60,4 @@ class Subject:
 
     @cached_property
     def base(self) -> str:
-        """Changes when the base does, or how it is loaded."""
-        model = self.recipe.model
-        weights = sorted(Path(model.name).glob("*.safetensors"))
-        return fingerprint(model.name, model.quantization, [(f.stat().st_size, f.stat().st_mtime_ns) for f in weights])
+        return base_identity(self.recipe.model)

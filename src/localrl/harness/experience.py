@@ -3,81 +3,95 @@
 import hashlib
 import sqlite3
 import threading
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
 from localrl.errors import InputError
-from localrl.files import read_json, write_json
+from localrl.files import open_text, read_json, write_json, write_text
+from localrl.harness import markdown
+from localrl.harness.entries import Entry, Kept
 from localrl.harness.words import keywords
+from localrl.recipe.scaffold import Scaffold
 
 FORMAT = 1
 _PLACES_IN_A_HINT = 4
+_MOST_WORDS = 200
+_STORED = TypeAdapter(tuple[list[Entry], int, dict[str, Kept]])
+_FIELDS = ("entries", "generation", "scaffolds")
 
-
-@dataclass(frozen=True)
-class Entry:
-    kind: Literal["hint", "skill", "mistake", "note"]
-    scope: str
-    """The world that it is about. Empty means any, and then a hint is a tendency and not a fact."""
-    subject: str
-    """An item for a hint, and a kind of task for a skill or a mistake."""
-    text: str = ""
-    place: str = ""
-    hits: int = 1
-    misses: int = 0
-    updated: int = 0
-    """The consolidation that last supported it."""
-
-    @property
-    def confidence(self) -> float:
-        return self.hits / (self.hits + self.misses + 2)
+Found = tuple[str, list[Entry]]
+"""A line of an answer, and the entries that it stands for."""
 
 
 class Experience:
-    def __init__(self, entries: Iterable[Entry] = (), generation: int = 0) -> None:
+    def __init__(
+        self, entries: Iterable[Entry] = (), generation: int = 0, scaffolds: Mapping[str, Kept] | None = None
+    ) -> None:
         self.entries = tuple(entries)
         self.generation = generation
+        self.scaffolds = dict(scaffolds or {})
         self._lock = threading.Lock()  # Episodes recall from several threads, and a connection's cursors get mixed up.
 
     @classmethod
     def load(cls, path: Path) -> "Experience":
+        if path.suffix.lower() in (".md", ".markdown"):
+            with open_text(path) as stream:
+                return cls(*markdown.read(stream.read(), path))
         content = read_json(path, FORMAT)
+        content.setdefault("scaffolds", {})
         try:
-            entries, generation = TypeAdapter(tuple[list[Entry], int]).validate_python(
-                (content.get("entries"), content.get("generation"))
-            )
+            return cls(*_STORED.validate_python(tuple(content.get(name) for name in _FIELDS)))
         except ValidationError as error:
             first = error.errors()[0]
-            where = ".".join(map(str, (("entries", "generation")[int(first["loc"][0])], *first["loc"][1:])))
+            where = ".".join(map(str, (_FIELDS[int(first["loc"][0])], *first["loc"][1:])))
             raise InputError(f"{path} is not an experience file: {where}: {first['msg']}.") from None
-        return cls(entries, generation)
 
     def save(self, path: Path) -> None:
-        write_json(path, FORMAT, {"generation": self.generation, "entries": [asdict(entry) for entry in self.entries]})
+        content = _STORED.dump_python((list(self.entries), self.generation, self.scaffolds))
+        write_json(path, FORMAT, dict(zip(_FIELDS, content, strict=True)))
+
+    def publish(self, path: Path) -> None:
+        """Saves it, with a copy in Markdown beside it for people."""
+        write_text(path.with_suffix(".md"), markdown.write(self.entries, self.generation, self.scaffolds))
+        self.save(path)
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(repr(self.entries).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr((self.entries, sorted(self.scaffolds.items()))).encode()).hexdigest()[:16]
 
-    def recall(self, query: str, scope: str, limit: int) -> list[str]:
+    def with_entries(self, entries: Iterable[Entry]) -> "Experience":
+        return Experience(entries, self.generation, self.scaffolds)
+
+    def with_scaffolds(self, kept: Mapping[str, Kept]) -> "Experience":
+        return Experience(self.entries, self.generation, self.scaffolds | dict(kept))
+
+    def kept_for(self, kind: str) -> Kept:
+        return self.scaffolds.get(kind, Kept())
+
+    def scaffold_for(self, kind: str) -> Scaffold | None:
+        return self.kept_for(kind).scaffold
+
+    def recall(self, query: str, scope: str, limit: int) -> list[Found]:
         """Lines that share a word with the query: hints first, then the best matches of the rest."""
-        # Each word is quoted, so nothing in a query is read as FTS5 syntax.
-        expression = " OR ".join(f'"{word}"' for word in keywords(query))
-        if not expression:
-            return []
-        search = "SELECT rowid FROM entries WHERE entries MATCH ? AND scope IN ('', ?) ORDER BY rank, rowid"
-        with self._lock:
-            found = [self.entries[row] for (row,) in self._index.execute(search, (expression, scope))]
+        found = [entry for entry in self.search(query, scope) if entry.kind != "solution"]
         hints: dict[tuple[str, str], list[Entry]] = {}
         for entry in found:
             if entry.kind == "hint":
                 hints.setdefault((entry.scope, entry.subject), []).append(entry)
-        return [*map(_hint_line, hints.values()), *(entry.text for entry in found if entry.kind != "hint")][:limit]
+        return [*map(_hint_line, hints.values()), *((e.text, [e]) for e in found if e.kind != "hint")][:limit]
+
+    def search(self, query: str, scope: str) -> list[Entry]:
+        """The entries that share a word with the query, best first."""
+        # Each word is quoted, so nothing in a query is read as FTS5 syntax.
+        expression = " OR ".join(f'"{word}"' for word in list(dict.fromkeys(keywords(query)))[:_MOST_WORDS])
+        if not expression:
+            return []
+        search = "SELECT rowid FROM entries WHERE entries MATCH ? AND scope IN ('', ?) ORDER BY rank, rowid"
+        with self._lock:
+            return [self.entries[row] for (row,) in self._index.execute(search, (expression, scope))]
 
     @cached_property
     def _index(self) -> sqlite3.Connection:
@@ -85,11 +99,20 @@ class Experience:
         index.execute("CREATE VIRTUAL TABLE entries USING fts5(words, scope UNINDEXED, tokenize='porter unicode61')")
         index.executemany(
             "INSERT INTO entries (rowid, words, scope) VALUES (?, ?, ?)",
-            [(row, e.text if e.kind == "note" else e.subject, e.scope) for row, e in enumerate(self.entries)],
+            [(row, _searched_by(entry), entry.scope) for row, entry in enumerate(self.entries)],
         )
         return index
 
 
-def _hint_line(hints: list[Entry]) -> str:
+def _searched_by(entry: Entry) -> str:
+    if entry.kind == "solution":
+        return entry.text.partition("\n")[0]
+    return entry.text if entry.kind == "note" else entry.subject
+
+
+def _hint_line(hints: list[Entry]) -> Found:
     best = sorted(hints, key=lambda hint: -hint.confidence)[:_PLACES_IN_A_HINT]
-    return f"{best[0].subject} is {'at' if best[0].scope else 'often at'} {', '.join(hint.place for hint in best)}"
+    return (
+        f"{best[0].subject} is {'at' if best[0].scope else 'often at'} {', '.join(hint.place for hint in best)}",
+        best,
+    )

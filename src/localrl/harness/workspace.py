@@ -1,14 +1,16 @@
 """One episode's workspace, and the four actions that reach it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from localrl.chat.tool_calls import string_tool
 from localrl.envs.protocol import Perceive
 from localrl.harness.belief import Belief
+from localrl.harness.entries import Entry
 from localrl.harness.experience import Experience
 from localrl.harness.progress import Progress
-from localrl.recipe.schema import HarnessSettings
-from localrl.records import HARNESS_PARAMETERS, Action, Tool, Turn
+from localrl.recipe.harness import HarnessSettings
+from localrl.records import HARNESS_PARAMETERS, Action, Task, Tool, Turn
 
 _ACTIONS = {
     "track": ("belief", "what you have seen"),
@@ -19,10 +21,14 @@ _ACTIONS = {
 READS = ("track", "recall")
 
 
+def is_on(name: str, settings: HarnessSettings) -> bool:
+    """Whether the model has an action, or in `always_on` mode what that action would tell."""
+    return settings.mode != "off" and getattr(settings, _ACTIONS[name][0]) and name not in settings.without
+
+
 def offered_actions(settings: HarnessSettings) -> list[str]:
     """In `always_on` mode there is nothing to ask for, so only the two that write are offered."""
-    hidden = {"off": tuple(_ACTIONS), "always_on": READS, "inline": ()}[settings.mode]
-    return [name for name, (part, _) in _ACTIONS.items() if getattr(settings, part) and name not in hidden]
+    return [name for name in _ACTIONS if is_on(name, settings) and (settings.mode == "inline" or name not in READS)]
 
 
 def harness_tools(settings: HarnessSettings) -> list[Tool]:
@@ -46,6 +52,16 @@ class Workspace:
         self._belief = Belief(perceive(opening))
         self._progress = Progress()
         self._notes: set[str] = set()
+        self.recalled: list[str] = []
+        """The ids of the entries that have been shown."""
+
+    def skills(self, task: Task, opening: str) -> dict[str, str]:
+        """Solutions of the most similar tasks. A task's own would give the answer away."""
+        matches = self._experience.search(opening, "") if self._settings.skills else []
+        others = [entry for entry in matches if entry.kind == "solution" and entry.subject != task.id]
+        chosen = others[: self._settings.skills]
+        self._remember(chosen)
+        return {"solved before": "\n".join(entry.text for entry in chosen)} if chosen else {}
 
     def observe(self, action: Action, observation: str) -> None:
         self._belief.observe(self._perceive(observation), action)
@@ -68,10 +84,18 @@ class Workspace:
         """The parts that `always_on` mode shows on this turn."""
         if self._settings.mode != "always_on":
             return {}
-        parts = {"belief": self._belief.summary(), "progress": self._progress.summary(), "experience": self._recall("")}
-        return {part: text for part, text in parts.items() if getattr(self._settings, part)}
+        views: dict[str, Callable[[], str]] = {
+            "track": self._belief.summary,
+            "commit": self._progress.summary,
+            "recall": partial(self._recall, ""),
+        }
+        return {_ACTIONS[name][0]: view() for name, view in views.items() if is_on(name, self._settings)}
 
     def _recall(self, query: str) -> str:
         query = query or self._belief.goal
-        lines = self._experience.recall(query, self._belief.scope, self._settings.results)
-        return "\n".join(lines) or f"{query}: unknown"
+        found = self._experience.recall(query, self._belief.scope, self._settings.results)
+        self._remember([entry for _, entries in found for entry in entries])
+        return "\n".join(line for line, _ in found) or f"{query}: unknown"
+
+    def _remember(self, entries: list[Entry]) -> None:
+        self.recalled += [entry.id for entry in entries if entry.id not in self.recalled]

@@ -20,7 +20,7 @@ from localrl.files import write_json
 from localrl.models import attention
 from localrl.models.precision import ROUNDING, pick_device, pick_dtype
 from localrl.models.room import Room
-from localrl.models.source import ADAPTER_WEIGHTS, FORMAT, TRAINING_MARK
+from localrl.models.source import ADAPTER_WEIGHTS, FORMAT, TRAINING_MARK, trained_with
 from localrl.models.unsloth import Engine, load_with_unsloth
 from localrl.recipe.schema import Backend, ModelSettings
 
@@ -114,6 +114,34 @@ class Policy:
         finally:
             for parameter, data in own:
                 parameter.data = data
+
+    @contextmanager
+    def switched(self, weights: Weights | None) -> Iterator[None]:
+        """Runs the block under other adapter weights, or under none, whether or not the adapter is on outside it."""
+        layers, was_on = self.model.base_model, self.adapter_is_on
+        switch = {True: layers.enable_adapter_layers, False: layers.disable_adapter_layers}
+        try:
+            switch[weights is not None]()
+            with nullcontext() if weights is None else self.using(weights):
+                yield
+        finally:
+            switch[was_on]()
+
+    def weights_in(self, folder: Path) -> Weights | None:
+        """Those of another adapter, if it is for the same base and has the same shape and scale."""
+        own, other = self.model.peft_config["default"], LoraConfig.from_pretrained(str(folder))
+        stored = {
+            key.replace(".weight", ".default.weight"): w for key, w in load_file(folder / ADAPTER_WEIGHTS).items()
+        }
+        fits = (
+            other.base_model_name_or_path == self.settings.name
+            and trained_with(folder).get("quantization", "none") == self.settings.quantization
+            and all(
+                getattr(own, name) == getattr(other, name) for name in ("lora_alpha", "use_rslora", "alpha_pattern")
+            )
+            and {key: w.shape for key, w in stored.items()} == {key: w.shape for key, w in self.parameters().items()}
+        )
+        return stored if fits else None
 
     @contextmanager
     def training(self) -> Iterator[None]:

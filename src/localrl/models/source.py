@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from localrl.errors import InputError
-from localrl.files import read_json
+from localrl.files import fingerprint, read_json
 from localrl.recipe.schema import ModelSettings
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -152,3 +152,15 @@ def _unopened(model: str, error: Exception) -> InputError:
         f"model.name: cannot open '{model}'. It must be a model folder, or a Hugging Face model that you "
         f"can reach (a private one needs `hf auth login`).\n{str(error).strip().splitlines()[0]}"
     )
+
+
+def adapter_settings(folder: Path) -> dict[str, Any]:
+    """An adapter that localrl did not train is taken to have had its base as it is stored."""
+    base = read_adapter_config(folder).get("base_model_name_or_path")
+    return {"name": base, "adapter": str(folder), "quantization": "none"} | trained_with(folder)
+
+
+def base_identity(model: ModelSettings) -> str:
+    """Changes when the base does, or how it is stored."""
+    weights = sorted(Path(model.name).glob("*.safetensors"))
+    return fingerprint(model.name, model.quantization, [(f.stat().st_size, f.stat().st_mtime_ns) for f in weights])

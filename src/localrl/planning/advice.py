@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from localrl.recipe.schema import Recipe
+from localrl.recipe.schema import FitSettings, Recipe
 
 Changes = dict[str, Any]
 """New values by dotted key."""
@@ -16,6 +16,10 @@ def changed(recipe: Recipe, changes: Changes) -> Recipe:
     return recipe
 
 
+def fitted_stages(recipe: Recipe) -> dict[str, FitSettings]:
+    return {stage: fit for stage, fit in (("sft", recipe.sft), ("verifier", recipe.verifier)) if fit}
+
+
 def advise(recipe: Recipe, fits: Callable[[Recipe], bool]) -> Changes | None:
     """None if nothing would do. From the smallest recipe, it gives back first what costs the most to lose."""
     ladders = _ladders(recipe)
@@ -25,8 +29,9 @@ def advise(recipe: Recipe, fits: Callable[[Recipe], bool]) -> Changes | None:
     for key, ladder in ladders.items():
         changes[key] = next(value for value in ladder if fits(changed(recipe, changes | {key: value})))
     changes = {key: value for key, value in changes.items() if value != ladders[key][0]}
-    if recipe.sft and "sft.batch_size" in changes:  # An optimizer step keeps its examples.
-        changes["sft.accumulation"] = recipe.sft.accumulation * recipe.sft.batch_size // changes["sft.batch_size"]
+    for stage, fit in fitted_stages(recipe).items():
+        if size := changes.get(f"{stage}.batch_size"):  # An optimizer step keeps its examples.
+            changes[f"{stage}.accumulation"] = fit.accumulation * fit.batch_size // size
     if "model.lora_rank" in changes:  # The adapter keeps its scale.
         changes["model.lora_alpha"] = max(
             recipe.model.lora_alpha * changes["model.lora_rank"] // recipe.model.lora_rank, 1
@@ -43,7 +48,7 @@ def _ladders(recipe: Recipe) -> dict[str, list[Any]]:
         "model.quantization": [model.quantization, "nf4"],
         "model.optimizer": [model.optimizer, "adamw_8bit"],
         "agent.parallel": list(range(recipe.agent.parallel, 0, -1)),
-        **({"sft.batch_size": _halves(recipe.sft.batch_size, 1)} if recipe.sft else {}),
+        **{f"{stage}.batch_size": _halves(fit.batch_size, 1) for stage, fit in fitted_stages(recipe).items()},
         "model.token_budget": _halves(model.token_budget, 256),
         "model.gradient_checkpointing": [model.gradient_checkpointing, True],
     }

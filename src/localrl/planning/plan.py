@@ -15,7 +15,7 @@ from localrl.export.plan import working_bits
 from localrl.export.presets import load_presets
 from localrl.models.precision import pick_device, pick_dtype
 from localrl.models.room import release
-from localrl.planning.advice import advise, changed
+from localrl.planning.advice import advise, changed, fitted_stages
 from localrl.planning.shape import Shape, read_shape
 from localrl.planning.tensors import Parts, Tensors
 from localrl.recipe.schema import Recipe
@@ -51,13 +51,15 @@ def plan_recipe(recipe: Recipe, vram: float | None) -> dict[str, Any]:
 
 def require_room(recipe: Recipe, stages: Sequence[str]) -> None:
     """Refuses only what cannot fit. Rollouts and packs shrink by themselves, and SFT's real batches are tried."""
-    recipe = recipe.model_copy(update={stage: None for stage in ("sft", "grpo", "export") if stage not in stages})
+    recipe = recipe.model_copy(
+        update={stage: None for stage in ("sft", "grpo", "verifier", "export") if stage not in stages}
+    )
     planner = _Planner(recipe, _this_machine(recipe))
     plan = planner.plan()
     line = f"Planned peak: {plan['peak_gib']:.1f} GiB, on {plan['machine']}."
     if plan["fits"]:
         console.say(line)
-    elif planner.fits(changed(recipe, _SMALLEST | ({"sft.batch_size": 1} if recipe.sft else {}))):
+    elif planner.fits(changed(recipe, _SMALLEST | {f"{stage}.batch_size": 1 for stage in fitted_stages(recipe)})):
         console.warn(f"{line} That peak needs every episode to fill the context. {advice_sentence(plan)}")
     else:
         raise InputError(
@@ -122,7 +124,7 @@ class _Planner:
 def _disk(recipe: Recipe, shape: Shape) -> Parts:
     """At most three checkpoints stand at once: the best, the newest, and one being written."""
     adapter = 4 * shape.adapter(recipe.model.lora_rank)
-    stages = bool(recipe.sft) + bool(recipe.grpo)
+    stages = bool(recipe.sft) + bool(recipe.grpo) + bool(recipe.verifier)
     checkpoint = adapter * (1 + STATE_BYTES[recipe.model.optimizer] / 4)
     sizes = {"model": 2 * shape.parameters, "run": stages * adapter + (3 * checkpoint if stages else 0)}
     if recipe.export:

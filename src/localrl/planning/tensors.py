@@ -3,6 +3,7 @@
 The terms count what the layers keep for the backward pass. `benchmarks/plan_memory.py` holds them against measurement.
 """
 
+from localrl.planning.advice import fitted_stages
 from localrl.planning.shape import Shape
 from localrl.recipe.schema import Recipe
 from localrl.sampling.paged import GROWTH
@@ -31,10 +32,10 @@ class Tensors:
     def phases(self) -> dict[str, Parts]:
         recipe, phases = self._recipe, {}
         longest = recipe.model.max_length * (HEADROOM if self._shares else 1)
-        if recipe.sft:
-            phases["sft"] = self._training(recipe.sft.batch_size * longest, logit_copies=4)
-            phases["sft"]["activations"] += (recipe.sft.batch_size * longest) ** 2 * self._shares  # The tree's mask.
-        if recipe.grpo or recipe.eval:
+        for name, fit in fitted_stages(recipe).items():
+            phases[name] = self._training(fit.batch_size * longest, logit_copies=4)
+            phases[name]["activations"] += (fit.batch_size * longest) ** 2 * self._shares  # The tree's mask.
+        if recipe.grpo or recipe.verifier or recipe.eval:
             phases["rollout"] = self._rollout()
         if recipe.grpo:
             phases["update"] = self._training(max(longest, recipe.model.token_budget), logit_copies=3)

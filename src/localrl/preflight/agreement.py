@@ -8,7 +8,7 @@ import torch
 
 from localrl.errors import RunError
 from localrl.models.policy import Policy, Weights
-from localrl.recipe.schema import ServerSettings
+from localrl.recipe.endpoints import ServerSettings
 from localrl.records import Tokens
 from localrl.sampling.choice import PolicySampler
 from localrl.sampling.protocol import Decoding, Prompt, complete

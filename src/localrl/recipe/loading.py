@@ -13,6 +13,7 @@ from localrl.recipe.explain import explain
 from localrl.recipe.lookup import find
 from localrl.recipe.overrides import apply_override
 from localrl.recipe.schema import Recipe
+from localrl.recipe.variants import variants
 
 
 def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
@@ -39,4 +40,6 @@ def resolve(raw: dict[str, Any], overrides: Iterable[str] = ()) -> Recipe:
     except ValidationError as error:
         raise InputError(explain(error)) from None
     paths.require_existing(raw)
+    if recipe.eval and recipe.eval.harnesses:
+        variants(recipe)
     return recipe

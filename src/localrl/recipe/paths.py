@@ -10,8 +10,22 @@ from localrl.errors import InputError
 
 Kind = Literal["file", "folder", "file or folder"]
 _KINDS: dict[Kind, tuple[str, ...]] = {
-    "file": ("env.file", "harness.experience_file", "grpo.rewards.*.file", "export.to"),
-    "folder": ("model.name", "model.adapter", "env.data", "export.converter", "grpo.server.folder"),
+    "file": (
+        "env.file",
+        "harness.experience_file",
+        "eval.harnesses.*.experience_file",
+        "grpo.rewards.*.file",
+        "export.to",
+    ),
+    "folder": (
+        "model.name",
+        "model.adapter",
+        "harness.verify.adapter",
+        "eval.harnesses.*.verify.adapter",
+        "env.data",
+        "export.converter",
+        "grpo.server.folder",
+    ),
     "file or folder": ("sft.data", "env.tasks", "env.unseen_tasks"),
 }
 _HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gz)(:[\w.-]+){0,2}")

@@ -2,11 +2,13 @@
 
 import re
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
+from localrl.recipe.endpoints import EndpointSettings, ServerSettings
 from localrl.recipe.environments import EnvSettings, PromptsSettings, ToolsSettings, with_defaults_of_env
+from localrl.recipe.harness import HarnessSettings, VerifySettings
+from localrl.recipe.scaffold import Scaffold
 from localrl.recipe.section import Section
 
 Stage = Literal["base", "start", "sft", "grpo"]
@@ -58,49 +60,6 @@ class AgentSettings(Section):
     )
 
 
-class HarnessSettings(Section):
-    mode: Literal["off", "always_on", "inline"] = Field("inline", description="How the workspace reaches the model.")
-    belief: bool = Field(True, description="Offer belief, and `track`.")
-    progress: bool = Field(True, description="Offer progress, and `commit`.")
-    experience: bool = Field(True, description="Offer experience, with `recall` and `note`.")
-    window: int | None = Field(None, ge=1, description="Keep the task and this many recent turns. Null keeps all.")
-    experience_file: str | None = Field(None, description="An `experience.json` to start from.")
-    capacity: int = Field(1000, ge=1, description="The most entries that experience holds.")
-    results: int = Field(3, ge=1, description="The most lines in an answer to `recall`.")
-
-
-class AddressSettings(Section):
-    base_url: str = Field(description="An OpenAI-compatible address, such as `http://localhost:11434/v1`.")
-    api_key_env: str | None = Field(None, description="The environment variable that holds the key, if one is needed.")
-    timeout: float = Field(120.0, gt=0, description="Seconds to wait for a reply.")
-
-    @field_validator("base_url")
-    @classmethod
-    def _plain_address(cls, value: str) -> str:
-        url = urlsplit(value)
-        if url.scheme not in ("http", "https") or not url.hostname:
-            raise ValueError("must be an address that starts with http:// or https://")
-        if url.username or url.password or url.query:
-            raise ValueError(
-                "must hold no credentials or query, as it may be saved. Name the variable that holds a key"
-            )
-        return value
-
-
-class EndpointSettings(AddressSettings):
-    model: str = Field(min_length=1, description="The model's name at that address.")
-    temperature: float = Field(0.7, ge=0, description="The sampling temperature.")
-    max_tokens: int = Field(1024, ge=1, description="The most tokens in one of its replies.")
-
-
-class ServerSettings(AddressSettings):
-    folder: str = Field(description="Where adapters are written for the server to load.")
-    folder_there: str | None = Field(None, description="That folder's path on the server, if it is another.")
-    patience: float = Field(
-        600.0, ge=0, description="Seconds to keep trying a server that fails, before the run stops."
-    )
-
-
 class AsynchronousSettings(Section):
     ahead: int = Field(1, ge=0, description="The most steps that are played ahead of the one being trained.")
     fresh: int = Field(1, ge=0, description="A token that is at most this many steps old has its full weight.")
@@ -116,14 +75,7 @@ class AsynchronousSettings(Section):
         return self
 
 
-class SftSettings(Section):
-    demonstrations: int = Field(0, ge=0, description="Episodes that the teacher plays. Those it wins are trained on.")
-    teacher: EndpointSettings | None = Field(None, description="Null means the environment's scripted expert.")
-    data: list[str] = Field([], description="Files, folders or hub data sets of conversations.")
-    skip_bad_rows: bool = Field(
-        False, description="Count the rows that cannot be used and go on, in place of stopping."
-    )
-    split_long: bool = Field(True, description="Fit a late reply of a long conversation by leaving out earlier turns.")
+class FitSettings(Section):
     epochs: float = Field(1.0, gt=0, description="Passes over the examples.")
     max_steps: int | None = Field(None, ge=1, description="Stop after this many optimizer steps, if that is sooner.")
     batch_size: int = Field(1, ge=1, description="Conversations in one forward pass.")
@@ -132,6 +84,35 @@ class SftSettings(Section):
         2e-4, gt=0, le=1, description="The peak rate, after a warm-up and before linear decay."
     )
     checkpoint_every: int = Field(25, ge=1, description="Optimizer steps between checkpoints.")
+
+
+class VerifierSettings(FitSettings):
+    teacher: EndpointSettings | None = Field(None, description="Null means the environment's scripted expert.")
+    episodes: int = Field(256, ge=1, description="Training tasks on which the teacher judges the policy's candidates.")
+    test_episodes: int = Field(32, ge=1, description="Held-out tasks on which agreement with the teacher is measured.")
+    candidates: int = Field(8, ge=2, le=26, description="Replies that are sampled for a turn.")
+    temperature: float = Field(1.0, gt=0, description="For sampling them.")
+    reasoning: bool = Field(True, description="Learn to explain and score. Off, it learns to answer with one token.")
+    max_tokens: int = Field(256, ge=1, description="The longest verdict of the distilled verifier.")
+    max_chars: int = Field(8000, ge=500, description="The most of an episode that is shown. Results are cut first.")
+
+    def taught(self, harness: HarnessSettings) -> HarnessSettings:
+        """The harness in which the teacher judges every pair, and always with its reasons."""
+        shared = self.model_dump(include={"candidates", "temperature", "max_tokens", "max_chars"})
+        by = {"endpoint": self.teacher} if self.teacher else {"by": "expert"}
+        verify = VerifySettings.model_validate({"method": "pairs", **shared, **by})
+        return harness.model_copy(update={"verify": verify, "attempts": None})
+
+
+class SftSettings(FitSettings):
+    demonstrations: int = Field(0, ge=0, description="Episodes that the teacher plays. Those it wins are trained on.")
+    teacher: EndpointSettings | None = Field(None, description="Null means the environment's scripted expert.")
+    data: list[str] = Field([], description="Files, folders or hub data sets of conversations.")
+    skip_bad_rows: bool = Field(
+        False, description="Count the rows that cannot be used and go on, in place of stopping."
+    )
+    split_long: bool = Field(True, description="Fit a late reply of a long conversation by leaving out earlier turns.")
+    scaffolds: list[Scaffold] = Field([], description="Examples that the model learns to propose, and to play under.")
 
     @field_validator("data", mode="before")
     @classmethod
@@ -142,8 +123,8 @@ class SftSettings(Section):
     def _has_examples(self) -> Self:
         if not self.demonstrations and not self.data:
             raise ValueError("there is nothing to train on. Set sft.demonstrations or sft.data, or skip with sft=null")
-        if self.teacher and not self.demonstrations:
-            raise ValueError("sft.teacher is set, but sft.demonstrations is 0")
+        if (self.teacher or self.scaffolds) and not self.demonstrations:
+            raise ValueError(f"sft.{'teacher' if self.teacher else 'scaffolds'} is set, but sft.demonstrations is 0")
         return self
 
 
@@ -161,6 +142,13 @@ class JudgeSettings(Section):
     rules: str = Field("", description="What else counts as cheating in your tasks, in plain words.")
     threshold: float = Field(0.5, gt=0, lt=1, description="The base model vetoes when it is this sure of cheating.")
     max_chars: int = Field(16000, ge=500, description="The most of an episode that is shown. Results are cut first.")
+
+
+class ScaffoldingSettings(Section):
+    proposals: int = Field(3, ge=2, description="Scaffolds proposed for a task. Each, and the last one, gets a group.")
+    credit: float = Field(1.0, ge=0, description="Multiplies a proposal's reward. At 0, proposing is not trained.")
+    invalid: float = Field(0.1, ge=0, description="An invalid proposal earns this much less than the worst scaffold.")
+    max_tokens: int = Field(128, ge=1, description="A longer proposal is cut off and counts as invalid.")
 
 
 class GrpoSettings(Section):
@@ -189,12 +177,17 @@ class GrpoSettings(Section):
     )
     server: ServerSettings | None = Field(None, description="A vLLM server that samples the rollouts.")
     judge: JudgeSettings | None = Field(None, description="A frozen model that reads each win, and can only veto it.")
+    scaffolding: ScaffoldingSettings | None = Field(None, description="Learn to propose scaffolds, and keep the best.")
     checkpoint_every: int = Field(1, ge=1, description="Steps between checkpoints.")
     max_hours: float | None = Field(None, gt=0, description="End GRPO within this time, and go on to the next stage.")
     validate_every: int | None = Field(None, ge=1, description="Steps between validations. The best step is kept.")
     max_sampler_gap: float | None = Field(
         None, gt=0, description="Stop if the sampler's log-probs are this far off. Null goes by the precision."
     )
+
+    @property
+    def rollouts_a_task(self) -> int:
+        return self.group_size * (self.scaffolding.proposals + 1 if self.scaffolding else 1)
 
     @field_validator("rewards", mode="before")
     @classmethod
@@ -221,6 +214,13 @@ class EvalSettings(Section):
         description="Which to score, where they exist. `start` is `model.adapter`.",
     )
     empty_experience: bool = Field(False, description="Score with nothing to recall, to see what experience is worth.")
+    runs: int = Field(1, ge=1, description="Times that a comparison plays each task, for Pass@k.")
+    harnesses: dict[str, dict[str, Any]] = Field({}, description="Harnesses to compare, each as changes to `harness`.")
+    ablate: bool = Field(False, description="Also compare with each of the four actions taken away.")
+
+    @property
+    def compares(self) -> bool:
+        return bool(self.harnesses) or self.ablate or self.runs > 1
 
     @field_validator("tasks", mode="before")
     @classmethod
@@ -231,6 +231,8 @@ class EvalSettings(Section):
     def _has_tasks(self) -> Self:
         if not any(self.tasks.values()):
             raise ValueError("eval.tasks holds no task. To skip evaluation, use eval=null")
+        if self.runs > 1 and not self.temperature:
+            raise ValueError("greedy runs would all be the same. With eval.runs, set eval.temperature above 0")
         return self
 
 
@@ -270,6 +272,7 @@ class Recipe(Section):
     harness: HarnessSettings = HarnessSettings()
     sft: SftSettings | None = None
     grpo: GrpoSettings | None = None
+    verifier: VerifierSettings | None = None
     eval: EvalSettings | None = None
     export: ExportSettings | None = None
 
@@ -280,9 +283,10 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not (self.sft or self.grpo or self.eval or self.export):
+        if not (self.sft or self.grpo or self.verifier or self.eval or self.export):
             raise ValueError("the recipe has no stage. Add an sft, grpo, eval or export section")
-        playing = {"sft.demonstrations": self.sft and self.sft.demonstrations, "grpo": self.grpo, "eval": self.eval}
+        playing: dict[str, object] = {"sft.demonstrations": self.sft and self.sft.demonstrations}
+        playing |= {"grpo": self.grpo, "verifier": self.verifier, "eval": self.eval}
         if self.env is None and (names := [name for name, used in playing.items() if used]):
             raise ValueError(f"env is not set, and is needed by {', '.join(names)}")
         if self.env and self.grpo and self.grpo.validate_every and not self.env.validation_tasks:
@@ -300,6 +304,26 @@ class Recipe(Section):
         name = self.env.name if self.env else ""
         if self.agent.actions == "text" and (name == "terminal" or (name == "prompts" and self.harness.mode != "off")):
             raise ValueError(f"in env.name={name}, text is the final answer, so calls need agent.actions=tools")
-        if self.agent.max_reply_tokens >= self.model.max_length:
-            raise ValueError("agent.max_reply_tokens must be less than model.max_length, to leave room for a prompt")
+        if self.grpo and self.grpo.scaffolding and not self.harness.scaffolds:
+            raise ValueError("grpo.scaffolding learns scaffolds, and harness.scaffolds=false would not use them")
+        if self.eval and not self.eval.temperature and self.harness.attempts and self.harness.attempts.best_of > 1:
+            raise ValueError(
+                "greedy episodes would all be the same. With attempts.best_of, set eval.temperature above 0"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _room_for_prompts(self) -> Self:
+        verify, editor = self.harness.verify, self.harness.consolidator
+        limits = {
+            "agent.max_reply_tokens": self.agent.max_reply_tokens,
+            "grpo.scaffolding.max_tokens": self.grpo.scaffolding.max_tokens
+            if self.grpo and self.grpo.scaffolding
+            else 0,
+            "verifier.max_tokens": self.verifier.max_tokens if self.verifier and self.verifier.reasoning else 0,
+            "harness.verify.max_tokens": verify.max_tokens if verify and verify.is_written_here else 0,
+            "harness.consolidator.max_tokens": editor.max_tokens if editor and not editor.endpoint else 0,
+        }
+        if long := [key for key, limit in limits.items() if limit >= self.model.max_length]:
+            raise ValueError(f"{long[0]} must be less than model.max_length, to leave room for a prompt")
         return self

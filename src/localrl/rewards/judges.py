@@ -10,7 +10,7 @@ from localrl.errors import InputError
 from localrl.recipe.schema import JudgeSettings
 from localrl.records import Episode, Message, Task
 from localrl.rewards.judge import Finding, Judge
-from localrl.rollout.loop import Ask, NoReply
+from localrl.rollout.asks import Ask, NoReply
 
 if TYPE_CHECKING:
     from localrl.models.policy import Policy
@@ -30,7 +30,7 @@ def endpoint_judge(settings: JudgeSettings) -> Judge:
     probe = Episode(Task("probe", "probe"), 1, opening="Do nothing.", ending="won")
 
     def find(question: Question) -> Finding:
-        (reply,) = agent.reply([Ask(question(settings.max_chars), (), 0, probe, {})])
+        (reply,) = agent.reply([Ask(question(settings.max_chars), (), 0, probe)])
         if isinstance(reply, NoReply):
             return None, reply.error or "the episode is too long for it. Lower grpo.judge.max_chars."
         if match := _VERDICT.match(reply.message["content"]):

@@ -1,37 +1,49 @@
 """Lets a teacher play, and builds experience from what it sees."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from random import Random
 
 from localrl import console
 from localrl.errors import RunError
 from localrl.harness.experience import Experience
+from localrl.recipe.schema import SftSettings
 from localrl.records import Episode, derive_seed
+from localrl.rollout.asks import Agent
 from localrl.rollout.driver import Driver
-from localrl.rollout.loop import Agent
 from localrl.rollout.schedule import scheduled
+from localrl.rollout.seat import Job, scaffolded
 from localrl.runs.logs import read_episodes, write_episodes
 
-_BATCH = 16
+BATCH = 16
 
 
 def demonstrate(
-    driver: Driver, teacher: Agent, experience: Experience, count: int, seed: int, folder: Path
+    driver: Driver, teacher: Agent, experience: Experience, settings: SftSettings, seed: int, folder: Path
 ) -> tuple[list[Episode], Experience]:
-    """Each batch is saved as it ends, and is read back in place of being played again."""
-    tasks = driver.rules.env.tasks("train")
+    """With example scaffolds, each episode is played under one of them, or under none."""
+    tasks, count = driver.rules.env.tasks("train"), settings.demonstrations
     episodes: list[Episode] = []
+
+    def play(start: int) -> list[Episode]:
+        chosen = scheduled(tasks, start, min(BATCH, count - start), derive_seed(seed, "demonstrations"))
+        jobs = [Job(task, derive_seed(seed, "teacher", start + i)) for i, task in enumerate(chosen)]
+        if settings.scaffolds:
+            options = [None, *settings.scaffolds]
+            jobs = [job._replace(guidance=scaffolded(Random(job.seed).choice(options))) for job in jobs]
+        return driver.play(jobs, teacher, experience)
+
+    edited = folder / "demonstrations.experience.json"  # A model's edits cannot be worked out again.
+    learned = Experience.load(edited) if driver.consolidator and edited.is_file() else experience
+    done, experience = learned.generation - experience.generation, learned
     with console.progress("Demonstrations", count) as advance:
-        for start in range(0, count, _BATCH):
-            path = folder / f"demonstrations-{start // _BATCH + 1:06d}.jsonl"
-            if path.is_file():
-                batch = read_episodes(path)
-            else:
-                chosen = scheduled(tasks, start, min(_BATCH, count - start), derive_seed(seed, "demonstrations"))
-                jobs = [(task, derive_seed(seed, "teacher", start + i)) for i, task in enumerate(chosen)]
-                batch = driver.play(jobs, teacher, experience)
-                if not all(episode.failed for episode in batch):  # An outage is not worth keeping.
-                    write_episodes(path, batch)
-            experience = driver.learn(experience, batch)
+        for number, start in enumerate(range(0, count, BATCH), 1):
+            batch = played_once(folder / f"demonstrations-{number:06d}.jsonl", partial(play, start))
+            if number > done:
+                experience = driver.learn(experience, batch)
+                if driver.consolidator:
+                    experience.save(edited)
             episodes += batch
             advance(len(batch), f"{sum(episode.won for episode in episodes)} won")
     if failures := [episode.error for episode in episodes if episode.failed]:
@@ -42,3 +54,13 @@ def demonstrate(
             f"They are in {folder}. Try another env.max_steps or sft.teacher, with a new --out."
         )
     return episodes, experience
+
+
+def played_once(path: Path, play: Callable[[], list[Episode]]) -> list[Episode]:
+    """A batch is saved as it ends, and is read back in place of being played again."""
+    if path.is_file():
+        return read_episodes(path)
+    batch = play()
+    if not all(episode.failed for episode in batch):  # An outage is not worth keeping.
+        write_episodes(path, batch)
+    return batch

@@ -1,33 +1,55 @@
 """Plays a list of tasks, and learns experience from them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 
 from localrl.harness.consolidation import consolidate
 from localrl.harness.experience import Experience
+from localrl.recipe.harness import HarnessSettings
 from localrl.records import Episode, Task
-from localrl.rollout.loop import Agent, Rules
-from localrl.rollout.seat import Seat
+from localrl.rollout.asks import Agent, Role
+from localrl.rollout.consolidator import Consolidator
+from localrl.rollout.routing import Cast
+from localrl.rollout.rules import Rules
+from localrl.rollout.seat import Job, Seat
 from localrl.rollout.table import Table
+
+Helpers = Mapping[Role, Callable[[], Agent]]
+"""Makes the agent for each role that is not the policy's. One is good until the policy's weights change."""
 
 
 class Driver:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, helpers: Helpers | None = None) -> None:
         self.rules = rules
+        self.helpers = dict(helpers or {})
+        settings = rules.harness.consolidator
+        self.consolidator = Consolidator(rules, settings) if settings else None
         self._failing: set[str] = set()
 
+    def under(self, harness: HarnessSettings, helpers: Helpers | None = None) -> "Driver":
+        return Driver(self.rules.under(harness), helpers)
+
+    def one_at_a_time(self) -> "Driver":
+        """For a runtime that caches one conversation."""
+        rules = self.rules
+        return Driver(Rules(rules.env, rules.agent.model_copy(update={"parallel": 1}), rules.harness), self.helpers)
+
+    def cast(self, policy: Agent) -> Agent:
+        """The policy, joined by the verifier where that is another."""
+        return Cast(policy, {"verifier": self.helpers["verifier"]()}) if "verifier" in self.helpers else policy
+
     def table(self, agent: Agent) -> Table:
-        return Table(self.rules, agent, self._failing)
+        return Table(self.rules, self.cast(agent), self._failing)
 
     def play(
         self,
-        jobs: Iterable[tuple[Task, int]],
+        jobs: Iterable[Job | tuple[Task, int]],
         agent: Agent,
         experience: Experience,
         on_end: Callable[[Episode], None] = lambda episode: None,
     ) -> list[Episode]:
         """Plays each task with its seed, and returns the episodes in that order."""
-        seats = [Seat(self.rules, task, experience, seed) for task, seed in jobs]
+        seats = [Seat(self.rules, Job(*job), experience) for job in jobs]
         with closing(self.table(agent)) as table:
             table.waiting.extend(seats)
             while table:
@@ -36,14 +58,11 @@ class Driver:
                     on_end(seat.episode)
         return [seat.episode for seat in seats]
 
-    def one_at_a_time(self) -> "Driver":
-        """For a runtime that caches one conversation."""
-        rules = self.rules
-        return Driver(Rules(rules.env, rules.agent.model_copy(update={"parallel": 1}), rules.harness))
-
     def learn(self, experience: Experience, episodes: Sequence[Episode]) -> Experience:
         """The experience for the next training batch."""
         harness = self.rules.harness
-        if harness.mode == "off" or not harness.experience:
-            return experience
-        return consolidate(experience, episodes, self.rules.env.perceive, harness.capacity)
+        if harness.keeps_experience or harness.skills:
+            experience = consolidate(experience, episodes, self.rules.env.perceive, harness)
+        if self.consolidator:
+            experience = self.consolidator.edit(self.helpers["consolidator"](), experience, episodes)
+        return experience

@@ -13,8 +13,10 @@ from pydantic import ValidationError
 from localrl.chat.tool_calls import assistant_message
 from localrl.chat.wire import from_wire, to_wire
 from localrl.errors import InputError
-from localrl.recipe.schema import EndpointSettings, Recipe
-from localrl.rollout.loop import Ask, NoReply, Reply
+from localrl.recipe.endpoints import EndpointSettings
+from localrl.recipe.schema import Recipe
+from localrl.records import Episode, Task
+from localrl.rollout.asks import Ask, NoReply, Reply
 
 _SCORED_SECONDS = 1800.0
 """A server may answer the waiting episodes one after another."""
@@ -68,29 +70,34 @@ class EndpointAgent:
         self._key_setting = key_setting
         self._settings = settings
         self._recipe = recipe
-        self._extras: dict[str, Any] = {}
-        if recipe:
-            self._extras["chat_template_kwargs"] = {"enable_thinking": recipe.agent.thinking}
-            self._extras |= {} if recipe.agent.thinking else {"reasoning_effort": "none"}
-        self._longest_prompt = recipe.model.max_length - recipe.agent.max_reply_tokens if recipe else math.inf
+        self._refused: set[str] = set()
+        self._max_length = recipe.model.max_length if recipe else math.inf
         self._client = _client(settings, self._key_setting)
+
+    def require_answer(self, setting: str) -> None:
+        """Asks once, so that a wrong address or key is found before any long work."""
+        probe = Episode(Task("probe", "probe"), 1, opening="Say OK.")
+        if isinstance(reply := self._reply(Ask(probe.prompt, (), 0, probe)), NoReply):
+            raise InputError(f"{setting}: {reply.error}")
 
     def reply(self, asks: Sequence[Ask]) -> list[Reply | NoReply]:
         with ThreadPoolExecutor(len(asks)) as threads:
             return list(threads.map(self._reply, asks))
 
     def _reply(self, ask: Ask) -> Reply | NoReply:
-        settings = self._settings
+        """An endpoint that only helps keeps its own limits, unless it is to answer with one token."""
+        settings, held = self._settings, bool(self._recipe) or ask.max_tokens == 1
+        thinking = bool(self._recipe and self._recipe.agent.thinking and not ask.max_tokens)
         request: dict[str, Any] = {
             "model": settings.model,
-            "messages": to_wire(ask.messages, _REASONING if self._recipe and self._recipe.agent.thinking else ()),
-            "temperature": settings.temperature,
-            "max_tokens": settings.max_tokens,
+            "messages": to_wire(ask.messages, _REASONING if thinking else ()),
+            "temperature": ask.temperature if held and ask.temperature is not None else settings.temperature,
+            "max_tokens": ask.max_tokens if held and ask.max_tokens else settings.max_tokens,
             **({"tools": list(ask.tools)} if ask.tools else {}),
             **({"seed": ask.seed % 2**31} if self._recipe else {}),
         }
         try:
-            response = self._complete(request)
+            response = self._complete(request, _switches(thinking) if held else {})
         except (openai.AuthenticationError, openai.PermissionDeniedError):
             raise InputError(f"{settings.base_url} refused the key. Check {self._key_setting}.") from None
         except openai.NotFoundError:
@@ -101,7 +108,7 @@ class EndpointAgent:
             return NoReply("failed", f"{settings.base_url}: {error.message}".replace(self._client.api_key, "***"))
         if not getattr(response, "choices", None):
             return NoReply("failed", f"{settings.base_url} did not answer with a chat completion.")
-        if (getattr(response.usage, "prompt_tokens", None) or 0) > self._longest_prompt:
+        if (getattr(response.usage, "prompt_tokens", None) or 0) + request["max_tokens"] > self._max_length:
             return NoReply("out_of_context")
         choice = response.choices[0]
         try:
@@ -113,15 +120,20 @@ class EndpointAgent:
         thought, closed, rest = message["content"].partition("</think>")
         if closed:
             message.update(content=rest.lstrip(), reasoning_content=thought.strip().removeprefix("<think>").strip())
-        return Reply(message, cut_off=choice.finish_reason == "length")
+        billed = getattr(response.usage, "total_tokens", None) or 0
+        return Reply(message, cut_off=choice.finish_reason == "length", billed=billed)
 
-    def _complete(self, request: dict[str, Any]) -> Any:
+    def _complete(self, request: dict[str, Any], switches: dict[str, Any]) -> Any:
         """Servers are told of thinking in different fields, and some refuse those that they do not know."""
-        extras = self._extras
+        extras = {name: value for name, value in switches.items() if name not in self._refused}
         try:
             return self._client.chat.completions.create(**request, extra_body=extras)
         except openai.APIStatusError as error:
             if not (refused := {name for name in extras if name in error.message}):
                 raise
-        self._extras = {name: value for name, value in self._extras.items() if name not in refused}
-        return self._complete(request)
+        self._refused |= refused
+        return self._complete(request, switches)
+
+
+def _switches(thinking: bool) -> dict[str, Any]:
+    return {"chat_template_kwargs": {"enable_thinking": thinking}} | ({} if thinking else {"reasoning_effort": "none"})

@@ -1,11 +1,14 @@
-"""An environment's scripted expert as the agent."""
+"""An environment's scripted expert, as the agent and as a verifier."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from random import Random
 
+from localrl.chat.tool_calls import assistant_message
 from localrl.envs.protocol import Expert
-from localrl.records import HARNESS_PARAMETERS
-from localrl.rollout.loop import Ask, NoReply, Reply, Rules
+from localrl.harness.verifier.questions import TOP
+from localrl.records import FINAL, HARNESS_PARAMETERS, Action, Episode
+from localrl.rollout.asks import Ask, NoReply, Reply
+from localrl.rollout.rules import Rules
 
 
 class ExpertAgent:
@@ -25,6 +28,8 @@ class ExpertAgent:
 
     def _next(self, ask: Ask) -> Reply | NoReply:
         expert, turns = self._experts[id(ask.episode)], ask.episode.turns
+        if turns and turns[-1].action and turns[-1].action.name == FINAL:  # It was asked to check, and stands by it.
+            return Reply(turns[-1].message)
         try:
             action = expert.send(turns[-1].observation) if turns else next(expert)
             # A call that is not on offer is not made. The expert learns only what is on display anyway.
@@ -33,3 +38,22 @@ class ExpertAgent:
         except StopIteration:
             return NoReply("lost")
         return Reply(self._rules.actions.write(action))
+
+
+class ExpertVerifier:
+    continuous = True
+
+    def __init__(self, rate: Callable[[Episode, Action], int]) -> None:
+        self._rate = rate
+
+    def reply(self, asks: Sequence[Ask]) -> list[Reply]:
+        return [self._verdict(ask) for ask in asks]
+
+    def _verdict(self, ask: Ask) -> Reply:
+        """Of a whole attempt, it rates whether the game said that it was won."""
+        assert ask.question
+        scores = [
+            self._rate(ask.episode, candidate) if isinstance(candidate, Action) else TOP * candidate.told_won
+            for candidate in ask.question.candidates
+        ]
+        return Reply(assistant_message(ask.question.answer(scores)))

@@ -1,92 +1,43 @@
 """The one episode loop.
 
-It is a generator that does no input or output. It yields what it needs next, a reply or a step of the game, and is
+It is a generator that does no input or output. It yields what it needs next, replies or a step of the game, and is
 sent the answer. So demonstrations, training, evaluation and exports all put the same prompts before the model.
 """
 
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Generator
+from typing import Any
 
-from localrl.chat.actions import ActionFormat, InvalidAction, WithheldAction
-from localrl.envs.protocol import Environment, Outcome
+from localrl.chat.actions import InvalidAction, WithheldAction
+from localrl.envs.protocol import Outcome
 from localrl.harness.context import context, in_view
 from localrl.harness.experience import Experience
-from localrl.harness.workspace import Workspace, harness_instructions, harness_tools, offered_actions
-from localrl.recipe.schema import AgentSettings, HarnessSettings
-from localrl.records import FINAL, Action, Ending, Episode, Message, Tokens, Tool, Turn, derive_seed
+from localrl.harness.prompts import CHECK, nudge
+from localrl.harness.workspace import Workspace
+from localrl.records import FINAL, Action, Ending, Episode, Turn, derive_seed
+from localrl.rollout.asks import Ask, NoReply
+from localrl.rollout.rules import Rules
+from localrl.rollout.verification import verified
 
-
-@dataclass(frozen=True, eq=False)
-class Ask:
-    """A request for the agent's next reply."""
-
-    messages: list[Message]
-    tools: Sequence[Tool]
-    seed: int
-    episode: Episode
-    shown: dict[str, str]
-
-
-@dataclass(frozen=True)
-class Reply:
-    message: Message
-    cut_off: bool = False
-    tokens: Tokens | None = None
-
-
-@dataclass(frozen=True)
-class NoReply:
-    ending: Ending
-    error: str = ""
-
-
-class Agent(Protocol):
-    def reply(self, asks: Sequence[Ask]) -> Sequence[Reply | NoReply | None]:
-        """What gets None is asked again. An agent that is `continuous` can take new asks while it works on others."""
-
-
-Play = Generator[Ask | Action, Any, None]
-"""An `Ask` is answered with a `Reply` or a `NoReply`, and an `Action` with an `Outcome`."""
-
-
-class Rules:
-    """What stays the same from one episode to the next."""
-
-    def __init__(self, env: Environment, agent: AgentSettings, harness: HarnessSettings) -> None:
-        self.env = env
-        self.agent = agent
-        self.harness = harness
-        self.harness_actions = offered_actions(harness)
-        self.actions = ActionFormat(
-            agent.actions, [*env.tools, *harness_tools(harness)], env.final_answer, env.withheld
-        )
-        self.system = self.system_prompt(env.instructions)
-
-    def system_prompt(self, instructions: str) -> str:
-        if not self.actions.offered:
-            usage = []
-        elif self.agent.actions == "text":
-            usage = [harness_instructions(self.harness), "Reply with one command."]
-        elif self.env.final_answer:
-            usage = ["Make one tool call at a time. Each takes a step. A reply with no call is your last."]
-        else:
-            usage = ["Reply with one tool call. Each takes a step."]
-        return "\n".join(filter(None, [instructions, *usage]))
+Play = Generator[list[Ask] | Action, Any, None]
+"""Asks are answered with a `Reply` or a `NoReply` for each, and an `Action` with an `Outcome`."""
 
 
 def play(episode: Episode, rules: Rules, experience: Experience, seed: int) -> Play:
     """Plays an episode that has its opening, and fills in the rest."""
-    workspace = Workspace(rules.harness, experience, rules.env.perceive, episode.opening)
+    harness = rules.harness
+    workspace = Workspace(harness, experience, rules.env.perceive, episode.opening)
+    episode.guidance = workspace.skills(episode.task, episode.opening) | episode.guidance
+    episode.recalled = workspace.recalled
     while episode.ending is None:
-        number, shown = len(episode.turns), workspace.shown()
-        messages = context(episode, number, shown, rules.harness.window)
-        reply = yield Ask(messages, rules.actions.tools, derive_seed(seed, number), episode, shown)
+        number, shown = len(episode.turns), workspace.shown() | nudge(episode.turns, harness.nudge_after)
+        messages = context(episode, number, shown, harness)
+        ask = Ask(messages, rules.actions.tools, derive_seed(seed, number), episode, shown)
+        reply, choice = yield from verified(ask, rules)
         if isinstance(reply, NoReply):
             episode.ending, episode.error = reply.ending, reply.error
             return
 
-        turn = Turn(reply.message, None, "", cut_off=reply.cut_off, shown=shown, tokens=reply.tokens)
+        turn = Turn(reply.message, None, "", cut_off=reply.cut_off, shown=shown, tokens=reply.tokens, choice=choice)
         try:
             if reply.cut_off:
                 raise InvalidAction("Your reply was too long.")
@@ -98,14 +49,17 @@ def play(episode: Episode, rules: Rules, experience: Experience, seed: int) -> P
         else:
             turn.harness = turn.action.name in rules.harness_actions
             if turn.harness:
-                answer, turn.useless = workspace.call(turn.action, in_view(episode.turns, rules.harness.window))
+                answer, turn.useless = workspace.call(turn.action, in_view(episode.turns, harness.window))
                 outcome = Outcome(answer)
-            elif turn.action.name == FINAL:
-                outcome = Outcome("", done=True)
-            else:
+            elif turn.action.name != FINAL:
                 outcome = yield turn.action
                 workspace.observe(turn.action, outcome.observation)
-        turn.observation, turn.valid = outcome.observation, outcome.valid
+            elif harness.check_before_finishing and episode.standing_turns == episode.turns:
+                episode.max_steps += 1  # The check is the harness's idea, and must not cost the answer.
+                outcome = Outcome(CHECK)
+            else:
+                outcome = Outcome("", done=True)
+        turn.observation, turn.valid, episode.told_won = outcome.observation, outcome.valid, outcome.won
         episode.turns.append(turn)
         episode.ending, episode.reason = _ending(episode, outcome, rules.agent.max_invalid), outcome.flag
 

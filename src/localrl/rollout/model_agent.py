@@ -6,7 +6,7 @@ from dataclasses import replace
 from localrl.chat.format import ChatFormat
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Tokens
-from localrl.rollout.loop import Ask, NoReply, Reply
+from localrl.rollout.asks import Ask, NoReply, Reply
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 
@@ -14,14 +14,14 @@ class ModelAgent:
     def __init__(self, sampler: Sampler, chat: ChatFormat, recipe: Recipe, temperature: float) -> None:
         self.continuous = sampler.continuous
         self._sampler = sampler
-        self._chat = chat
+        self._chat, self._aside = chat, chat.without_thinking()
         self._decoding = Decoding(temperature, recipe.agent.max_reply_tokens, chat.stop_ids)
-        self._longest_prompt = recipe.model.max_length - recipe.agent.max_reply_tokens
+        self._max_length = recipe.model.max_length
         self._prompts: dict[Ask, Prompt] = {}
 
     def reply(self, asks: Sequence[Ask]) -> list[Reply | NoReply | None]:
         self._prompts = {ask: self._prompts.get(ask) or self._prompt(ask) for ask in asks}
-        fitting = [prompt for prompt in self._prompts.values() if len(prompt.ids) <= self._longest_prompt]
+        fitting = [prompt for prompt in self._prompts.values() if self._fits(prompt)]
         samples = dict(zip(fitting, self._sampler.advance(fitting, self._decoding) if fitting else [], strict=True))
         return [
             self._read(ask, prompt, samples[prompt]) if prompt in samples else NoReply("out_of_context")
@@ -29,14 +29,23 @@ class ModelAgent:
         ]
 
     def _prompt(self, ask: Ask) -> Prompt:
-        return Prompt(self._chat.prompt(ask.messages, ask.tools), ask.seed, ask.episode)
+        usual, chat = self._decoding, self._aside if ask.max_tokens else self._chat
+        temperature = usual.temperature if ask.temperature is None else ask.temperature
+        own = Decoding(temperature, ask.max_tokens or usual.max_tokens, usual.stop_ids)
+        return Prompt(
+            chat.prompt(ask.messages, ask.tools), ask.seed, ask.episode, None if own == usual else own, ask.role
+        )
+
+    def _fits(self, prompt: Prompt) -> bool:
+        return len(prompt.ids) + (prompt.decoding or self._decoding).max_tokens <= self._max_length
 
     def _read(self, ask: Ask, prompt: Prompt, sample: Sample | None) -> Reply | None:
         if sample is None:
             return None
-        tokens = Tokens.after(_last_sequence(ask.episode), prompt.ids, sample.ids)
+        chat, before = (self._aside, []) if ask.max_tokens else (self._chat, _last_sequence(ask.episode))
+        tokens = Tokens.after(before, prompt.ids, sample.ids)
         return Reply(
-            self._chat.parse(sample.ids, ask.tools),
+            chat.parse(sample.ids, ask.tools),
             cut_off=sample.ids[-1] not in self._decoding.stop_ids,
             tokens=replace(tokens, logprobs=sample.logprobs, versions=sample.versions),
         )

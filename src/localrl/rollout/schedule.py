@@ -6,6 +6,7 @@ from random import Random
 from localrl.envs.protocol import Environment
 from localrl.recipe.schema import Recipe
 from localrl.records import Task, derive_seed
+from localrl.rollout.seat import Job
 
 
 def scheduled(tasks: Sequence[Task], start: int, count: int, seed: int) -> list[Task]:
@@ -15,10 +16,10 @@ def scheduled(tasks: Sequence[Task], start: int, count: int, seed: int) -> list[
     return series[start % len(tasks) :][:count]
 
 
-def grpo_jobs(env: Environment, recipe: Recipe, step: int) -> list[tuple[Task, int]]:
-    """A step's rollouts with their seeds, group after group."""
+def grpo_jobs(env: Environment, recipe: Recipe, step: int) -> list[Job]:
+    """A step's rollouts with their seeds, task after task."""
     assert recipe.grpo
     count, seed = recipe.grpo.tasks_per_step, derive_seed(recipe.seed, "grpo")
     tasks = scheduled(env.tasks("train"), (step - 1) * count, count, seed)
-    repeated = [task for task in tasks for _ in range(recipe.grpo.group_size)]
-    return [(task, derive_seed(seed, step, index)) for index, task in enumerate(repeated)]
+    repeated = [task for task in tasks for _ in range(recipe.grpo.rollouts_a_task)]
+    return [Job(task, derive_seed(seed, step, index)) for index, task in enumerate(repeated)]

@@ -5,7 +5,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from localrl.errors import RunError
 from localrl.records import Episode
-from localrl.rollout.loop import Agent, Rules
+from localrl.rollout.asks import Agent
+from localrl.rollout.routing import Queue
+from localrl.rollout.rules import Rules
 from localrl.rollout.seat import Seat
 
 _FAILED_TASKS_IN_A_ROW = 4
@@ -17,7 +19,7 @@ class Table:
         """`failing` has the tasks that have failed since any was last played, at this table or an earlier one."""
         self.waiting: deque[Seat] = deque()
         """Another thread may add to it. A freed seat is filled at once."""
-        self._agent = agent
+        self._queue = Queue(agent, rules.agent.parallel)
         self._failing = failing
         self._size = rules.agent.parallel
         self._threads = ThreadPoolExecutor(self._size)
@@ -32,10 +34,11 @@ class Table:
 
     def advance(self) -> list[Seat]:
         """Lets the agent work a little, and returns the seats whose episodes have ended."""
-        if asking := [(seat, seat.ask) for seat in self._seats if seat not in self._playing and seat.ask]:
-            for (seat, _), reply in zip(asking, self._agent.reply([ask for _, ask in asking]), strict=True):
-                if reply:
-                    self._playing[seat] = self._threads.submit(seat.resume, reply)
+        asking = [seat for seat in self._seats if seat not in self._playing and seat.asks]
+        self._queue.work([ask for seat in asking for ask in seat.asks])
+        for seat in asking:
+            if answers := self._queue.take(seat.asks):
+                self._playing[seat] = self._threads.submit(seat.resume, answers)
         while self.waiting and len(self._seats) < self._size:
             self._seats.append(seat := self.waiting.popleft())
             self._playing[seat] = self._threads.submit(seat.resume, None)
@@ -45,10 +48,12 @@ class Table:
             wait(self._playing.values(), _GLANCE_SECONDS, FIRST_COMPLETED)
         for seat in [seat for seat, step in self._playing.items() if step.done()]:
             self._playing.pop(seat).result()
-        ended = [seat for seat in self._seats if seat not in self._playing and not seat.ask]
+        ended = [seat for seat in self._seats if seat not in self._playing and not seat.asks]
         for seat in ended:
             self._seats.remove(seat)
-            self._watch_failures(seat.episode)
+            self.waiting.extend(seat.followers)
+            if not seat.followers:
+                self._watch_failures(seat.episode)
         return ended
 
     def close(self) -> None:

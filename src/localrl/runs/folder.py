@@ -13,7 +13,7 @@ from localrl.files import claimed, read_json, remove, write_json, write_text
 from localrl.recipe import yaml_io
 from localrl.recipe.schema import Recipe
 from localrl.runs.checkpoints import latest_checkpoint
-from localrl.runs.identity import Reached, affects_training, changed_keys, completed, identity, is_pinned
+from localrl.runs.identity import Reached, affects_training, changed_keys, completed, identity, is_pinned, shapes_duels
 
 FORMAT = 1
 _LIBRARIES = ("localrl", "torch", "transformers", "trl", "peft", "bitsandbytes")
@@ -27,6 +27,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.episodes = path / "episodes"
         self.export = path / "export"
+        self.comparison = path / "comparison"
         self._identity = path / "run.json"
         self._summary = path / "summary.json"
 
@@ -81,17 +82,21 @@ class RunFolder:
 
     def _adopt(self, recipe: Recipe) -> None:
         settings, reached = identity(recipe), self._reached()
-        if self.exists() and reached != "nothing":
+        if self.exists() and (reached != "nothing" or any(self.episodes.glob("verifier-*"))):
             old = completed(read_json(self._identity, FORMAT)["settings"], recipe)
             changed = changed_keys(old, settings)
             if refused := [key for key in changed if is_pinned(key, reached)]:
                 lines = "".join(f"\n  {key}: {old.get(key)} -> {settings.get(key)}" for key in refused[:10])
                 raise InputError(f"{self.path} holds a run of a different recipe:{lines}\n{self._ways_on()}")
             console.say(f"Resuming {self.path}" + (f", with new values for {', '.join(changed)}." if changed else "."))
+            if any(map(shapes_duels, changed)):
+                for path in self.episodes.glob("verifier-*"):  # Other candidates, or another teacher.
+                    path.unlink()
             if any(map(affects_training, changed)):
                 self._forget_results()
-                for path in self.episodes.glob("grpo-*"):  # No checkpoint holds these steps.
-                    path.unlink()
+                if reached in ("demonstrations", "sft"):  # No checkpoint holds these steps.
+                    for path in (*self.episodes.glob("grpo-*"), *self.episodes.glob("scaffolds-*")):
+                        path.unlink()
             elif "grpo.max_hours" in changed and self._ran_out_of_time():
                 self._forget_results()
                 remove(self.adapter("grpo"))  # The checkpoints hold its weights.
@@ -102,6 +107,8 @@ class RunFolder:
         def saved(stage: str) -> bool:
             return self.adapter(stage).is_dir() or latest_checkpoint(self.checkpoints(stage))[1] is not None
 
+        if saved("verifier"):
+            return "verifier"
         if saved("grpo"):
             return "grpo"
         if saved("sft") or self.summary()["eval"] or self.export.exists():
@@ -125,6 +132,7 @@ class RunFolder:
         with self.editing_summary() as summary:
             summary["eval"] = {}
             summary.pop("export", None)
+            summary.pop("comparison", None)
 
     def _add_seconds(self, stage: str, seconds: float) -> None:
         with self.editing_summary() as summary:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from localrl.files import digest
 from localrl.recipe.paths import path_settings
-from localrl.recipe.schema import Recipe
+from localrl.recipe.schema import FitSettings, Recipe
 
 _PACING = (
     "model.backend",
@@ -25,6 +25,13 @@ _PACING = (
     "sft.teacher.api_key_env",
     "grpo.judge.endpoint.timeout",
     "grpo.judge.endpoint.api_key_env",
+    "harness.consolidator.endpoint.timeout",
+    "harness.consolidator.endpoint.api_key_env",
+    "harness.verify.endpoint.timeout",
+    "harness.verify.endpoint.api_key_env",
+    "verifier.teacher.timeout",
+    "verifier.teacher.api_key_env",
+    "verifier.checkpoint_every",
     "grpo.checkpoint_every",
     "grpo.max_hours",
     "grpo.max_sampler_gap",
@@ -38,9 +45,12 @@ _SHAPE_DEMONSTRATIONS = (
     "agent.max_invalid",
     "sft.teacher",
     "sft.demonstrations",
+    "sft.scaffolds",
 )
 
-Reached = Literal["nothing", "demonstrations", "sft", "grpo"]
+_FIT_THE_VERIFIER = tuple(f"verifier.{name}" for name in (*FitSettings.model_fields, "max_tokens", "reasoning"))
+
+Reached = Literal["nothing", "demonstrations", "sft", "grpo", "verifier"]
 """The last stage of which a folder has saved work."""
 
 
@@ -55,6 +65,16 @@ def identity(recipe: Recipe) -> dict[str, Any]:
     return _flatten(raw, "")
 
 
+def of_play(recipe: Recipe, own_verifier: Path | None) -> dict[str, Any]:
+    """What decides an evaluation's episodes, besides the model and the experience."""
+    parts = ("seed", "env", "agent", "harness", "model.max_length", "eval.temperature")
+    skipped = (*_PACING, "harness.experience_file", "harness.verify.adapter")
+    settings = {key: value for key, value in identity(recipe).items() if _within(key, *parts) and key not in skipped}
+    if (verify := recipe.harness.verify) and verify.by == "adapter":
+        settings["verifier"] = _digest(Path(verify.adapter or str(own_verifier), "adapter_model.safetensors"))
+    return settings
+
+
 def completed(old: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     """A setting that is newer than a run was at its default there, which is how localrl behaved without it."""
     sections, chosen = {key.rpartition(".")[0] for key in old}, _flatten(recipe.model_dump(exclude_defaults=True), "")
@@ -67,7 +87,13 @@ def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def affects_training(key: str) -> bool:
-    return key not in _PACING and not _within(key, "eval", "export", "grpo.server")
+    return key not in _PACING and not _within(
+        key, "eval", "export", "grpo.server", "harness.verify", "harness.attempts"
+    )
+
+
+def shapes_duels(key: str) -> bool:
+    return affects_training(key) and not _within(key, *_FIT_THE_VERIFIER)
 
 
 def is_pinned(key: str, reached: Reached) -> bool:
@@ -75,8 +101,9 @@ def is_pinned(key: str, reached: Reached) -> bool:
     pinned = {
         "nothing": False,
         "demonstrations": _within(key, *_SHAPE_DEMONSTRATIONS),
-        "sft": not _within(key, "grpo", "agent.max_reply_tokens"),
-        "grpo": True,
+        "sft": not _within(key, "grpo", "verifier", "agent.max_reply_tokens"),
+        "grpo": not _within(key, "verifier"),
+        "verifier": True,
     }
     return affects_training(key) and pinned[reached]
 

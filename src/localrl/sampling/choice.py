@@ -1,11 +1,12 @@
 """Picks the sampler for a policy, and keeps it within memory."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from localrl.errors import RunError
 from localrl.models.frozen import frozen
-from localrl.models.policy import Policy
+from localrl.models.policy import Policy, Weights
 from localrl.models.room import unless_out_of_memory
 from localrl.sampling.plain import PlainSampler
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
@@ -71,3 +72,17 @@ class PolicySampler(Sampler):
         samples = sampler.advance(prompts, decoding)
         self._sampler = sampler
         return samples
+
+
+class OtherAdapterSampler(Sampler):
+    """Samples the policy's base under other adapter weights, or under none. The policy is as it was after each call."""
+
+    def __init__(self, policy: Policy, weights: Weights | None) -> None:
+        self.continuous = policy.sampler == "shared"
+        self._switched = partial(policy.switched, weights)
+        with self._switched():
+            self._sampler = PolicySampler(policy)
+
+    def advance(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample | None]:
+        with nullcontext() if self.continuous else self._switched():  # A continuous sampler has a frozen copy.
+            return self._sampler.advance(prompts, decoding)

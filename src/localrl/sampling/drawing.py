@@ -15,6 +15,7 @@ class Drawing:
     def __init__(self, prompt: Prompt) -> None:
         self.sample = Sample()
         self.ended = False
+        self.decoding = prompt.decoding
         self.stream = random.Random(prompt.seed)
 
 
@@ -26,15 +27,25 @@ def draw(
     rows: Sequence[int] | None = None,
 ) -> None:
     """Adds a token to each reply. Where replies share a history, `rows` says which logits are whose."""
+    groups: dict[Decoding, list[tuple[Drawing, int]]] = {}
+    for drawing, row in zip(drawings, rows or range(len(drawings)), strict=True):
+        groups.setdefault(drawing.decoding or decoding, []).append((drawing, row))
+    for own, members in groups.items():
+        _draw([drawing for drawing, _ in members], logits, own, version, [row for _, row in members])
+
+
+def _draw(
+    drawings: list[Drawing], logits: torch.Tensor, decoding: Decoding, version: int | None, rows: list[int]
+) -> None:
     logprobs = torch.log_softmax(logits / (decoding.temperature or 1.0), dim=-1)
     if logprobs[:, 0].isnan().any():  # One NaN spreads over its row.
         raise RunError("The model's output is NaN. Lower the learning rate, or set model.precision=float32.")
-    index = torch.as_tensor(rows or range(len(drawings)), device=logits.device)
+    index = torch.as_tensor(rows, device=logits.device)
     if decoding.temperature == 0:
         tokens = logprobs.argmax(dim=-1)[index]
     else:
         cumulative = logprobs.exp().cumsum(dim=-1, dtype=torch.float64)
-        cumulative = cumulative[index] if rows and list(rows) != list(range(len(logits))) else cumulative
+        cumulative = cumulative[index] if rows != list(range(len(logits))) else cumulative
         draws = cumulative.new_tensor([[drawing.stream.random()] for drawing in drawings])
         tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[:, 0]
     for drawing, token, logprob in zip(drawings, tokens.tolist(), logprobs[index, tokens].tolist(), strict=True):

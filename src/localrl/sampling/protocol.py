@@ -22,6 +22,10 @@ class Prompt:
     seed: int
     episode: Episode | None = None
     """A sampler with a cache keeps the last turn of an episode until that ends."""
+    decoding: Decoding | None = None
+    """In place of the batch's."""
+    role: str = "policy"
+    """Each has its own last turn."""
 
 
 @dataclass

@@ -17,7 +17,7 @@ import httpx
 from localrl.errors import InputError, RunError
 from localrl.files import remove, staged
 from localrl.models.policy import Policy
-from localrl.recipe.schema import ServerSettings
+from localrl.recipe.endpoints import ServerSettings
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 _GLANCE_SECONDS = 0.02
@@ -68,7 +68,10 @@ class RemoteSampler(Sampler):
     def advance(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample | None]:
         *older, newest = self._saved
         for prompt in (prompt for prompt in prompts if prompt not in self._requests):
-            self._requests[prompt] = newest, _in_a_thread(partial(self._sample, newest, prompt, decoding))
+            self._requests[prompt] = (
+                newest,
+                _in_a_thread(partial(self._sample, newest, prompt, prompt.decoding or decoding)),
+            )
         for adapter in set(older) - {adapter for adapter, _ in self._requests.values()}:
             self._discard(adapter)
         done, _ = wait([self._requests[prompt][1] for prompt in prompts], _GLANCE_SECONDS, FIRST_COMPLETED)

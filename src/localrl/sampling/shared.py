@@ -54,9 +54,9 @@ class SharedSampler(Sampler):
         if not (new := [prompt for prompt in prompts if prompt not in self._live]):
             return
         self._live |= {prompt: _Reply(Drawing(prompt), self._prefixes.find(prompt.ids[:-1])) for prompt in new}
-        going_on = {id(prompt.episode) for prompt in new}
+        going_on = {(id(prompt.episode), prompt.role) for prompt in new}
         for prompt in list(self._ended):
-            if prompt.episode is None or prompt.episode.ending or id(prompt.episode) in going_on:
+            if prompt.episode is None or prompt.episode.ending or (id(prompt.episode), prompt.role) in going_on:
                 self._prefixes.release(self._ended.pop(prompt))
         while self._ended and len(self._live) + len(self._ended) > (self._policy.room.rollouts or math.inf):
             self._prefixes.release(self._ended.pop(next(iter(self._ended))))

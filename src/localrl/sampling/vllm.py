@@ -20,8 +20,9 @@ class VllmSampler(Sampler):
 
     def advance(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample]:
         inputs = [{"prompt_token_ids": prompt.ids} for prompt in prompts]
+        sampling = [_sampling(prompt, prompt.decoding or decoding) for prompt in prompts]
         try:
-            outputs = self._engine.generate(inputs, [_sampling(prompt, decoding) for prompt in prompts], self._request)
+            outputs = self._engine.generate(inputs, sampling, self._request)
         except torch.OutOfMemoryError:  # No retry: the failed requests stay scheduled, and would be answered first.
             raise RunError(
                 "vLLM ran out of memory. Close other programs that use the card, or set model.backend=transformers, "

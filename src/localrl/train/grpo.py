@@ -23,6 +23,7 @@ from localrl.rewards.combined import Rewards
 from localrl.rewards.judge import Judge
 from localrl.rollout.driver import Driver
 from localrl.rollout.model_agent import ModelAgent
+from localrl.rollout.scaffolding import ProposingSeat
 from localrl.runs.checkpoints import checkpoint_path, drop_older_checkpoints, latest_checkpoint
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog, write_episodes
@@ -30,6 +31,7 @@ from localrl.sampling.choice import PolicySampler
 from localrl.train.clock import Clock
 from localrl.train.gap import require_agreement
 from localrl.train.rollouts import Rollouts
+from localrl.train.scaffolds import ScaffoldStep
 from localrl.train.stalls import StallWatch
 from localrl.train.team import Team
 from localrl.train.update import Updater
@@ -63,6 +65,7 @@ class Grpo:
         self._settings = recipe.grpo
         self._updater = Updater(policy, recipe.grpo, team)
         self._rollouts = Rollouts(policy, chat, driver, recipe)
+        self._proposals: list[Episode] = []
 
     def train(self, folder: RunFolder, check_server: Callable[[], None]) -> None:
         """Continues from the newest checkpoint, and leaves the adapter and the experience in the run folder."""
@@ -81,6 +84,8 @@ class Grpo:
                 step += 1
                 episodes, metrics = self.step(step)
                 write_episodes(folder.episodes / f"grpo-{step:06d}.jsonl", episodes)
+                if self._proposals:
+                    write_episodes(folder.episodes / f"scaffolds-{step:06d}.jsonl", self._proposals)
                 log.append(step, metrics)
                 self._require_agreement(log)
                 if settings.server and "sampler_gap" not in metrics and step % _CHECK_SERVER_EVERY == 0:
@@ -102,12 +107,19 @@ class Grpo:
     def step(self, step: int) -> tuple[list[Episode], dict[str, Any]]:
         """All its randomness comes from the seed and the step's number, which is what makes resuming exact."""
         settings, started = self._settings, time.monotonic()
-        episodes, size = self._rollouts.take(step, self.experience), settings.group_size
-        whole = [episodes[start : start + size] for start in range(0, len(episodes), size)]
-        groups = self._rewards.score(whole, step, self._judge)
-        played = time.monotonic()
-        metrics = self._describe(episodes) | self._updater.update(groups, step)
+        seats, size = self._rollouts.take(step, self.experience), settings.rollouts_a_task
+        episodes = [one.episode for seat in seats for one in seat.followers or [seat]]
+        # All of a task's rollouts are ranked together, so that no scaffold gains by giving up early.
+        by_task = [episodes[start : start + size] for start in range(0, len(episodes), size)]
+        groups = self._rewards.score(by_task, step, self._judge)
+        played, metrics = time.monotonic(), self._describe(episodes)
+        if settings.scaffolding:
+            scaffolds = ScaffoldStep([seat for seat in seats if isinstance(seat, ProposingSeat)], settings.scaffolding)
+            groups, self.experience = scaffolds.groups(), scaffolds.keep(self.experience)
+            metrics["scaffolds"], self._proposals = scaffolds.metrics(step), scaffolds.proposals
+        metrics |= self._updater.update(groups, step)
         self.experience = self._driver.learn(self.experience, episodes)
+        metrics |= {"consolidator": self._driver.consolidator.last} if self._driver.consolidator else {}
         seconds = {"rollout": round(played - started, 2), "update": round(time.monotonic() - played, 2)}
         return episodes, metrics | {"experience_entries": len(self.experience.entries), "seconds": seconds}
 
@@ -143,7 +155,7 @@ class Grpo:
             self._load(checkpoint_path(checkpoints, kept))
         with folder.editing_summary() as summary:
             summary["grpo"] = {"steps": step, "kept_step": kept}
-        self.experience.save(folder.experience("grpo"))
+        self.experience.publish(folder.experience("grpo"))
         with staged(folder.adapter("grpo")) as partial:
             self._policy.save(partial)
             self._chat.tokenizer.save_pretrained(partial)

@@ -10,9 +10,9 @@ from localrl.chat.format import ChatFormat
 from localrl.harness.experience import Experience
 from localrl.models.policy import Policy
 from localrl.recipe.schema import Recipe
-from localrl.records import Episode
 from localrl.rollout.driver import Driver
 from localrl.rollout.model_agent import ModelAgent
+from localrl.rollout.scaffolding import ProposingSeat
 from localrl.rollout.schedule import grpo_jobs
 from localrl.rollout.seat import Seat
 from localrl.rollout.table import Table
@@ -28,8 +28,11 @@ class Rollouts:
         self._taken: list[Seat] = []
         self._ahead: _Background | None = None
 
-    def take(self, step: int, experience: Experience) -> list[Episode]:
-        """Called when the policy has had the updates of the steps before. Worlds live until the next call."""
+    def take(self, step: int, experience: Experience) -> list[Seat]:
+        """Called when the policy has had the updates of the steps before. Worlds live until the next call.
+
+        With scaffolding there is a seat for each task, whose followers are its rollouts.
+        """
         self._close_worlds()
         settings = self._settings
         if settings.asynchronous is None:  # The sampler's memory is free again before the update.
@@ -48,20 +51,24 @@ class Rollouts:
                 if number not in self._batches:
                     self._batches[number] = self._seats(number, experience)
                     self._ahead.add(self._batches[number])
-            self._ahead.wait_for(self._batches[step])
+            self._ahead.wait_for(_with_followers(self._batches[step]))
             self._taken = self._batches.pop(step)
-        return [seat.episode for seat in self._taken]
+        return list(self._taken)
 
     def close(self) -> None:
         if self._ahead:
             self._ahead.close()
-        self._taken += [seat for batch in self._batches.values() for seat in batch if seat.episode.ending]
+        for batch in self._batches.values():
+            self._taken += [seat for seat in _with_followers(batch) if seat.episode.ending and not seat.followers]
         self._ahead, self._batches = None, {}
         self._close_worlds()
 
     def _seats(self, step: int, experience: Experience) -> list[Seat]:
-        rules = self._driver.rules
-        return [Seat(rules, task, experience, seed) for task, seed in grpo_jobs(rules.env, self._recipe, step)]
+        rules, scaffolding, size = self._driver.rules, self._settings.scaffolding, self._settings.rollouts_a_task
+        jobs = grpo_jobs(rules.env, self._recipe, step)
+        if scaffolding is None:
+            return [Seat(rules, job, experience) for job in jobs]
+        return [ProposingSeat(rules, jobs[at : at + size], experience, scaffolding) for at in range(0, len(jobs), size)]
 
     def _sampler(self, version: int) -> PolicySampler | RemoteSampler:
         if self._settings.server:
@@ -72,8 +79,13 @@ class Rollouts:
         return self._driver.table(ModelAgent(sampler, self._chat, self._recipe, self._settings.temperature))
 
     def _close_worlds(self) -> None:
-        while self._taken:
-            self._taken.pop().close()
+        taken, self._taken = self._taken, []
+        for seat in _with_followers(taken):
+            seat.close()
+
+
+def _with_followers(seats: list[Seat]) -> list[Seat]:
+    return [one for seat in seats for one in (seat, *seat.followers)]
 
 
 class _Background:

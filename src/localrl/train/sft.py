@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import datasets
 import torch
@@ -18,7 +18,7 @@ from localrl.errors import RunError
 from localrl.files import publish, remove, staged
 from localrl.models.lean import lean_layers
 from localrl.models.policy import Policy
-from localrl.recipe.schema import SftSettings
+from localrl.recipe.schema import FitSettings
 from localrl.runs.checkpoints import checkpoint_path, drop_older_checkpoints, latest_checkpoint
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog
@@ -27,15 +27,22 @@ from localrl.train.optimizer import TRAINER_NAMES
 from localrl.train.packing import Segment, pack, segments
 
 IGNORED = -100
+_TITLES = {"sft": "SFT", "verifier": "Training the verifier"}
 _SHORTEST_WARMED_RUN = 20
 """A warm-up's first step has a rate of 0, which would waste much of a shorter run."""
 
 
 def train_sft(
-    policy: Policy, tokenizer: Any, examples: Iterable[Example], settings: SftSettings, seed: int, folder: RunFolder
+    policy: Policy,
+    tokenizer: Any,
+    examples: Iterable[Example],
+    settings: FitSettings,
+    seed: int,
+    folder: RunFolder,
+    stage: Literal["sft", "verifier"] = "sft",
 ) -> None:
     """Continues from the newest checkpoint, and leaves the adapter in the run folder."""
-    checkpoints = folder.checkpoints("sft")
+    checkpoints = folder.checkpoints(stage)
     done, checkpoint = latest_checkpoint(checkpoints)
     rows = Spool(row for example in examples for row in _rows(segments(example), policy))
     steps = math.ceil(settings.epochs * math.ceil(len(rows) / (settings.batch_size * settings.accumulation)))
@@ -50,17 +57,17 @@ def train_sft(
     )
     policy.set_weights(weights)  # SFTTrainer has cast the adapter to bfloat16, in which small updates round to nothing.
     trainer.remove_callback(PrinterCallback)
-    with console.progress("SFT", steps, done) as advance, policy.training(), lean_layers(policy):
-        trainer.add_callback(_Recorder(checkpoints, MetricsLog(folder.metrics, "sft", done), advance))
+    with console.progress(_TITLES[stage], steps, done) as advance, policy.training(), lean_layers(policy):
+        trainer.add_callback(_Recorder(checkpoints, MetricsLog(folder.metrics, stage, done), advance))
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     policy.model.zero_grad()
-    with staged(folder.adapter("sft")) as partial:
+    with staged(folder.adapter(stage)) as partial:
         policy.save(partial)
         tokenizer.save_pretrained(partial)
     remove(checkpoints)
 
 
-def largest_batch(policy: Policy, examples: Iterable[Example], settings: SftSettings) -> list[int]:
+def largest_batch(policy: Policy, examples: Iterable[Example], settings: FitSettings) -> list[int]:
     """The lengths of sequences that take as much memory as any batch can."""
     rows = (row for example in examples for row in _rows(segments(example), policy))
     packs = (next(pack(row, sys.maxsize, policy.shares_prefixes, one_target_each=True)) for row in rows)
@@ -83,7 +90,7 @@ def _rows(sequences: list[Segment], policy: Policy) -> list[list[Segment]]:
     return [[sequences[index] for index in packed.members] for packed in packs]
 
 
-def _arguments(policy: Policy, settings: SftSettings, steps: int, seed: int, output: Path) -> Any:
+def _arguments(policy: Policy, settings: FitSettings, steps: int, seed: int, output: Path) -> Any:
     arguments = SFTConfig(
         output_dir=str(output),
         seed=seed,
@@ -125,7 +132,7 @@ class _Recorder(TrainerCallback):
         if "loss" not in logs:
             return
         if not math.isfinite(logs["loss"]):
-            raise RunError("The SFT loss is not finite. Lower sft.learning_rate, or set model.precision=float32.")
+            raise RunError("The loss is not finite. Lower the stage's learning_rate, or set model.precision=float32.")
         names = ("loss", "learning_rate", "grad_norm", "mean_token_accuracy")
         self._log.append(state.global_step, {name: logs[name] for name in names if math.isfinite(logs[name])})
         self._advance(1, f"loss {logs['loss']:.3f}")

@@ -8,8 +8,8 @@ from localrl.errors import RunError
 from localrl.evaluation.scores import behaviour
 from localrl.harness.experience import Experience
 from localrl.records import derive_seed
+from localrl.rollout.asks import Agent
 from localrl.rollout.driver import Driver
-from localrl.rollout.loop import Agent
 from localrl.runs.logs import MetricsLog
 
 

@@ -36,6 +36,7 @@ class Alfworld(Environment):
     tools: Sequence[Tool] = COMMAND_TOOLS
     perceive = staticmethod(text.perceive)
     expert = staticmethod(expert)
+    reversible = ("go", "open", "close", "take", "put", "move", "look", "examine", "inventory", "help")
 
     def __init__(self, settings: AlfworldSettings) -> None:
         if find_spec("alfworld") is None:

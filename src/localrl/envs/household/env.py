@@ -11,6 +11,7 @@ from random import Random
 
 from localrl.envs.household import world
 from localrl.envs.household.expert import expert
+from localrl.envs.household.preferences import rate
 from localrl.envs.protocol import COMMAND_TOOLS, Environment, tasks_of
 from localrl.recipe.environments import HouseholdSettings
 from localrl.records import Task, Tool, derive_seed
@@ -24,6 +25,8 @@ class Household(Environment):
     tools: Sequence[Tool] = COMMAND_TOOLS
     perceive = staticmethod(world.perceive)
     expert = staticmethod(expert)
+    rate = staticmethod(rate)
+    reversible = ("go", "take", "put")
 
     def __init__(self, settings: HouseholdSettings) -> None:
         self.max_steps = settings.max_steps

@@ -1,4 +1,7 @@
-"""A scripted teacher that plans, recalls and checks as a careful large model does, and never repeats a call."""
+"""A scripted teacher that plans, recalls and checks as a careful large model does, and never repeats a call.
+
+Under a scaffold, it makes the harness calls that the scaffold names, and no others.
+"""
 
 import re
 from random import Random
@@ -16,17 +19,20 @@ _DOUBLE_CHECKS = 0.35
 def expert(episode: Episode, rng: Random) -> Expert:
     errand = Errand.read(episode.opening)
     assert errand is not None
-    item = errand.item
+    item, scaffold = errand.item, episode.guidance.get("scaffold", "").lower()
+
+    def allowed(name: str) -> bool:
+        return not scaffold or name in re.findall(r"\w+", scaffold)
 
     def perhaps(chance: float, steps_needed: int, name: str, text: str) -> Expert:
-        if rng.random() < chance and episode.steps_left > steps_needed:
+        if rng.random() < chance and episode.steps_left > steps_needed and allowed(name):
             yield Action.call(name, text)
 
     yield from perhaps(_PLANS, 5, "commit", f"find {item}")
     expected = errand.told
     if expected:
         yield from perhaps(_DOUBLE_CHECKS, 4, "recall", item)
-    else:
+    elif allowed("recall"):
         recalled = re.search(rf"\b{item} is at (\w+)", (yield Action.call("recall", item)))
         expected = recalled[1] if recalled and recalled[1] in PLACES else ""
 

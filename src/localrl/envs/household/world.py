@@ -43,6 +43,11 @@ class Errand:
         return cls(int(match[1]), kind, match[3], match[4] or APPLIANCES[kind], match[5] or "")
 
 
+def read_command(action: Action) -> tuple[str, str]:
+    words = [word for word in action.argument.lower().rstrip(".").split() if word not in ("the", "to")]
+    return (words[0], words[1]) if len(words) == 2 else ("", "")
+
+
 class House(Game):
     def __init__(self, errand: Errand, layout: dict[str, str]) -> None:
         self.opening = errand.describe()
@@ -51,8 +56,7 @@ class House(Game):
         self._at = ""
 
     def step(self, action: Action) -> Outcome:
-        words = [word for word in action.argument.lower().rstrip(".").split() if word not in ("the", "to")]
-        verb, thing = words if len(words) == 2 else ("", "")
+        verb, thing = read_command(action)
         if verb == "go" and thing in (*PLACES, *APPLIANCES.values()):
             self._at = thing
             here = [item for item, place in self._where.items() if place == thing]

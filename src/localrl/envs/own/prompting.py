@@ -15,11 +15,12 @@ def prompted_task(row: Row, needs_prompt: bool) -> Task:
     """Its `prompt` column, whatever that was called, is text or messages that end with the user's."""
     fields = lowered(row.value)
     columns = {name: value for name, value in row.value.items() if name.strip().lower() != "prompt"}
+    kind = str(fields.get("kind") or "").strip() or "task"
     name = next((name for name in _COLUMNS if name in fields and (needs_prompt or name == "prompt")), None)
     if name is None:
         if needs_prompt:
             raise ValueError(f"it has none of the columns {', '.join(_COLUMNS)}. It has: {', '.join(fields)}")
-        return Task(f"row-{_name_of(fields)}", "task", row=columns)
+        return Task(f"row-{_name_of(fields)}", kind, row=columns)
     prompt = _prompt(fields[name])
     if needs_prompt and isinstance(prompt, str):  # As SFT reads the same columns.
         prompt = "\n\n".join([prompt, *(str(fields[more]) for more in ("input", "context") if fields.get(more))])
@@ -28,7 +29,7 @@ def prompted_task(row: Row, needs_prompt: bool) -> Task:
     if needs_prompt and not messages_of(prompt)[-1]["content"].strip():
         raise ValueError("its prompt is empty")
     # To a class, rows with one prompt may be different tasks.
-    return Task(f"row-{_name_of(prompt if needs_prompt else fields)}", "task", row=columns | {"prompt": prompt})
+    return Task(f"row-{_name_of(prompt if needs_prompt else fields)}", kind, row=columns | {"prompt": prompt})
 
 
 def messages_of(prompt: str | list[Message]) -> list[Message]:

@@ -27,6 +27,7 @@ class TerminalTasks(Environment):
         "Looking for them, or tampering with them, ends the task with no reward."
     )
     final_answer = True
+    reversible = ("view", "search")
     perceive = staticmethod(tools.perceive)
 
     def __init__(self, settings: TerminalSettings) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from localrl.evaluation.scores import evaluate
 from localrl.export.subject import Subject
 from localrl.recipe.schema import EvalSettings
-from localrl.rollout.loop import Agent
+from localrl.rollout.asks import Agent
 
 
 def play(name: str, agent: Agent, subject: Subject, one_at_a_time: bool = False) -> dict[str, Any]:
@@ -19,7 +19,8 @@ def play(name: str, agent: Agent, subject: Subject, one_at_a_time: bool = False)
     score, _ = evaluate(name, driver, agent, subject.experience, settings, recipe.seed)
     outcomes = score["splits"][split]["outcomes"]
     trained = scored["splits"][split]["outcomes"][: len(outcomes)] if scored else ""
-    comparable = len(trained) == len(outcomes) and "-" not in trained + outcomes
+    helped = any(scored.get("harness", {}).get(name) for name in ("verify", "attempts"))  # A build plays alone.
+    comparable = len(trained) == len(outcomes) and "-" not in trained + outcomes and not helped
     figures = {key: score[key] for key in ("split", "episodes", "success", "interval", "harness_calls")}
     return figures | {
         "outcomes": outcomes,

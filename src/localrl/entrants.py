@@ -1,0 +1,133 @@
+"""What `localrl eval` can be pointed at: a run, an adapter, a model, a GGUF file or an endpoint."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from localrl import console
+from localrl.chat.format import ChatFormat
+from localrl.errors import InputError
+from localrl.evaluation.grid import Entrant
+from localrl.files import fingerprint
+from localrl.models.source import adapter_settings, is_adapter, is_merged, require_plain_lora
+from localrl.recipe.loading import resolve
+from localrl.recipe.schema import EvalSettings
+from localrl.rollout.asks import Agent
+from localrl.rollout.model_agent import ModelAgent
+from localrl.targets import recipe_around, run_around
+from localrl.workbench import Workbench
+
+Opened = tuple[Workbench, list[Entrant]]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    model: str | None = None
+    api_key_env: str | None = None
+    """These two are an endpoint's."""
+
+    @property
+    def path(self) -> Path:
+        return Path(self.name).expanduser().resolve()
+
+    @property
+    def is_endpoint(self) -> bool:
+        return "://" in self.name
+
+
+@contextmanager
+def opened(
+    target: Target, raw: dict[str, Any], overrides: Sequence[str], verifier: Path | None, is_own: bool
+) -> Iterator[Opened]:
+    """Its models, ready to play the recipe `raw`, which `is_own` or another's. None is loaded yet."""
+    raw, path = deepcopy(raw), target.path
+    if not (target.is_endpoint or path.is_file() or path.suffix == ".gguf"):
+        with _local(target, raw, overrides, verifier, is_own) as result:
+            yield result
+        return
+    raw["model"] = {key: value for key, value in raw["model"].items() if key == "max_length"} | {"name": "served"}
+    recipe = resolve(raw, overrides)
+    if not target.is_endpoint:
+        _require_gguf(path)
+        recipe = recipe.model_copy(update={"agent": recipe.agent.model_copy(update={"parallel": 1})})
+    with closing(Workbench(recipe, adapted=False, verifier=verifier)) as bench:
+        if recipe.harness.keeps_experience and not recipe.harness.experience_file:
+            console.warn("There is no experience to recall. For a model that localrl trained, add --recipe RUN.")
+        yield bench, [_endpoint(target, bench) if target.is_endpoint else _gguf(path, bench)]
+
+
+@contextmanager
+def _local(
+    target: Target, raw: dict[str, Any], overrides: Sequence[str], verifier: Path | None, is_own: bool
+) -> Iterator[Opened]:
+    path, run = target.path, run_around(target.path)
+    trained = {stage: run.adapter(stage) for stage in run.trained_stages()} if run else {}
+    merged = is_merged(str(path) if path.exists() else target.name)
+    if run and path == run.path:
+        own = recipe_around(path) or raw
+        raw["model"], raw["eval"]["models"] = own["model"], (own["eval"] or EvalSettings().model_dump())["models"]
+    elif path in trained.values() and is_own:
+        raw["eval"]["models"] = [path.parent.name]
+    else:
+        raw["model"] |= _model_settings(target, raw["model"] if run and is_own else {})
+        raw["model"] |= {"quantization": "none"} if merged else {}
+        raw["eval"]["models"], trained = ["start" if raw["model"]["adapter"] else "base"], {}
+    recipe = resolve(raw, overrides)
+    if recipe.model.adapter:
+        require_plain_lora(Path(recipe.model.adapter))
+    with closing(Workbench(recipe, adapted=not merged, verifier=verifier)) as bench:
+        models = bench.models_to_score(trained).items()
+        yield bench, [bench.entrant("merged" if merged else name, adapter) for name, adapter in models]
+
+
+def _model_settings(target: Target, of_run: dict[str, Any]) -> dict[str, Any]:
+    if is_adapter(target.path):
+        stored = adapter_settings(target.path)
+        quantization = of_run.get("quantization", stored["quantization"])
+        return {"name": stored["name"], "adapter": str(target.path), "quantization": quantization}
+    return {"name": target.name, "adapter": None}
+
+
+def _require_gguf(path: Path) -> None:
+    if not path.is_file():
+        raise InputError(f"The file {path} does not exist.")
+    with path.open("rb") as stream:
+        if stream.read(4) != b"GGUF":
+            raise InputError(f"{path} is not a GGUF file. Name one, or a run, an adapter, a model or an endpoint.")
+
+
+def _gguf(path: Path, bench: Workbench) -> Entrant:
+    recipe = bench.recipe
+
+    @contextmanager
+    def playing() -> Iterator[Agent]:
+        from localrl.models.gguf import GgufModel
+        from localrl.sampling.llama_cpp import LlamaCppSampler
+
+        assert recipe.eval
+        with closing(GgufModel(path, recipe.model.max_length)) as model:
+            tools = recipe.agent.actions == "tools"
+            chat = ChatFormat(model.tokenizer, recipe.agent.thinking, tools, model.tokenizer.stop_ids)
+            yield ModelAgent(LlamaCppSampler(model), chat, recipe, recipe.eval.temperature)
+
+    return Entrant(
+        "gguf", fingerprint(str(path), path.stat().st_size, path.stat().st_mtime_ns), playing, bench.evaluator
+    )
+
+
+def _endpoint(target: Target, bench: Workbench) -> Entrant:
+    from localrl.rollout.endpoint_agent import EndpointAgent, scored_endpoint
+
+    settings = scored_endpoint(target.name, target.model, target.api_key_env, bench.recipe)
+    agent = EndpointAgent(settings, bench.recipe)
+    return Entrant(
+        "endpoint",
+        fingerprint(target.name, settings.model),
+        lambda: nullcontext(agent),
+        bench.evaluator,
+        lambda: agent.require_answer(target.name),
+    )

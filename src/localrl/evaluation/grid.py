@@ -1,0 +1,170 @@
+"""Plays models under harnesses, on the same tasks and seeds. Episodes are saved, and none is played twice."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from localrl import console
+from localrl.errors import InputError, RunError
+from localrl.evaluation.comparison import Cell, Result, compare
+from localrl.evaluation.scores import eval_job, held_out, mention_trouble, tokens_of
+from localrl.files import claimed, fingerprint, write_json
+from localrl.harness.experience import Experience
+from localrl.harness.workspace import is_on
+from localrl.recipe.harness import HarnessSettings
+from localrl.recipe.schema import Recipe
+from localrl.recipe.variants import variant, variants
+from localrl.records import HARNESS_PARAMETERS, Episode
+from localrl.rollout.asks import Agent
+from localrl.rollout.attempts import attempt
+from localrl.rollout.driver import Driver
+from localrl.rollout.seat import Job
+from localrl.runs.identity import of_play
+from localrl.runs.logs import read_episodes, write_episodes
+
+FORMAT = 1
+_RESULT = "comparison.json"
+_TABLES_A_FILE = 2
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    identity: str
+    """It changes when the weights do, where that can be told."""
+    playing: Callable[[], AbstractContextManager[Agent]]
+    driver: Callable[[HarnessSettings], Driver]
+    check: Callable[[], object] = lambda: None
+    """Finds what would stop it from playing, where that is quick."""
+
+
+@dataclass(frozen=True)
+class Harness:
+    name: str
+    recipe: Recipe
+    experience: Experience
+    without: str = ""
+    """The action that it takes away from the first, in an ablation."""
+
+
+def harnesses(recipe: Recipe, experience: Experience) -> list[Harness]:
+    """Each recalls `experience`, unless it names its own."""
+    assert recipe.eval
+    result = []
+    for name, own in variants(recipe).items():
+        recalled = experience.with_entries(()) if recipe.eval.empty_experience else experience
+        if "experience_file" in recipe.eval.harnesses.get(name, ()):
+            file = own.harness.experience_file
+            recalled = Experience.load(Path(file)) if file else Experience()
+        result.append(Harness(name, own, recalled))
+    first = result[0]
+    actions = [name for name in HARNESS_PARAMETERS if recipe.eval.ablate and is_on(name, first.recipe.harness)]
+    if recipe.eval.ablate and not actions:
+        raise InputError(f"eval.ablate takes actions away from the harness '{first.name}', which has none.")
+    for action in actions:
+        name = f"{first.name} without {action}"
+        less = variant(first.recipe, name, {"without": [*first.recipe.harness.without, action]})
+        # Experience is frozen in evaluation, so `note` is worth what earlier notes are.
+        kept = (entry for entry in first.experience.entries if entry.kind != "note" or action != "note")
+        result.append(Harness(name, less, first.experience.with_entries(kept), action))
+    return result
+
+
+class Grid:
+    def __init__(self, columns: list[Harness], folder: Path, verifier: Path | None) -> None:
+        """`verifier` is the run's own."""
+        self._columns = columns
+        self._folder = folder
+        self._verifier = verifier
+        self._cells: list[Cell] = []
+        self._reused = 0
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        with claimed(self._folder, _RESULT, "comparison"):
+            write_json(self._folder / _RESULT, FORMAT, {})
+            for column in self._columns:
+                solved = any(entry.kind == "solution" for entry in column.experience.entries)
+                if column.recipe.harness.skills and not solved:
+                    console.warn(f"'{column.name}' has no skills to show. A run with harness.skills saves them.")
+            yield
+
+    def play(self, entrant: Entrant) -> None:
+        """The model is loaded only if there is something left to play."""
+        with ExitStack() as stack:
+            agent = cache(lambda: stack.enter_context(entrant.playing()))
+            for column in self._columns:
+                self._play_column(entrant, column, agent)
+
+    def result(self) -> dict[str, Any]:
+        if self._reused:
+            console.say(f"{self._reused} episodes were read from {self._folder}. Delete it to play them again.")
+        settings = {
+            column.name: column.recipe.harness.model_dump(exclude={"experience_file"})
+            | {"experience_digest": column.experience.digest}
+            for column in self._columns
+        }
+        ablated = {column.name: column.without for column in self._columns if column.without}
+        result = {"path": str(self._folder), "harnesses": settings, **compare(self._cells, ablated)}
+        write_json(self._folder / _RESULT, FORMAT, result)
+        return result
+
+    def _play_column(self, entrant: Entrant, column: Harness, agent: Callable[[], Agent]) -> None:
+        recipe, driver = column.recipe, entrant.driver(column.recipe.harness)
+        assert recipe.eval
+        key = fingerprint(entrant.identity, of_play(recipe, self._verifier), column.experience.digest)
+        # A repeated row would pass for a further run of its task.
+        splits = {split: list(dict.fromkeys(tasks)) for split, tasks in held_out(driver.rules.env, recipe.eval).items()}
+        runs = range(recipe.eval.runs)
+        with console.progress(f"{entrant.name}, {column.name}", len(runs) * sum(map(len, splits.values()))) as advance:
+
+            def play(jobs: list[Job]) -> list[Episode]:
+                return attempt(driver, jobs, agent(), column.experience, lambda episode: None)
+
+            for split, tasks in splits.items():
+                cell, size = (
+                    Cell(entrant.name, column.name, split, key, len(runs)),
+                    _TABLES_A_FILE * recipe.agent.parallel,
+                )
+                for run in runs:
+                    jobs = [eval_job(task, recipe.seed, run) for task in tasks]
+                    episodes = self._played(f"{key}/{split}-{run + 1}", jobs, size, play, advance)
+                    mention_trouble(episodes)
+                    cell.failed += sum(episode.failed for episode in episodes)
+                    for episode in (episode for episode in episodes if not episode.failed):
+                        cell.results.setdefault(episode.task.id, []).append(_result(episode))
+                if not cell.results:
+                    raise RunError(f"{entrant.name} could play no {split} task under '{column.name}'.")
+                self._cells.append(cell)
+
+    def _played(
+        self,
+        name: str,
+        jobs: list[Job],
+        size: int,
+        play: Callable[[list[Job]], list[Episode]],
+        advance: Callable[[int, str], None],
+    ) -> list[Episode]:
+        """What an outage spoiled is played again the next time."""
+        files = sorted(self._folder.glob(f"episodes/{name}-*.jsonl"))
+        saved = (episode for path in files for episode in read_episodes(path))
+        done = {e.task.id: e for e in saved if not e.failed}
+        left = [job for job in jobs if job.task.id not in done]
+        self._reused += len(jobs) - len(left)
+        advance(len(jobs) - len(left), "")
+        last = int(files[-1].stem.rpartition("-")[2]) if files else 0
+        for number, start in enumerate(range(0, len(left), size), last + 1):
+            episodes = play(left[start : start + size])
+            write_episodes(self._folder / f"episodes/{name}-{number:06d}.jsonl", episodes)
+            done |= {episode.task.id: episode for episode in episodes}
+            advance(len(episodes), "")
+        return [done[job.task.id] for job in jobs]
+
+
+def _result(episode: Episode) -> Result:
+    costs = {name: episode.extra.get(name, 0) for name in ("verifier_calls", "unreadable")}
+    costs |= {"harness_calls": episode.harness_calls, "steps": len(episode.turns), "tokens": tokens_of(episode)}
+    return Result(episode.task.kind, {"success": int(episode.won), **costs})

@@ -1,0 +1,73 @@
+"""What experience is made of."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from localrl.files import fingerprint
+from localrl.harness.words import keywords
+from localrl.recipe.scaffold import Scaffold
+
+Kind = Literal["hint", "skill", "mistake", "note", "solution"]
+Key = tuple[str, str, str, str]
+_CLAIM = re.compile(r"(?:the )?(\w+)(?: \d+)? (?:is|was) (?:in|on|at) (?:the )?(\w+)(?: \d+)?\.?")
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Kind
+    scope: str
+    """The world that it is about. Empty means any, and then a hint is a tendency and not a fact."""
+    subject: str
+    """An item for a hint, a kind of task for a skill or a mistake, and a task's id for a solution."""
+    text: str = ""
+    place: str = ""
+    hits: int = 1
+    misses: int = 0
+    updated: int = 0
+    """The consolidation that last supported it."""
+    uses: int = 0
+    wins: int = 0
+    """The training episodes that were shown it, and how many of those were won."""
+
+    @classmethod
+    def note(cls, scope: str, text: str) -> "Entry":
+        """One that says where an item is can be checked against sightings."""
+        claim = _CLAIM.fullmatch(text.lower())
+        subject, place = claim.groups() if claim else ("", "")
+        return cls("note", scope, subject, text, place)
+
+    @property
+    def key(self) -> Key:
+        """Entries with one key are merged. Notes have the same key when they differ only in case and small words."""
+        if self.kind == "note":
+            detail = " ".join(keywords(self.text))
+        else:
+            detail = self.text.partition("'")[2].partition(" ")[0] if self.kind == "mistake" else self.place
+        return self.kind, self.scope, self.subject, detail
+
+    @property
+    def id(self) -> str:
+        return fingerprint(self.key)
+
+    @property
+    def line(self) -> str:
+        return f"{self.subject} is at {self.place}" if self.kind == "hint" else self.text
+
+    @property
+    def confidence(self) -> float:
+        return self.hits / (self.hits + self.misses + 2)
+
+    @property
+    def helpfulness(self) -> float:
+        """Its rate of wins, shrunk toward 0. What has only been there for losses is below what has not been tried."""
+        return self.wins / (self.uses + 2) if self.wins else -self.uses
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The best scaffold for a kind of task. None is playing without one."""
+
+    scaffold: Scaffold | None = None
+    lead: float = 0.0
+    """By how much reward it has beaten its challengers, with older margins counting for less."""

@@ -1,0 +1,1 @@
+"""Choosing among candidates: what a verifier is asked, and who meets whom."""

@@ -1,0 +1,84 @@
+"""What an agent is asked, and what it answers."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, TypeVar
+
+from localrl.harness.verifier.questions import Question
+from localrl.records import Ending, Episode, Message, Tokens, Tool
+
+Role = Literal["policy", "verifier", "consolidator"]
+Result = TypeVar("Result")
+FEWEST_CHARS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Ask:
+    """A request for one reply."""
+
+    messages: list[Message]
+    tools: Sequence[Tool]
+    seed: int
+    episode: Episode
+    shown: dict[str, str] = field(default_factory=dict)
+    role: Role = "policy"
+    temperature: float | None = None
+    """In place of the agent's own."""
+    max_tokens: int | None = None
+    """It is set where the reply is no action, but a verdict, a summary, a scaffold or edits. These have no thinking."""
+    question: Question | None = None
+    """What a verifier's messages say, for a scripted one."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    message: Message
+    cut_off: bool = False
+    tokens: Tokens | None = None
+    billed: int = 0
+    """The tokens that an endpoint says it read and wrote."""
+
+
+@dataclass(frozen=True)
+class NoReply:
+    ending: Ending
+    error: str = ""
+
+
+Answers = list[Reply | NoReply]
+Asking = Generator[list[Ask], Answers, Result]
+"""Work that needs replies. It yields those that can be sampled together, and is sent them in the same order."""
+
+
+class Agent(Protocol):
+    def reply(self, asks: Sequence[Ask]) -> Sequence[Reply | NoReply | None]:
+        """What gets None is asked again. An agent that is `continuous` can take new asks while it works on others."""
+
+
+def fitted(asks_within: Callable[[int], list[Ask]], chars: int) -> Asking[Answers]:
+    """Asks again, showing less, whatever was too long for the model."""
+    answers = yield asks_within(chars)
+    while (chars := chars // 2) >= FEWEST_CHARS:
+        again = [i for i, one in enumerate(answers) if isinstance(one, NoReply) and one.ending == "out_of_context"]
+        if not again:
+            break
+        shorter = asks_within(chars)
+        for index, answer in zip(again, (yield [shorter[index] for index in again]), strict=True):
+            answers[index] = answer
+    return answers
+
+
+def outages(answers: Answers) -> int:
+    return sum(isinstance(answer, NoReply) and answer.ending == "failed" for answer in answers)
+
+
+def cost_of(answers: Answers) -> int:
+    """Tokens read and written for asks that were no turn of the episode, counting once what their prompts share."""
+    total, previous = 0, list[int]()
+    for reply in (answer for answer in answers if isinstance(answer, Reply)):
+        if reply.tokens:
+            total += len(Tokens.after(previous, reply.tokens.added, []).added) + len(reply.tokens.reply)
+            previous = reply.tokens.added
+        else:
+            total += reply.billed
+    return total

@@ -1,0 +1,91 @@
+"""Gives a task several episodes: retries from a summary, and a verifier's pick of the best.
+
+Neither looks at what hidden tests said, which an agent at work would not know.
+"""
+
+from collections.abc import Callable, Sequence
+
+from localrl.harness.experience import Experience
+from localrl.harness.prompts import summary_question
+from localrl.harness.record import plain
+from localrl.recipe.harness import AttemptSettings
+from localrl.records import Episode, derive_seed
+from localrl.rollout.asks import Agent, Ask, Asking, Reply, cost_of, fitted, outages
+from localrl.rollout.driver import Driver
+from localrl.rollout.routing import consult
+from localrl.rollout.rules import Rules
+from localrl.rollout.seat import Job
+from localrl.rollout.verification import Verification
+
+
+def attempt(
+    driver: Driver, jobs: Sequence[Job], agent: Agent, experience: Experience, on_end: Callable[[Episode], None]
+) -> list[Episode]:
+    """For each job the episode that counts, with the cost of the others. The first is what it would be without them."""
+    rules, settings = driver.rules, driver.rules.harness.attempts
+    if settings is None:
+        return list(map(_unless_spoiled, driver.play(jobs, agent, experience, on_end)))
+    count, counted = settings.best_of, list[Episode]()
+    for start in range(0, len(jobs), rules.agent.parallel):
+        some = jobs[start : start + rules.agent.parallel]
+        lines = [job._replace(seed=derive_seed(job.seed, n) if n else job.seed) for job in some for n in range(count)]
+        tries = _with_retries(driver, lines, agent, experience, settings)
+        picks = [_best(tries[count * i : count * (i + 1)], rules, job.seed) for i, job in enumerate(some)]
+        for episode in consult(driver.cast(agent) if count > 1 else agent, picks, rules.agent.parallel):
+            counted.append(_unless_spoiled(episode))
+            on_end(episode)
+    return counted
+
+
+def _unless_spoiled(episode: Episode) -> Episode:
+    """With some of its candidates or verdicts missing, it was not played under the harness that is being scored."""
+    if (count := episode.extra.get("outages")) and episode.counts:
+        episode.ending, episode.error = "failed", f"{count} requests for a candidate, a verdict or a summary failed."
+    return episode
+
+
+def _with_retries(
+    driver: Driver, jobs: list[Job], agent: Agent, experience: Experience, settings: AttemptSettings
+) -> list[Episode]:
+    """Only a win that the game announced ends the retries. So does cheating, which gets no second try."""
+    episodes, rules = driver.play(jobs, agent, experience), driver.rules
+    for retry in range(settings.retries):
+        again = [index for index, episode in enumerate(episodes) if episode.counts and not episode.told_won]
+        seeds = [derive_seed(jobs[index].seed, "retry", retry) for index in again]
+        works = [_summary(episodes[index], rules, settings, seed) for index, seed in zip(again, seeds, strict=True)]
+        summaries = zip(again, seeds, consult(agent, works, rules.agent.parallel), strict=True)
+        retries = [Job(jobs[index].task, seed, {"last try": summary}) for index, seed, summary in summaries]
+        for index, episode in zip(again, driver.play(retries, agent, experience), strict=True):
+            _charge(episode, episodes[index])
+            episodes[index] = episode
+    return episodes
+
+
+def _summary(episode: Episode, rules: Rules, settings: AttemptSettings, seed: int) -> Asking[str]:
+    def asks(chars: int) -> list[Ask]:
+        question = summary_question(episode, rules.task_instructions(episode), chars)
+        return [Ask(question, (), seed, episode, max_tokens=settings.summary_tokens)]
+
+    (answer,) = answers = yield from fitted(asks, settings.max_chars)
+    episode.spend(tokens=cost_of(answers), outages=outages(answers))
+    return plain(answer.message["content"].strip()) if isinstance(answer, Reply) else ""
+
+
+def _best(tries: list[Episode], rules: Rules, seed: int) -> Asking[Episode]:
+    """Tries that did and saw the same are one candidate. One that cheats decides the task."""
+    distinct: dict[str, Episode] = {}
+    for episode in [episode for episode in tries if episode.flagged or episode.failed][:1] or tries:
+        distinct.setdefault(repr([(turn.action, turn.observation) for turn in episode.turns]), episode)
+    best = (candidates := list(distinct.values()))[0]
+    if len(candidates) > 1:
+        choice = yield from Verification(best, {}, rules, derive_seed(seed, "best")).choose(candidates)
+        best = candidates[choice.chosen]
+    for other in tries:
+        if other is not best:
+            _charge(best, other)
+    return best
+
+
+def _charge(episode: Episode, other: Episode) -> None:
+    episode.spend(**other.extra)
+    episode.spend(tokens=other.token_count, episodes=1)

@@ -1,0 +1,62 @@
+"""A run's evaluation. All models are scored after training, so that they recall the same experience."""
+
+from pathlib import Path
+
+from localrl.harness.experience import Experience
+from localrl.runs.folder import RunFolder
+from localrl.runs.identity import of_play
+from localrl.runs.logs import write_episodes
+from localrl.workbench import Workbench
+
+_AFTER_TRAINING = ("harness.verify.", "harness.attempts.", "verifier")
+"""What can change in a finished run, besides the `eval` section."""
+
+
+class Scorecard:
+    def __init__(self, bench: Workbench, folder: RunFolder, adapters: dict[str, Path]) -> None:
+        assert bench.recipe.eval
+        self._bench = bench
+        self._folder = folder
+        self._settings = bench.recipe.eval
+        self._models = bench.models_to_score(adapters)
+
+    def require_verifiers(self) -> None:
+        bench = self._bench
+        if not self._models.keys() <= self._folder.summary()["eval"].keys():
+            bench.evaluator(bench.recipe.harness)
+        if self._settings.compares:
+            from localrl.evaluation.grid import harnesses
+
+            for column in harnesses(bench.recipe, bench.experience):
+                bench.evaluator(column.recipe.harness)
+
+    def record(self, experience: Experience) -> None:
+        bench, folder = self._bench, self._folder
+        played = of_play(bench.recipe, bench.staff.own_verifier)
+        protocol = self._settings.model_dump(include={"tasks", "temperature", "empty_experience"})
+        protocol |= {key: value for key, value in played.items() if key.startswith(_AFTER_TRAINING)}
+        with folder.editing_summary() as summary:
+            if summary.get("eval_settings") != protocol:
+                summary |= {"eval": {}, "eval_settings": protocol}
+            summary.pop("comparison", None)
+        for name, adapter in self._models.items():
+            if name not in summary["eval"]:
+                with folder.timed("eval"):
+                    score, episodes = bench.score(bench.entrant(name, adapter), experience)
+                    write_episodes(folder.episodes / f"eval-{name}.jsonl", episodes)
+                    with folder.editing_summary() as summary:
+                        summary["eval"][name] = score
+        if self._settings.compares:
+            self._compare(experience)
+
+    def _compare(self, experience: Experience) -> None:
+        from localrl.evaluation.grid import Grid, harnesses
+
+        bench, folder = self._bench, self._folder
+        grid = Grid(harnesses(bench.recipe, experience), folder.comparison, bench.staff.own_verifier)
+        with folder.timed("comparison"), grid.claimed():
+            for name, adapter in self._models.items():
+                grid.play(bench.entrant(name, adapter))
+            result = grid.result()
+        with folder.editing_summary() as summary:
+            summary["comparison"] = result

@@ -1,0 +1,121 @@
+"""Distils a teacher's duels into an adapter that is on only while verifying. It starts as a copy of the policy's."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from localrl import console
+from localrl.chat.format import ChatFormat
+from localrl.chat.tool_calls import assistant_message
+from localrl.data.conversations import Conversation
+from localrl.data.examples import Example, tokenize
+from localrl.errors import InputError, RunError
+from localrl.evaluation.agreement import Judged, agreement
+from localrl.harness.experience import Experience
+from localrl.models.policy import Policy
+from localrl.recipe.schema import Recipe
+from localrl.records import Episode, Message, Task, Turn, derive_seed
+from localrl.rollout.asks import FEWEST_CHARS
+from localrl.rollout.demonstrations import played_once
+from localrl.rollout.driver import Driver
+from localrl.rollout.model_agent import ModelAgent
+from localrl.rollout.routing import consult
+from localrl.rollout.schedule import scheduled
+from localrl.rollout.verification import Verification
+from localrl.runs.folder import RunFolder
+from localrl.sampling.choice import PolicySampler
+
+_BATCH = 32
+
+
+class Distillation:
+    def __init__(self, policy: Policy, chat: ChatFormat, taught: Driver, recipe: Recipe) -> None:
+        """`taught` plays with the teacher as its verifier."""
+        harness = taught.rules.harness
+        assert recipe.verifier and harness.verify
+        self._policy, self._chat, self._taught, self._recipe = policy, chat, taught, recipe
+        self._settings = recipe.verifier
+        verify = harness.verify.model_copy(update={"reasoning": recipe.verifier.reasoning})
+        self._rules = taught.rules.under(harness.model_copy(update={"verify": verify}))
+
+    def collect(self, experience: Experience, folder: RunFolder) -> tuple[list[Episode], list[Episode]]:
+        """Episodes to learn from, and held-out ones. The policy proposes, and the teacher's choice is played."""
+        env, settings = self._taught.rules.env, self._settings
+        train = scheduled(env.tasks("train"), 0, settings.episodes, derive_seed(self._recipe.seed, "verifier"))
+        test = (env.tasks("seen") or env.tasks("unseen"))[: settings.test_episodes]
+        return self._play("train", train, experience, folder), self._play("test", test, experience, folder)
+
+    def examples(self, episodes: list[Episode]) -> list[Example]:
+        conversations = [Conversation(f"the duels of {e.task.id}", list(self._exchanges(e)), ()) for e in episodes]
+        if not any(conversation.exchanges for conversation in conversations):
+            raise RunError(
+                "The teacher judged no duel, as the policy's candidates never differed. Raise verifier.temperature."
+            )
+        examples = tokenize(conversations, self._chat.without_thinking(), self._recipe.model.max_length)
+        lengths = [len(duel.reply) for example in examples for duel in example]
+        if self._settings.reasoning and sum(n > self._settings.max_tokens for n in lengths) > len(lengths) / 10:
+            raise InputError(f"The teacher's verdicts take up to {max(lengths)} tokens. Raise verifier.max_tokens.")
+        return examples
+
+    def measure(self, episodes: list[Episode]) -> dict[str, Any]:
+        """The agreement of the model, with the weights that it has now."""
+        turns = [(before, turn.shown, turn.choice) for e in episodes for before, turn in _judged(e) if turn.choice]
+        works = [
+            Verification(before, shown, self._rules, derive_seed(before.task.id, len(before.turns))).choose(
+                c.candidates
+            )
+            for before, shown, c in turns
+        ]
+        agent = ModelAgent(PolicySampler(self._policy), self._chat, self._recipe, 0.0)
+        choices = zip(turns, consult(agent, works, self._recipe.agent.parallel), strict=True)
+        judged = [Judged(len(before.turns) + 1, wanted, given) for (before, _, wanted), given in choices]
+        return agreement(judged, self._settings.reasoning)
+
+    def _play(self, name: str, tasks: list[Task], experience: Experience, folder: RunFolder) -> list[Episode]:
+        agent = ModelAgent(PolicySampler(self._policy), self._chat, self._recipe, self._settings.temperature)
+        jobs = [(task, derive_seed(self._recipe.seed, "verifier", name, index)) for index, task in enumerate(tasks)]
+        episodes: list[Episode] = []
+        with console.progress(f"The teacher's duels, {name}", len(jobs)) as advance:
+            for number, start in enumerate(range(0, len(jobs), _BATCH), 1):
+                path = folder.episodes / f"verifier-{name}-{number:06d}.jsonl"
+                batch = played_once(path, partial(self._batch, jobs[start : start + _BATCH], agent, experience))
+                episodes += batch
+                advance(len(batch), "")
+        return episodes
+
+    def _batch(self, jobs: list[tuple[Task, int]], agent: ModelAgent, experience: Experience) -> list[Episode]:
+        """One that the teacher has failed is not saved, so the run can resume once that is mended."""
+        batch = self._taught.play(jobs, agent, experience)
+        choices = [turn.choice for episode in batch for turn in episode.turns if turn.choice]
+        if 2 * sum(choice.unreadable for choice in choices) > sum(choice.calls for choice in choices):
+            problem = next((choice.problem for choice in choices if choice.problem), "")
+            raise RunError(f"Most of the teacher's verdicts could not be read. The first: {problem!r}")
+        return batch
+
+    def _exchanges(self, episode: Episode) -> Iterator[tuple[list[Message], Message]]:
+        """Each question is cut as it would be in play. A tie has no answer in one token."""
+        settings, chat = self._settings, self._chat.without_thinking()
+        room = self._recipe.model.max_length - (settings.max_tokens if settings.reasoning else 2)
+        for before, turn in _judged(episode):
+            assert turn.choice
+            verification = Verification(before, turn.shown, self._rules, 0)
+            for duel in turn.choice.duels:
+                if duel.scores is None or (not settings.reasoning and duel.scores[0] == duel.scores[1]):
+                    continue
+                asked = partial(verification.question, "duel", turn.choice.candidates, (duel.first, duel.second))
+                ask = asked(chars := settings.max_chars)
+                while len(chat.prompt(ask.messages)) > room and (chars := chars // 2) >= FEWEST_CHARS:
+                    ask = asked(chars)
+                assert ask.question
+                yield (
+                    ask.messages,
+                    assistant_message(duel.verdict if settings.reasoning else ask.question.answer(duel.scores)),
+                )
+
+
+def _judged(episode: Episode) -> Iterator[tuple[Episode, Turn]]:
+    """Each turn on which the teacher gave a verdict, after the episode as it stood then."""
+    for number, turn in enumerate(episode.turns):
+        if turn.choice and any(duel.scores for duel in turn.choice.duels):
+            yield replace(episode, turns=episode.turns[:number], ending=None), turn
