@@ -10,8 +10,9 @@ import localrl
 from localrl.envs.terminal.grading import read_reward
 from localrl.envs.terminal.inside.checker import decode, encode
 from localrl.harness.experience import Experience
+from localrl.recipe.harness import HarnessSettings
 from localrl.rollout.expert_agent import ExpertAgent
-from tests.support.playing import call
+from tests.support.playing import Answering, call, play_one
 from tests.support.terminal import FIX, attempt, needs_bubblewrap, terminal_driver, write_task
 
 pytestmark = needs_bubblewrap
@@ -165,3 +166,27 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 def test_values_cross_between_tests_and_solution_unchanged(value):
     crossed = decode(json.loads(json.dumps(encode(value, None))), None)
     assert (crossed, type(crossed)) == (value, type(value))
+
+
+def test_the_harness_s_options_work_with_tool_calls_in_the_sandbox(tmp_path):
+    harness = HarnessSettings(
+        verify={"candidates": 2, "only_irreversible": True}, check_before_finishing=True, skills=1
+    )
+    driver = terminal_driver(write_task(tmp_path)).under(harness)
+
+    def answer(ask):
+        if ask.question:
+            return ask.question.answer([9 * ("sed" in action.text) for action in ask.question.candidates])
+        turn = len(ask.episode.turns)
+        fix = call("shell", command=FIX if ask.temperature else "rm calc.py")
+        return [call("view", path="calc.py"), fix, "Done.", "Done."][turn]
+
+    episode = play_one(driver, Answering(answer))
+    assert episode.won and not episode.told_won
+    assert [turn.choice and turn.choice.calls for turn in episode.turns] == [None, 1, 0, 0]
+    (solution,) = (entry for entry in driver.learn(Experience(), [episode]).entries if entry.kind == "solution")
+    assert solution.text.splitlines()[1:] == [
+        '> view {"path": "calc.py"}',
+        f'> shell {{"command": "{FIX}"}}',
+        "> Done.",
+    ]
