@@ -1,4 +1,4 @@
-# Distils a verifier for a half-trained 135M model, and compares ways to verify. Half an hour on a CPU.
+# Distils a verifier for a half-trained 135M model, and compares ways to verify. Under an hour on a CPU.
 #
 #   localrl run household-verifier
 

@@ -59,7 +59,8 @@ class StandIn:
         return [self.answer(prompt["prompt_token_ids"], how) for prompt, how in zip(prompts, sampling, strict=True)]
 
     def answer(self, ids, how):
-        decoding = Decoding(1.0 if self.fault == "raw" else how.temperature, how.max_tokens, {*how.stop_token_ids})
+        temperature = 1.0 if self.fault == "raw" else how.temperature
+        decoding = Decoding(temperature, how.max_tokens, frozenset(how.stop_token_ids))
         (sample,) = PlainSampler(self.twin).advance([Prompt(ids, how.seed)], decoding)
         steps = [{i: SimpleNamespace(logprob=p)} for i, p in zip(sample.ids, sample.logprobs, strict=True)]
         ids = ids[1:] if self.fault == "cut" else ids
