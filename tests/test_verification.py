@@ -61,7 +61,7 @@ def prefers(line):
 
 
 def success(driver):
-    jobs = [Job(task, seed) for seed, task in enumerate(told_tasks(driver)[:40])]
+    jobs = [Job(task, seed) for seed, task in enumerate(told_tasks(driver))]
     return fmean(e.won for e in attempt(driver, jobs, Answering(noisy), Experience(), lambda episode: None))
 
 
