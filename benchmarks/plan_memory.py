@@ -17,6 +17,7 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.random_nf4 import write_random_model
+from localrl.data.examples import Example
 from localrl.export.streamed import text_config
 from localrl.models.policy import Policy
 from localrl.planning.shape import read_shape
@@ -85,7 +86,7 @@ def sft(policy: Policy, recipe: Recipe) -> None:
     assert recipe.sft
     tokenizer = AutoTokenizer.from_pretrained(recipe.model.name)  # The trainer wants one.
     with tempfile.TemporaryDirectory() as folder:
-        train_sft(policy, tokenizer, [turns(policy)], recipe.sft, 0, RunFolder(Path(folder)))
+        train_sft(policy, tokenizer, [Example(turns(policy))], recipe.sft, 0, RunFolder(Path(folder)))
 
 
 def rollout(policy: Policy, recipe: Recipe) -> None:

@@ -27,7 +27,8 @@ def recall(experience, query, scope="house 1"):
 
 
 def test_track_follows_what_was_observed_and_nothing_else():
-    workspace = Workspace(HarnessSettings(), Experience(), perceive, "House 1. Wash the mug.")
+    workspace = Workspace(HarnessSettings(), Experience(), perceive)
+    workspace.begin("House 1. Wash the mug.")
 
     def track(query):
         return workspace.call(Action.call("track", query), [])[0]

@@ -6,10 +6,14 @@ from localrl.api import (
     doctor,
     evaluate,
     export_model,
+    fit_router,
+    gate_data,
+    improve_model,
     init,
     plan,
     recipes,
     run,
+    serve_model,
     trl_arguments,
 )
 from localrl.errors import CheckError, InputError, RunError
@@ -28,9 +32,13 @@ __all__ = [
     "doctor",
     "evaluate",
     "export_model",
+    "fit_router",
+    "gate_data",
+    "improve_model",
     "init",
     "plan",
     "recipes",
     "run",
+    "serve_model",
     "trl_arguments",
 ]

@@ -62,9 +62,8 @@ def evaluate(
     from localrl.entrants import Target
     from localrl.scoring import score_target
 
-    others = [str(against)] if isinstance(against, str | Path) else [str(other) for other in against]
-    name, folder = str(recipe) if recipe else None, Path(out).expanduser() if out else None
-    return score_target(Target(str(target), model, api_key_env), _as_list(overrides), name, others, folder)
+    name = str(recipe) if recipe else None
+    return score_target(Target(str(target), model, api_key_env), _as_list(overrides), name, _names(against), _path(out))
 
 
 def export_model(
@@ -81,8 +80,66 @@ def export_model(
     """
     from localrl.exporting import export_target
 
-    folder = Path(out).expanduser() if out else None
-    return export_target(str(target), _as_list(overrides), folder, str(recipe) if recipe else None, check_only)
+    return export_target(str(target), _as_list(overrides), _path(out), str(recipe) if recipe else None, check_only)
+
+
+def serve_model(
+    target: str | Path,
+    overrides: Sequence[str] = (),
+    recipe: str | Path | None = None,
+    *,
+    model: str | None = None,
+    api_key_env: str | None = None,
+    workspace: str | Path | None = None,
+    log: str | Path | None = None,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    key_env: str | None = None,
+) -> None:
+    """Serves a run, a model, a GGUF file or an endpoint with its harness, until it is interrupted."""
+    from localrl import serving
+    from localrl.entrants import Target
+
+    served, name = Target(str(target), model, api_key_env), str(recipe) if recipe else None
+    serving.serve(served, _as_list(overrides), name, _path(workspace), _path(log), (host, port), key_env)
+
+
+def improve_model(
+    recipe: str | Path, overrides: Sequence[str] = (), out: str | Path | None = None, *, rounds: int = 1
+) -> dict[str, Any]:
+    """Runs or resumes rounds of learning from use. Returns each under `rounds`, and the `best` run within `path`."""
+    from localrl.recipe.loading import load_recipe
+
+    loaded = load_recipe(recipe, _as_list(overrides))
+    from localrl.improve import rounds as loop
+
+    return loop.improve(loaded, rounds, _path(out) or _default_folder(find("recipes", str(recipe)), resumed=False))
+
+
+def gate_data(
+    source: str | Path,
+    out: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    recipe: str | Path | None = None,
+    against: Sequence[str | Path] = (),
+) -> dict[str, Any]:
+    """Writes what passes the quality gates, and every verdict, in the folder `out`. Returns the counts.
+
+    The evaluation tasks to keep out are those of `recipe`, and the prompts in the files `against`.
+    """
+    from localrl.gating import gate
+
+    return gate(
+        str(source), Path(out).expanduser(), _as_list(overrides), str(recipe) if recipe else None, _names(against)
+    )
+
+
+def fit_router(logs: str | Path, out: str | Path) -> dict[str, Any]:
+    """Fits the router's predictor to the feedback in some logs, and writes it for `serve.router`."""
+    from localrl import gating
+
+    return gating.fit_router(str(logs), Path(out).expanduser())
 
 
 def check_data(source: str | Path, *, recipe: str | Path | None = None, model: str | None = None) -> dict[str, Any]:
@@ -127,9 +184,19 @@ def _as_list(overrides: Sequence[str]) -> list[str]:
     return [overrides] if isinstance(overrides, str) else list(overrides)
 
 
-def _default_folder(recipe: Path) -> Path:
+def _names(names: Sequence[str | Path]) -> list[str]:
+    return [str(names)] if isinstance(names, str | Path) else [str(name) for name in names]
+
+
+def _path(name: str | Path | None) -> Path | None:
+    return Path(name).expanduser() if name else None
+
+
+def _default_folder(recipe: Path, resumed: bool = True) -> Path:
     from localrl.runs.folder import RunFolder
 
     if recipe.name != "recipe.yaml":
         return Path("runs", recipe.stem)
-    return recipe.parent if RunFolder(recipe.parent).exists() else Path("runs", recipe.resolve().parent.name)
+    if RunFolder(recipe.parent).exists():
+        return recipe.parent if resumed else Path(f"{recipe.resolve().parent}-improved")
+    return Path("runs", recipe.resolve().parent.name)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from localrl.recipe.loading import resolve
 from localrl.recipe.schema import EvalSettings
 from localrl.rollout.asks import Agent
 from localrl.rollout.model_agent import ModelAgent
-from localrl.targets import recipe_around, run_around
+from localrl.targets import best_of, recipe_around, run_around
 from localrl.workbench import Workbench
 
 Opened = tuple[Workbench, list[Entrant]]
@@ -38,6 +38,18 @@ class Target:
     def is_endpoint(self) -> bool:
         return "://" in self.name
 
+    def with_model(self) -> "Target":
+        """An address may name its model after a `#`."""
+        address, _, model = self.name.partition("#")
+        return replace(self, name=address, model=self.model or model or None) if self.is_endpoint else self
+
+    def resolved(self) -> "Target":
+        """The folder of `localrl improve` stands for its best run."""
+        if not self.is_endpoint and (self.model or self.api_key_env):
+            raise InputError(f"--model and --api-key-env are for an endpoint, and {self.name} is not an address.")
+        best = self.path if self.is_endpoint else best_of(self.path)
+        return self.with_model() if best == self.path else Target(str(best))
+
 
 @contextmanager
 def opened(
@@ -52,7 +64,7 @@ def opened(
     raw["model"] = {key: value for key, value in raw["model"].items() if key == "max_length"} | {"name": "served"}
     recipe = resolve(raw, overrides)
     if not target.is_endpoint:
-        _require_gguf(path)
+        require_gguf(path)
         recipe = recipe.model_copy(update={"agent": recipe.agent.model_copy(update={"parallel": 1})})
     with closing(Workbench(recipe, adapted=False, verifier=verifier)) as bench:
         if recipe.harness.keeps_experience and not recipe.harness.experience_file:
@@ -92,7 +104,7 @@ def _model_settings(target: Target, of_run: dict[str, Any]) -> dict[str, Any]:
     return {"name": target.name, "adapter": None}
 
 
-def _require_gguf(path: Path) -> None:
+def require_gguf(path: Path) -> None:
     if not path.is_file():
         raise InputError(f"The file {path} does not exist.")
     with path.open("rb") as stream:

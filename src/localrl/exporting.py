@@ -14,16 +14,16 @@ from localrl.files import digest
 from localrl.models.source import TRAINING_MARK, adapter_settings, context_limit, is_adapter, trained_with
 from localrl.recipe.loading import resolve
 from localrl.recipe.paths import is_hub_data
-from localrl.recipe.schema import Recipe
+from localrl.recipe.schema import NO_TRAINING, POLICY_STAGES, TITLES, Recipe
 from localrl.runs.folder import RunFolder
-from localrl.targets import named_recipe, recipe_around, run_around
+from localrl.targets import best_of, named_recipe, recipe_around, run_around
 from localrl.workbench import Workbench
 
 
 def export_target(
     target: str, overrides: Sequence[str], out: Path | None, recipe_name: str | None, check_only: bool
 ) -> dict[str, Any]:
-    path = Path(target).expanduser().resolve()
+    path = best_of(Path(target).expanduser().resolve())
     run = run_around(path)
     if run and recipe_name:
         raise InputError(f"{target} has its run's recipe, so --recipe does not apply. Change it with key=value.")
@@ -49,12 +49,12 @@ def export_target(
 
 def _newest_adapter(run: RunFolder) -> Path:
     stages, raw = run.trained_stages(), recipe_around(run.path) or {}
-    if not stages and raw["model"].get("adapter") and not (raw.get("sft") or raw.get("grpo")):
+    if not stages and raw["model"].get("adapter") and not any(map(raw.get, POLICY_STAGES)):
         return Path(raw["model"]["adapter"])
     if not stages:
         raise InputError(f"{run.path} has finished no training yet. Resume it, or name one of its checkpoints.")
-    if raw.get("grpo") and "grpo" not in stages:
-        console.warn("GRPO has not finished, so this exports the SFT adapter.")
+    if left := [stage for stage in POLICY_STAGES if raw.get(stage) and stage not in stages]:
+        console.warn(f"{TITLES[left[0]]} has not finished, so this exports the {TITLES[stages[-1]]} adapter.")
     return run.adapter(stages[-1])
 
 
@@ -63,7 +63,7 @@ def _recipe(adapter: Path, run: RunFolder | None, recipe_name: str | None, overr
     own = trained_with(adapter) | {"adapter": str(adapter)} if run else adapter_settings(adapter)
     sft = raw.get("sft") or {} if run else {}
     data = [source for source in sft.get("data", []) if Path(source).exists() or is_hub_data(source)]
-    raw |= {"model": (raw.get("model") or {}) | own, "grpo": None, "verifier": None}
+    raw |= NO_TRAINING | {"model": (raw.get("model") or {}) | own, "serve": None}
     raw["sft"] = {"data": data, "skip_bad_rows": sft.get("skip_bad_rows", False)} if data else None
     # Nothing is published unless this command asks for it.
     raw["export"] = (raw.get("export") or {}) | {"ollama_name": None, "hub_repo": None}

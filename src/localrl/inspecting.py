@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from localrl.chat.format import ChatFormat
-from localrl.chat.wire import to_wire
 from localrl.data.conversations import from_transcript
 from localrl.data.examples import Tokenizer
 from localrl.data.tally import Tally
@@ -45,8 +44,7 @@ def convert(source: str, out: Path) -> dict[str, Any]:
     tally = Tally()
     with staged(out) as partial, partial.open("w", encoding="utf-8") as stream:
         for transcript in tally.read(source):
-            row = {"messages": to_wire(transcript.messages, ["reasoning_content"])}
-            print(json.dumps(row | ({"tools": transcript.tools} if transcript.tools else {})), file=stream)
+            print(json.dumps(transcript.as_row()), file=stream)
         tally.settle(skip_bad_rows=True)
     return tally.report()
 

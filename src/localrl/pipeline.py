@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from localrl import console
 from localrl.data.conversations import from_episode
-from localrl.data.corpus import Corpus
+from localrl.data.corpus import Corpus, any_tools
 from localrl.data.examples import Example, check_proposal_limit, check_reply_limit, proposal_examples, tokenize
 from localrl.data.spool import Spool
 from localrl.errors import CheckError, InputError
@@ -21,7 +21,7 @@ from localrl.export.plan import ExportPlan
 from localrl.harness.experience import Experience
 from localrl.isolation import isolated
 from localrl.models.source import require_plain_lora
-from localrl.recipe.schema import Recipe, SftSettings, VerifierSettings
+from localrl.recipe.schema import POLICY_STAGES, Recipe, SftSettings, VerifierSettings
 from localrl.recipe.smoke import rehearsal
 from localrl.rewards.combined import Rewards
 from localrl.rewards.judge import Judge
@@ -37,6 +37,7 @@ from localrl.workbench import Workbench
 
 if TYPE_CHECKING:
     from localrl.export.subject import Subject
+    from localrl.train.lessons import Lessons
     from localrl.train.team import Team
 
 _PATIENCE_AT_FIRST = 20
@@ -47,6 +48,8 @@ _PROCESSES = int(os.environ.get("WORLD_SIZE") or 1)
 
 def run_recipe(recipe: Recipe, out: Path) -> dict[str, Any]:
     """Returns the summary."""
+    if not any(getattr(recipe, name) for name in (*POLICY_STAGES, "verifier", "eval", "export")):
+        raise InputError("The recipe has no stage to run. Add an sft, grpo, eval or export section.")
     folder, team = RunFolder(out), _team(recipe)
     if team and team.rank:
         assert recipe.grpo
@@ -94,10 +97,11 @@ class _Pipeline:
         self._team = team
         self._data = Corpus(recipe.sft)
         verifier = folder.adapter("verifier") if recipe.verifier else None
-        self.bench = Workbench(recipe, self._data.uses_tools, verifier=verifier)
+        uses_tools = self._data.uses_tools or bool(recipe.distill and any_tools(recipe.distill.data))
+        self.bench = Workbench(recipe, uses_tools, verifier=verifier)
         self._rewards = Rewards(recipe.grpo, self.bench.driver.rules.env) if recipe.grpo and self.bench.driver else None
         self._teacher = _teacher(recipe.sft, self.bench.driver.rules) if recipe.sft and self.bench.driver else None
-        adapters = {stage: folder.adapter(stage) for stage in ("sft", "grpo") if getattr(recipe, stage)}
+        adapters = {stage: folder.adapter(stage) for stage in POLICY_STAGES if getattr(recipe, stage)}
         self._scorecard = Scorecard(self.bench, folder, adapters) if recipe.eval else None
         self._trained = [*([Path(recipe.model.adapter)] if recipe.model.adapter else []), *adapters.values()]
         if recipe.model.adapter:
@@ -113,7 +117,7 @@ class _Pipeline:
         if self._plan and not self._folder.export.exists():
             self._plan.require_support(recipe.model.name, self.bench.chat)
             self._plan.require_disk(recipe.model.name, self._folder.export, self._plan.presets)
-        left = [stage for stage in ("sft", "grpo") if getattr(recipe, stage) and stage not in finished]
+        left = [stage for stage in POLICY_STAGES if getattr(recipe, stage) and stage not in finished]
         judging = recipe.grpo.judge if recipe.grpo and "grpo" in left else None
         judge = endpoint_judge(judging) if judging and judging.endpoint else None
         left += ["verifier"] if recipe.verifier and "verifier" not in self._folder.summary() else []
@@ -121,12 +125,15 @@ class _Pipeline:
         if recipe.sft and recipe.grpo and recipe.grpo.scaffolding:
             check_proposal_limit(recipe.sft.scaffolds, self.bench.chat, recipe.grpo.scaffolding.max_tokens)
         examples = self._data.examples(self.bench.chat, recipe.model.max_length) if "sft" in left else Spool()
+        lessons = self._lessons() if "distill" in left else None
         if left:
             self._require_room(left)
         if recipe.grpo and (recipe.grpo.server or recipe.grpo.asynchronous) and "grpo" in left:
             self._check_sampler(patience=_PATIENCE_AT_FIRST)
         if recipe.sft and "sft" in left:
             self._sft(recipe.sft, examples)
+        if lessons:
+            self._distill(lessons)
         if self._rewards and "grpo" in left:
             if judging and not judge:
                 judge = base_judge(judging, self.bench.policy, self.bench.chat)
@@ -134,7 +141,7 @@ class _Pipeline:
         if self._team:
             self._team.dismiss()
         if recipe.verifier and "verifier" in left:
-            self._distil(recipe.verifier)
+            self._train_verifier(recipe.verifier)
         if self._scorecard:
             self._scorecard.record(self._experience())
         if self._trained:
@@ -182,7 +189,7 @@ class _Pipeline:
                     bench.driver, self._teacher, experience, settings, recipe.seed, folder.episodes
                 )
                 won = [from_episode(episode, bench.driver.rules) for episode in episodes if episode.won]
-                demonstrated = tokenize(won, chat, recipe.model.max_length)
+                demonstrated = tokenize(won, chat, recipe.model.max_length, self._data.predictor)
                 if settings.scaffolds:
                     examples.extend(
                         proposal_examples(episodes, settings.scaffolds, bench.driver.rules.actions.tools, chat, recipe)
@@ -198,7 +205,32 @@ class _Pipeline:
                 try_longest_sft(policy, largest_batch(policy, examples, settings))
             experience.publish(folder.experience("sft"))
             self._record_backend()
-            train_sft(policy, chat.tokenizer, examples, settings, recipe.seed, folder)
+            train_sft(policy, chat.tokenizer, examples, settings, recipe.seed, folder, "sft", settings.curriculum)
+
+    def _lessons(self) -> "Lessons":
+        from localrl.train.lessons import DataLessons, TaskLessons
+
+        bench, recipe = self.bench, self._recipe
+        assert recipe.distill
+        bench.staff.require_teacher(bench.chat)
+        if recipe.distill.data:
+            return DataLessons(recipe, bench.chat)
+        assert bench.driver
+        return TaskLessons(recipe, bench.chat, bench.driver)
+
+    def _distill(self, lessons: "Lessons") -> None:
+        from localrl.models.room import release
+        from localrl.train.distill import Distiller
+
+        bench, settings = self.bench, self._recipe.distill
+        assert settings
+        with self._folder.timed("distill"):
+            self._load_newest_adapter()
+            self._record_backend()
+            Distiller(bench.policy, bench.staff.teacher(bench.chat), lessons, self._experience(), settings).train(
+                self._folder, bench.chat
+            )
+        release()
 
     def _grpo(self, rewards: Rewards, judge: Judge | None) -> None:
         from localrl.train.grpo import Grpo
@@ -212,7 +244,7 @@ class _Pipeline:
                 bench.policy, bench.chat, bench.driver, rewards, self._experience(), self._recipe, judge, self._team
             ).train(self._folder, self._check_sampler)
 
-    def _distil(self, settings: VerifierSettings) -> None:
+    def _train_verifier(self, settings: VerifierSettings) -> None:
         from localrl.preflight.longest import try_longest_sft
         from localrl.train.sft import largest_batch, train_sft
         from localrl.train.verifier import Distillation

@@ -9,25 +9,22 @@ from typing import Any
 from localrl.entrants import Opened, Target, opened
 from localrl.errors import InputError
 from localrl.evaluation.grid import Grid, harnesses
-from localrl.recipe.schema import Recipe
+from localrl.recipe.schema import NO_TRAINING, Recipe
 from localrl.runs.folder import RunFolder
 from localrl.targets import named_recipe, recipe_around, run_around, verifier_around
 
 Scores = dict[str, Any]
-_NO_TRAINING = {"sft": None, "grpo": None, "verifier": None, "export": None}
 
 
 def score_target(
     target: Target, overrides: Sequence[str], recipe_name: str | None, against: Sequence[str], out: Path | None
 ) -> Scores:
-    if not target.is_endpoint and (target.model or target.api_key_env):
-        raise InputError(f"--model and --api-key-env are for an endpoint, and {target.name} is not an address.")
-    target = _with_model(target)
+    target = target.resolved()
     run = run_around(target.path)
     if recipe_name and run and target.path == run.path:
         raise InputError(f"{target.name} has its own recipe, so --recipe does not apply. Change it with key=value.")
     raw = named_recipe(recipe_name) if recipe_name else recipe_around(target.path) or named_recipe("quickstart")
-    raw |= _NO_TRAINING | {"eval": raw.get("eval") or {}, "model": raw.get("model") or {}}
+    raw |= NO_TRAINING | {"export": None, "serve": None, "eval": raw.get("eval") or {}, "model": raw.get("model") or {}}
     verifier = verifier_around(Path(recipe_name).expanduser().resolve() if recipe_name else target.path)
 
     with ExitStack() as stack:
@@ -72,15 +69,9 @@ def _passed_on(overrides: Sequence[str], other: Target, first: Recipe) -> list[s
     ]
 
 
-def _with_model(target: Target) -> Target:
-    """An address may name its model after a `#`."""
-    address, _, model = target.name.partition("#")
-    return replace(target, name=address, model=target.model or model or None) if target.is_endpoint else target
-
-
 def _beside(first: Target, name: str) -> Target:
     """The key goes only to the address that it was given for."""
-    other = _with_model(Target(name))
+    other = Target(name).resolved()
     return replace(other, api_key_env=first.api_key_env) if other.name == first.name else other
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from localrl import console
 from localrl.chat.format import ChatFormat
-from localrl.envs.protocol import Environment
+from localrl.envs.protocol import Rate
 from localrl.errors import InputError
 from localrl.models.source import adapter_settings, load_tokenizer, require_plain_lora
 from localrl.recipe.endpoints import EndpointSettings
@@ -40,6 +40,31 @@ class Staff:
     def for_training(self, settings: ConsolidatorSettings | None) -> Helpers:
         return {"consolidator": lambda: self.consolidator(settings)} if settings else {}
 
+    def require_teacher(self, chat: ChatFormat) -> None:
+        """A teacher scores the student's own ids, so each must be the same token to both."""
+        settings = self._recipe.teacher_model
+        try:
+            if settings.adapter:
+                require_plain_lora(Path(settings.adapter))
+            theirs, own = load_tokenizer(settings)[0].get_vocab(), chat.tokenizer.get_vocab()
+        except InputError as error:
+            raise InputError(f"distill.teacher: {str(error).removeprefix('model.name: ')}") from None
+        if differing := theirs.items() ^ own.items():
+            raise InputError(
+                f"distill.teacher: {settings.name} has another vocabulary than {self._recipe.model.name}, as in the "
+                f"token {min(differing)[0]!r}. Name a model of the same family, or imitate this one with sft.teacher."
+            )
+
+    def teacher(self, chat: ChatFormat) -> "Policy":
+        from localrl.models.policy import Policy
+        from localrl.preflight.sharing import PROBE, choose_paths
+
+        settings = self._recipe.teacher_model
+        console.say(f"Loading the teacher, {settings.name}.")
+        teacher = Policy(settings, adapted=bool(settings.adapter))
+        choose_paths(teacher, chat.encode(PROBE))
+        return teacher
+
     def consolidator(self, settings: ConsolidatorSettings) -> Agent:
         if settings.endpoint:
             return self._endpoint(settings.endpoint, "harness.consolidator.endpoint")
@@ -49,7 +74,7 @@ class Staff:
         policy, chat = self._local()
         return ModelAgent(OtherAdapterSampler(policy, None), chat, self._recipe, 0.0)
 
-    def for_evaluation(self, settings: VerifySettings | None, env: Environment, setting: str) -> Helpers:
+    def for_evaluation(self, settings: VerifySettings | None, rate: Rate | None, setting: str) -> Helpers:
         """It checks what can be checked without loading a model."""
         if settings is None or settings.by == "policy":
             return {}
@@ -57,7 +82,7 @@ class Staff:
             agent = self._endpoint(settings.endpoint, setting)
             return {"verifier": lambda: agent}
         if settings.by == "expert":
-            if (rate := env.rate) is None:
+            if rate is None:
                 raise InputError(f"Only the household's expert can rate actions. Set {setting}.")
             return {"verifier": lambda: ExpertVerifier(rate)}
         if (adapter := Path(settings.adapter) if settings.adapter else self.own_verifier) is None:

@@ -1,15 +1,27 @@
-"""Finds the recipe that belongs to what `localrl eval` or `localrl export` is pointed at."""
+"""Finds the recipe that belongs to what a command is pointed at."""
 
 from pathlib import Path
 from typing import Any
 
+from localrl.errors import InputError
+from localrl.files import read_json
 from localrl.recipe.loading import read_raw
 from localrl.recipe.lookup import find
 from localrl.runs.folder import RunFolder
 
+ROUNDS, ROUNDS_FORMAT = "improve.json", 1
 _DEEPEST = 5
 """As in RUN/sft/adapter/export/gguf/FILE."""
 _HARNESS = Path("harness", "recipe.yaml")
+
+
+def best_of(path: Path) -> Path:
+    """The run of the best model, if `path` is a folder of `localrl improve`."""
+    if not (path / ROUNDS).is_file():
+        return path
+    if (best := read_json(path / ROUNDS, ROUNDS_FORMAT).get("best")) is None:
+        raise InputError(f"{path} has no model yet. Resume it first.")
+    return path / str(best)
 
 
 def run_around(path: Path) -> RunFolder | None:
@@ -27,13 +39,13 @@ def recipe_around(path: Path) -> dict[str, Any] | None:
 
 
 def verifier_around(path: Path) -> Path | None:
-    run = run_around(path)
+    run = run_around(best_of(path))
     return run.adapter("verifier") if run and run.adapter("verifier").is_dir() else None
 
 
 def named_recipe(name: str) -> dict[str, Any]:
     """A recipe, or that of a run or an export."""
-    path = Path(name).expanduser().resolve()
+    path = best_of(Path(name).expanduser().resolve())
     is_ours = RunFolder(path).exists() or (path / _HARNESS).is_file()
     return (recipe_around(path) if is_ours else None) or read_raw(find("recipes", name))
 

@@ -129,7 +129,9 @@ class Workbench:
     def evaluator(self, harness: HarnessSettings, setting: str = "harness.verify.endpoint") -> Driver:
         """It plays under a harness, with the verifier that this names."""
         assert self.driver
-        return self.driver.under(harness, self.staff.for_evaluation(harness.verify, self.driver.rules.env, setting))
+        return self.driver.under(
+            harness, self.staff.for_evaluation(harness.verify, self.driver.rules.env.rate, setting)
+        )
 
     def entrant(self, name: str, adapter: Path | None) -> "Entrant":
         """The model with an adapter, or with none."""
@@ -190,10 +192,19 @@ class Workbench:
             return
         recipe, env = self.recipe, self.driver.rules.env
         demonstrations = recipe.sft and recipe.sft.demonstrations
-        if (recipe.grpo or recipe.verifier or demonstrations) and not env.tasks("train"):
+        distilled = recipe.distill and not recipe.distill.data
+        gathered = recipe.improve and recipe.improve.tasks
+        if (recipe.grpo or recipe.verifier or demonstrations or distilled or gathered) and not env.tasks("train"):
             raise InputError("The environment has no 'train' tasks. Check its data, and env.validation_tasks.")
-        if recipe.verifier and not (env.tasks("seen") or env.tasks("unseen")):
-            raise InputError("A verifier is measured on held-out tasks, and the environment has none.")
+        if recipe.sft and (mixture := recipe.sft.mixture):
+            kinds = {task.kind for task in env.tasks("train")}
+            if unknown := sorted(mixture.keys() - kinds):
+                raise InputError(f"sft.mixture: no task is of the kind '{unknown[0]}'. {suggest(unknown[0], kinds)}")
+            if not any(mixture.get(kind, 1) for kind in kinds):
+                raise InputError("sft.mixture gives every kind of task a weight of 0.")
+        if (recipe.verifier or distilled) and not (env.tasks("seen") or env.tasks("unseen")):
+            measured = "A verifier" if recipe.verifier else "Distillation"
+            raise InputError(f"{measured} is measured on held-out tasks, and the environment has none.")
         wanted = [split for split, count in recipe.eval.tasks.items() if count] if recipe.eval else []
         if isinstance(recipe.env, OwnTasksSettings) and len(wanted) == 2:  # The user may have only one of them.
             wanted = [split for split in wanted if env.tasks(split)] or wanted

@@ -4,6 +4,7 @@ import json
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -35,11 +36,14 @@ def completion(text):
 
 @contextmanager
 def mock_server(answer, port=0):
-    """`answer(path, body)` returns a status, then bytes or what to send as JSON, and perhaps headers."""
+    """`answer(path, body)` returns a status, then bytes, an iterator of events or what to send as JSON, and headers."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             status, content, *headers = answer(self.path, self.rfile.read(int(self.headers["Content-Length"] or 0)))
+            if isinstance(content, Iterator):
+                self.stream(status, content)
+                return
             body = content if isinstance(content, bytes) else json.dumps(content).encode()
             self.send_response(status)
             for name, value in dict(*headers).items():
@@ -48,6 +52,14 @@ def mock_server(answer, port=0):
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        def stream(self, status, events):
+            self.send_response(status)
+            self.send_header("Content-Type", "text/event-stream")
+            self.end_headers()
+            with suppress(ConnectionError):
+                for event in events:
+                    self.wfile.write(event)
 
         do_POST = do_HEAD = do_GET
 
@@ -58,6 +70,6 @@ def mock_server(answer, port=0):
         request_queue_size = 64
 
     with Server(("127.0.0.1", port), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()

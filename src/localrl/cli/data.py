@@ -1,7 +1,6 @@
 """`localrl data`."""
 
 import json
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,17 +10,16 @@ from rich.text import Text
 
 from localrl import api, console
 from localrl.cli.failures import explained
+from localrl.cli.options import AsJson, Overrides
 
-app = typer.Typer(help="Check, convert and show training data.", no_args_is_help=True)
+app = typer.Typer(help="Check, convert, show and gate training data.", no_args_is_help=True)
 
 Source = Annotated[
     str, typer.Argument(metavar="FILE", help="JSON, JSONL, CSV or Parquet; a folder; or a hub data set.")
 ]
 RecipeName = Annotated[str | None, typer.Option(help="A recipe, for its model and its context length.")]
 ModelName = Annotated[str | None, typer.Option(help="A model, for its chat template.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the text.")]
 _MOST_NAMED = 20
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @app.command()
@@ -62,15 +60,58 @@ def show(
     for number, pieces in enumerate(example["sequences"], 1):
         screen.print(Text(f"\nSequence {number} of {len(example['sequences'])}", "bold"))
         styled = [
-            (f"{opening}{_plain(t)}{closing}", "green") if learned else (_plain(t), "dim") for t, learned in pieces
+            (f"{opening}{console.plain(t)}{closing}", "green") if learned else (console.plain(t), "dim")
+            for t, learned in pieces
         ]
         screen.print(Text.assemble(*styled))
     for warning in example["warnings"]:
         console.warn(warning)
 
 
+@app.command()
+def gate(
+    source: Source,
+    out: Annotated[Path, typer.Option(help="The folder for what is kept, and for every verdict.")],
+    overrides: Overrides = None,
+    recipe: Annotated[str | None, typer.Option(help="A recipe or a run, for its gates and evaluation tasks.")] = None,
+    against: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Evaluation prompts to keep out. It can be repeated.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove duplicates and evaluation tasks, then check each conversation's structure and meaning, and label it."""
+    with explained():
+        report = api.gate_data(source, out, overrides or (), recipe=recipe, against=against or ())
+    rejected = ", ".join(f"{name} {count}" for name, count in report["rejected"].items())
+    lines = [
+        f"Kept {report['kept']} of {report['conversations']} conversations, in {out / 'kept.jsonl'}.",
+        f"Rejected, by gate: {rejected}. The reasons are in {out / 'verdicts.jsonl'}.",
+        *["No evaluation tasks were looked for. Name them with --recipe or --against."]
+        * (not report["evaluation_tasks"]),
+        *["There was no judge, so instructions and evidence were not evaluated."] * (not report["judge"]),
+    ]
+    print(json.dumps(report, indent=2) if as_json else "\n".join(lines))
+
+
+@app.command()
+def router(
+    logs: Annotated[str, typer.Argument(metavar="LOGS", help="A log of `localrl serve`, or a folder of them.")],
+    out: Annotated[Path, typer.Option(help="The file to write, for serve.router.")],
+    as_json: AsJson = False,
+) -> None:
+    """Refit the router's predictor to the feedback in served logs."""
+    with explained():
+        report = api.fit_router(logs, out)
+    lines = [f"Fitted to {report['turns']} turns. To use it: serve.router={out}"]
+    if report["log_loss"]:
+        lines.append(
+            "Log loss on a held-out fifth: {fitted:.3f}, against {shipped:.3f} as shipped.".format(**report["log_loss"])
+        )
+    print(json.dumps(report, indent=2) if as_json else "\n".join(lines))
+
+
 def _finish(report: dict[str, Any], as_json: bool) -> None:
-    print(json.dumps(report, indent=2) if as_json else _plain("\n".join(_lines(report))))
+    print(json.dumps(report, indent=2) if as_json else console.plain("\n".join(_lines(report))))
     raise typer.Exit(2 if report["rejected"] else 0)
 
 
@@ -86,8 +127,3 @@ def _lines(report: dict[str, Any]) -> list[str]:
     lines += [f"{len(rejected)} rows cannot be used:"] if rejected else []
     lines += [f"  {row['file']}, row {row['row']}: {row['reason']}." for row in rejected[:_MOST_NAMED]]
     return lines + ["  --json lists them all."] * (len(rejected) > _MOST_NAMED)
-
-
-def _plain(text: str) -> str:
-    """Data must not steer the terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from localrl import api
-from localrl.cli import data
+from localrl.cli import data, serving
 from localrl.cli.comparisons import print_agreement, print_comparison
-from localrl.cli.data import AsJson
 from localrl.cli.failures import explained
-from localrl.cli.tables import print_builds, print_checkup, print_plan, print_scores
+from localrl.cli.options import AsJson, EndpointKey, EndpointModel, Overrides, RecipeArgument
+from localrl.cli.tables import print_builds, print_checkup, print_plan, print_rounds, print_scores
 from localrl.errors import CheckError
 
 app = typer.Typer(
@@ -24,16 +24,12 @@ app = typer.Typer(
 )
 app.add_typer(data.app, name="data")
 
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A bundled recipe's name, or a YAML file.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as grpo.steps=20.")
-]
 Result = dict[str, Any]
 
 
 @app.command()
 def run(
-    recipe: RecipeName,
+    recipe: RecipeArgument,
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/ and the recipe's name.")] = None,
     smoke: Annotated[bool, typer.Option("--smoke", help="Rehearse every stage in minutes, before the night.")] = False,
@@ -51,7 +47,9 @@ def recipes() -> None:
 
 
 @app.command()
-def init(recipe: RecipeName, folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put it.")]) -> None:
+def init(
+    recipe: RecipeArgument, folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put it.")]
+) -> None:
     """Copy a recipe, with the files that it names, for editing."""
     with explained():
         path = api.init(recipe, folder)
@@ -60,7 +58,7 @@ def init(recipe: RecipeName, folder: Annotated[Path, typer.Argument(metavar="DIR
 
 @app.command()
 def plan(
-    recipe: RecipeName,
+    recipe: RecipeArgument,
     overrides: Overrides = None,
     vram: Annotated[
         float | None, typer.Option(metavar="GIB", help="The card's memory. Default: what is free, or 24 with no card.")
@@ -87,8 +85,8 @@ def evaluate(
     recipe: Annotated[
         str | None, typer.Option(help="A recipe or a run to play with. Default: the target's own.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="The model's name, at an endpoint that has several.")] = None,
-    api_key_env: Annotated[str | None, typer.Option(help="The variable that holds the endpoint's key.")] = None,
+    model: EndpointModel = None,
+    api_key_env: EndpointKey = None,
     against: Annotated[
         list[str] | None, typer.Option(metavar="TARGET", help="Another model to compare with. It can be repeated.")
     ] = None,
@@ -132,6 +130,26 @@ def export(
     )
 
 
+app.command()(serving.serve)
+app.command()(serving.chat)
+
+
+@app.command()
+def improve(
+    recipe: RecipeArgument,
+    overrides: Overrides = None,
+    rounds: Annotated[int, typer.Option(metavar="N", help="Rounds in all, with those that the folder has.")] = 1,
+    out: Annotated[Path | None, typer.Option(help="The folder. Default: runs/ and the recipe's name.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Learn from use, round after round, and keep a new model only if it is better. The same command again resumes."""
+    _show(
+        lambda: api.improve_model(recipe, overrides or (), out, rounds=rounds),
+        _print_json if as_json else _print_improvement,
+        resumable=True,
+    )
+
+
 def _show(work: Callable[[], Result], printer: Callable[[Result], None], resumable: bool = False) -> None:
     """Results are printed even where a build has failed its check."""
     results = []
@@ -157,6 +175,10 @@ def _print_evaluation(result: Result) -> None:
 def _print_run(summary: Result) -> None:
     if summary["eval"]:
         print_scores(summary["eval"])
+    if "kl_after" in summary.get("distill", ()):
+        print(
+            "Held-out KL from the teacher: {kl_before:.3f} before, {kl_after:.3f} after.".format(**summary["distill"])
+        )
     if "verifier" in summary:
         print_agreement(summary["verifier"])
     if "comparison" in summary:
@@ -164,6 +186,17 @@ def _print_run(summary: Result) -> None:
     if "export" in summary:
         print_builds(summary["export"]["builds"], Path(summary["path"], "export"))
     print(f"Run folder: {summary['path']}")
+
+
+def _print_improvement(result: Result) -> None:
+    if "rounds" not in result:  # A build has failed its check.
+        _print_run(result)
+        return
+    print_rounds(result)
+    best = Path(result["path"], result["best"])
+    if "export" in result:
+        print_builds(result["export"]["builds"], best / "export")
+    print(f"The best model: {best}")
 
 
 def _print_json(result: Result) -> None:

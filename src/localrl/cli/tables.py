@@ -1,4 +1,4 @@
-"""The tables of scores, builds, plans and checkups."""
+"""The tables of scores, builds, rounds, plans and checkups."""
 
 from pathlib import Path
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 _NAMES = {"sft": "SFT", "grpo": "GRPO", "gguf": "GGUF"}
-_ORDER = ("base", "start", "sft", "grpo", "merged", "gguf", "endpoint")
+_ORDER = ("base", "start", "sft", "distill", "grpo", "merged", "gguf", "endpoint")
 _VERDICTS = {True: "passed", False: "FAILED", None: "unchecked"}
 
 
@@ -60,6 +61,24 @@ def print_builds(builds: list[dict[str, Any]], folder: Path) -> None:
     for build in builds:
         for line in (*([str(folder / build["path"])] if build["path"] else []), *build["notes"]):
             print(f"{build['name']}: {line}")
+
+
+def print_rounds(result: dict[str, Any]) -> None:
+    kinds = list(result["start"]["capabilities"])
+    caption = "For each capability: its success, and the examples of it that the round learned from."
+    table = Table("round", box=box.SIMPLE_HEAD, caption=caption)
+    for title in ("success", *kinds, "promoted"):
+        table.add_column(Text(title), justify="right")
+    for record in ({"round": "start", "scores": result["start"]}, *result["rounds"]):
+        scores, counts = record["scores"] or {"capabilities": {}}, record.get("learned_from")
+        cells = [
+            figure(scores["capabilities"].get(kind, {}).get("success"), ".0%")
+            + (f" ({counts.get(kind, 0)})" if counts else "")
+            for kind in kinds
+        ]
+        promoted = {True: "yes", False: "no", None: ""}[record.get("promoted")]
+        table.add_row(str(record["round"]), figure(scores.get("success"), ".1%"), *cells, promoted)
+    Console().print(table)
 
 
 def print_plan(plan: dict[str, Any]) -> None:

@@ -19,6 +19,8 @@ class Conversation:
     exchanges: list[tuple[list[Message], Message]]
     """Each reply to learn, after the messages that it answers."""
     tools: Sequence[Tool]
+    demand: float | None = None
+    """Where its row says."""
 
     @property
     def uses_tools(self) -> bool:
@@ -55,4 +57,9 @@ def _without_reasoning(message: Message) -> Message:
 def from_transcript(transcript: Transcript) -> Conversation:
     messages = [from_wire(message) for message in transcript.messages]
     learned = (i for i, m in enumerate(transcript.messages) if is_learned(m))
-    return Conversation(transcript.row.place, [(messages[:i], messages[i]) for i in learned], transcript.tools)
+    prompts = {
+        index: [*messages[: prompt.kept], *map(from_wire, prompt.added)]
+        for index, prompt in transcript.labels.prompts.items()
+    }
+    exchanges = [(prompts.get(index) or messages[:index], messages[index]) for index in learned]
+    return Conversation(transcript.row.place, exchanges, transcript.tools, transcript.labels.demand)

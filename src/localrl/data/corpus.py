@@ -1,10 +1,11 @@
 """A recipe's `sft.data`. It is read as often as it is needed, and never held."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from localrl import console
 from localrl.chat.format import ChatFormat
 from localrl.data.conversations import Conversation, from_transcript
+from localrl.data.demand import Predictor
 from localrl.data.examples import Example, Tokenizer
 from localrl.data.spool import Spool
 from localrl.data.tally import Tally
@@ -16,6 +17,8 @@ class Corpus:
         """Reads every row, so that a bad one is named before the model loads."""
         self._settings = settings
         self._sources = settings.data if settings else []
+        curriculum = settings.curriculum if settings else None
+        self.predictor = Predictor.load(curriculum.router) if curriculum else None
         tally = Tally()
         self._count = sum(1 for source in self._sources for _ in tally.read(source))
         tally.settle(bool(settings and settings.skip_bad_rows))
@@ -28,7 +31,7 @@ class Corpus:
         examples: Spool[Example] = Spool()
         if not self._settings or not self._sources:
             return examples
-        tally, tokenizer = Tally(), Tokenizer(chat, max_length, self._settings.split_long)
+        tally, tokenizer = Tally(), Tokenizer(chat, max_length, self._settings.split_long, self.predictor)
         with console.progress("Tokenizing", self._count) as advance:
             for example in (example for source in self._sources for example in tokenizer.read(source, tally)):
                 examples.extend([example] if example else [])
@@ -37,3 +40,7 @@ class Corpus:
         tally.announce()
         tokenizer.settle()
         return examples
+
+
+def any_tools(sources: Sequence[str]) -> bool:
+    return any(from_transcript(one).uses_tools for source in sources for one in Tally().read(source))

@@ -9,6 +9,8 @@ from localrl import console
 from localrl.chat.format import ChatFormat, RenderError
 from localrl.chat.tool_calls import assistant_message
 from localrl.data.conversations import Conversation, from_transcript
+from localrl.data.curriculum import demand_of
+from localrl.data.demand import Predictor
 from localrl.data.shortening import expendable, without
 from localrl.data.tally import Tally
 from localrl.errors import InputError
@@ -17,16 +19,23 @@ from localrl.recipe.scaffold import Scaffold
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Message, Tokens, Tool, derive_seed
 
-Example = list[Tokens]
 _EPISODES_A_PROPOSAL = 4
 _AFTER_SHORTENING = 0.75
 """The share of the context that a shortened prompt fills, so that the next replies can follow in the same sequence."""
 
 
+class Example(list[Tokens]):
+    demand = 0.0
+    """It is set where there is a curriculum."""
+
+
 class Tokenizer:
     """Counts what it has had to shorten or leave out."""
 
-    def __init__(self, chat: ChatFormat, max_length: int, split_long: bool = False) -> None:
+    def __init__(
+        self, chat: ChatFormat, max_length: int, split_long: bool = False, predictor: Predictor | None = None
+    ) -> None:
+        self._predictor = predictor
         self.counts: Counter[str] = Counter()
         self._chat = chat
         self._max_length = max_length
@@ -42,7 +51,9 @@ class Tokenizer:
                 tally.reject(transcript, str(error).rstrip(".").replace("The model's", "the model's", 1))
 
     def example(self, conversation: Conversation) -> Example:
-        example: Example = []
+        example = Example()
+        if self._predictor and conversation.exchanges:
+            example.demand = demand_of(conversation, self._predictor)
         previous: list[int] = []
         counts, frontier = Counter[str](), 0
         for messages, reply in conversation.exchanges:
@@ -102,9 +113,11 @@ class Tokenizer:
         return bisect_left(range(len(runs)), True, lo=least + 1, key=is_short)
 
 
-def tokenize(conversations: Iterable[Conversation], chat: ChatFormat, max_length: int) -> list[Example]:
+def tokenize(
+    conversations: Iterable[Conversation], chat: ChatFormat, max_length: int, predictor: Predictor | None = None
+) -> list[Example]:
     """For episodes, which are never shortened, as the model will not play so."""
-    tokenizer = Tokenizer(chat, max_length)
+    tokenizer = Tokenizer(chat, max_length, predictor=predictor)
     examples = [example for conversation in conversations if (example := tokenizer.example(conversation))]
     tokenizer.settle()
     return examples

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from localrl.data.labels import COLUMN
 from localrl.data.messages import Notes, is_message
 from localrl.rows.row import lowered, messages_unpacked, unpacked
 
@@ -21,6 +22,7 @@ class Found:
     messages: list[Any]
     """As they were written."""
     tools: Any = None
+    labels: Any = None
 
 
 def recognise(row: Any, notes: Notes) -> Found:
@@ -44,6 +46,7 @@ def recognise(row: Any, notes: Notes) -> Found:
         raise ValueError("it is a preference pair (chosen, rejected), and SFT needs one reply")
 
     system, tools = _take(fields, _SYSTEM)[1], _take(fields, ("tools", "functions"))[1]
+    labels = fields.pop(COLUMN, None)
     if name := next((name for name in _LISTS if name in fields), None):
         messages = _list(fields, name)
         format = _chat_format(messages)
@@ -56,7 +59,7 @@ def recognise(row: Any, notes: Notes) -> Found:
     elif system:
         messages = [{"role": "system", "content": system}, *messages]
     notes.update(f"rows whose column '{name:.40}' is not used" for name, value in fields.items() if value != "")
-    return Found(format, messages, tools)
+    return Found(format, messages, tools, labels)
 
 
 def _pair(fields: dict[str, Any], notes: Notes) -> tuple[str, list[Any]]:

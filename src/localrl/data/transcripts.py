@@ -8,9 +8,12 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, takewhile
 from typing import Any
 
+from localrl.chat.wire import to_wire
 from localrl.data import hermes
 from localrl.data.formats import recognise
+from localrl.data.labels import COLUMN, Labels
 from localrl.data.messages import Notes, Parts, is_message, read_message
+from localrl.data.served import conversations_in, is_log_line
 from localrl.errors import InputError
 from localrl.records import Message, Tool
 from localrl.rows.row import LONGEST, TOO_LONG, Row, lowered, unpacked
@@ -28,6 +31,11 @@ class Transcript:
     """Calls keep their ids, and a reply that is not to be learned has a `weight` of 0."""
     tools: list[Tool]
     notes: Notes = field(default_factory=Counter)
+    labels: Labels = field(default_factory=Labels)
+
+    def as_row(self) -> dict[str, Any]:
+        row = {"messages": to_wire(self.messages, ["reasoning_content"])}
+        return row | ({"tools": self.tools} if self.tools else {}) | self.labels.column()
 
 
 def is_learned(message: Message) -> bool:
@@ -36,19 +44,28 @@ def is_learned(message: Message) -> bool:
 
 def read_transcripts(source: str) -> Iterator[Transcript | Row]:
     """A row that cannot be used comes back with its `problem`."""
-    for file in files_of(source):
-        for row in _gathered(rows_of(file)):
-            try:
-                yield row if row.problem else transcript_of(row)
-            except ValueError as error:
-                yield replace(row, value=None, problem=str(error))
+    for row in read_rows(source):
+        try:
+            yield row if row.problem else transcript_of(row)
+        except ValueError as error:
+            yield replace(row, value=None, problem=str(error))
 
 
 def transcript_of(row: Row) -> Transcript:
+    return paired(as_written(row))
+
+
+def read_rows(source: str) -> Iterator[Row]:
+    """One for each conversation."""
+    return (row for file in files_of(source) for row in _gathered(rows_of(file)))
+
+
+def as_written(row: Row, orphans: bool = False) -> Transcript:
+    """With `orphans`, a result that no call awaits is left for the caller to find."""
     notes: Notes = Counter()
     found = recognise(row.value, notes)
     messages: list[Message] = []
-    tools = _schemas(unpacked(found.tools, "its 'tools'") or [])
+    tools = schemas_of(unpacked(found.tools, "its 'tools'") or [])
     for number, raw in enumerate(found.messages, 1):
         try:
             parts = read_message(raw, notes, tools)
@@ -57,25 +74,37 @@ def transcript_of(row: Row) -> Transcript:
                 notes["system prompts whose <tools> were read as schemas, less the sentences on the tags"] += bool(
                     tagged
                 )
-                parts.texts, tools = [text], tools or _schemas(tagged)
+                parts.texts, tools = [text], tools or schemas_of(tagged)
                 if not text:
                     continue
-            _append(messages, parts)
+            _append(messages, parts, orphans)
         except ValueError as error:
             raise ValueError(f"message {number}: {error}") from None
-    _order_results(messages)
+    labels = Labels.read(unpacked(found.labels, f"its '{COLUMN}'"))
+    if (labels.prompts or labels.turns) and len(messages) != len(found.messages):
+        raise ValueError(f"its '{COLUMN}' counts messages, and some had to be joined or split to be read")
+    format = "hermes" if notes.pop(hermes.SEEN, 0) and found.format in ("openai", "sharegpt") else found.format
+    return Transcript(replace(row, value=None), format, messages, tools, notes, labels)
+
+
+def paired(written: Transcript) -> Transcript:
+    """With results in the order of their calls, and something to learn."""
+    messages, notes = written.messages, written.notes
+    order_results(messages)
     _keep_unanswerable_as_context(messages, notes)
     if not any(map(is_learned, messages)):
         raise ValueError("it has no assistant message to learn from")
-    if not tools and any("tool_calls" in message for message in messages):
+    if not written.tools and any("tool_calls" in message for message in messages):
         notes["conversations that call tools and have no schemas for them"] += 1
-    format = "hermes" if notes.pop(hermes.SEEN, 0) and found.format in ("openai", "sharegpt") else found.format
-    return Transcript(replace(row, value=None), format, messages, tools, +notes)
+    return replace(written, notes=+notes)
 
 
 def _gathered(rows: Iterator[Row]) -> Iterator[Row]:
     """Where each row is a message, the file is one conversation, or one for each value of a column that groups them."""
     first = next(rows, None)
+    if first and is_log_line(first.value):
+        yield from conversations_in(chain([first], rows))
+        return
     if first is None or not is_message(first.value):
         yield from chain([first] if first else [], rows)
         return
@@ -105,7 +134,7 @@ def _without(message: Any, column: str | None) -> Any:
     return {k: v for k, v in lowered(message).items() if k != column} if isinstance(message, dict) else message
 
 
-def _append(messages: list[Message], parts: Parts) -> None:
+def _append(messages: list[Message], parts: Parts, orphans: bool) -> None:
     for message in parts.messages():
         start = len(messages)
         while start and messages[start - 1]["role"] == "tool":
@@ -115,7 +144,7 @@ def _append(messages: list[Message], parts: Parts) -> None:
         if message["role"] == "observation":
             message["role"] = "tool" if awaited else "user"
         if message["role"] == "tool":
-            if not awaited:
+            if not awaited and not orphans:
                 raise ValueError("it is a tool's result, and no call awaits one")
             messages.append(message)
         elif messages and _continues(messages[-1], message):
@@ -127,7 +156,7 @@ def _append(messages: list[Message], parts: Parts) -> None:
             messages.append(message)
 
 
-def _order_results(messages: list[Message]) -> None:
+def order_results(messages: list[Message]) -> None:
     """Templates pair results with calls by their order alone."""
     for start, message in enumerate(messages, 1):
         calls = message.get("tool_calls", [])
@@ -164,7 +193,7 @@ def _keep_unanswerable_as_context(messages: list[Message], notes: Notes) -> None
             notes[f"replies that {'are empty' if asked else 'come before any question'}, kept as context only"] += 1
 
 
-def _schemas(tools: Any) -> list[Tool]:
+def schemas_of(tools: Any) -> list[Tool]:
     schemas = []
     for raw in [tools] if isinstance(tools, dict) else tools if isinstance(tools, list) else [None]:
         if not isinstance(tool := unpacked(raw, "a tool"), dict):

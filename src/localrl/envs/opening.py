@@ -1,5 +1,8 @@
 """Opens the environment that a recipe names."""
 
+from collections.abc import Callable
+from typing import Any
+
 from localrl.envs.alfworld.env import Alfworld
 from localrl.envs.household.env import Household
 from localrl.envs.own.prompts import Prompts
@@ -8,16 +11,13 @@ from localrl.envs.protocol import Environment
 from localrl.envs.terminal.env import TerminalTasks
 from localrl.recipe.environments import EnvSettings
 
+KINDS: dict[str, Callable[[Any], Environment]] = {
+    "household": Household,
+    "alfworld": Alfworld,
+    "prompts": Prompts,
+    "terminal": TerminalTasks,
+}
+
 
 def open_environment(settings: EnvSettings, as_text: bool) -> Environment:
-    match settings.name:
-        case "household":
-            return Household(settings)
-        case "alfworld":
-            return Alfworld(settings)
-        case "tools":
-            return Tools(settings, as_text)
-        case "prompts":
-            return Prompts(settings)
-        case "terminal":
-            return TerminalTasks(settings)
+    return Tools(settings, as_text) if settings.name == "tools" else KINDS[settings.name](settings)

@@ -64,6 +64,13 @@ class Percept:
 
 
 Perceive = Callable[[str], Percept]
+Rate = Callable[[Episode, Action], int]
+_REMEMBERED_CHARS = 200
+
+
+def perceive_result(observation: str) -> Percept:
+    """For tools of which nothing is known."""
+    return Percept(goal=observation, result=" ".join(observation.split())[:_REMEMBERED_CHARS])
 
 
 def tasks_of(split: str, pool: Callable[[str], list[Task]], set_aside: int) -> list[Task]:
@@ -105,7 +112,7 @@ class Environment(Protocol):
     """Whether its games have a `world`."""
     reversible: Collection[str] = ()
     """The verbs or tools whose effect can be undone."""
-    rate: Callable[[Episode, Action], int] | None = None
+    rate: Rate | None = None
     """How good its scripted expert finds an action at this point, from 0 to 9. It sees only what a model would."""
 
     def tasks(self, split: str) -> list[Task]:

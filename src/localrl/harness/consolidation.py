@@ -36,7 +36,7 @@ def consolidate(
             draft.add_solution(episode)
         if not settings.keeps_experience:
             continue
-        belief = Belief(perceive(episode.opening))
+        belief = Belief().begin(perceive(episode.opening))
         for turn in episode.turns:
             if turn.action and turn.harness and turn.action.name == "note":
                 draft.add_note(belief.scope, turn.action.argument)

@@ -1,22 +1,28 @@
 """This episode's subgoals. Committing to one marks the one before it done."""
 
+from dataclasses import dataclass, field
+
 from localrl.harness.words import keywords
 
 
+@dataclass
 class Progress:
-    def __init__(self) -> None:
-        self._done: list[str] = []
-        self._current = ""
+    done: list[str] = field(default_factory=list)
+    current: str = ""
+    planned: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    """Only a person writes these two, in a served workspace's file."""
 
     def commit(self, subgoal: str) -> bool:
         """Returns whether anything changed. An empty subgoal closes the current one, and an old one is reopened."""
-        if keywords(subgoal) == keywords(self._current):
+        if keywords(subgoal) == keywords(self.current):
             return False
-        self._done = [goal for goal in (*self._done, self._current) if goal and keywords(goal) != keywords(subgoal)]
-        self._current = subgoal
+        self.done = [goal for goal in (*self.done, self.current) if goal and keywords(goal) != keywords(subgoal)]
+        self.planned = [goal for goal in self.planned if keywords(goal) != keywords(subgoal)]
+        self.current = subgoal
         return True
 
     def summary(self) -> str:
-        parts = [f"Done: {'; '.join(self._done)}."] if self._done else []
-        parts += [f"Now: {self._current}."] if self._current else []
-        return " ".join(parts) or "No subgoals yet."
+        lists = {"Done": self.done, "Now": [self.current] if self.current else [], "Next": self.planned}
+        parts = [f"{title}: {'; '.join(goals)}." for title, goals in lists.items() if goals]
+        return " ".join(parts + self.remarks) or "No subgoals yet."

@@ -19,6 +19,7 @@ _ACTIONS = {
     "note": ("experience", "save a lesson"),
 }
 READS = ("track", "recall")
+USAGE = "Also, for a step each:"
 
 
 def is_on(name: str, settings: HarnessSettings) -> bool:
@@ -41,19 +42,22 @@ def harness_tools(settings: HarnessSettings) -> list[Tool]:
 def harness_instructions(settings: HarnessSettings) -> str:
     """What the tool schemas would say, for a model that acts in text."""
     usages = [f"{name} {HARNESS_PARAMETERS[name].upper()} ({_ACTIONS[name][1]})" for name in offered_actions(settings)]
-    return f"Also, for a step each: {', '.join(usages)}." if usages else ""
+    return f"{USAGE} {', '.join(usages)}." if usages else ""
 
 
 class Workspace:
-    def __init__(self, settings: HarnessSettings, experience: Experience, perceive: Perceive, opening: str) -> None:
+    def __init__(self, settings: HarnessSettings, experience: Experience, perceive: Perceive) -> None:
         self._settings = settings
         self._experience = experience
         self._perceive = perceive
-        self._belief = Belief(perceive(opening))
-        self._progress = Progress()
+        self.belief = Belief()
+        self.progress = Progress()
         self._notes: set[str] = set()
         self.recalled: list[str] = []
         """The ids of the entries that have been shown."""
+
+    def begin(self, opening: str) -> None:
+        self.belief.begin(self._perceive(opening))
 
     def skills(self, task: Task, opening: str) -> dict[str, str]:
         """Solutions of the most similar tasks. A task's own would give the answer away."""
@@ -64,19 +68,19 @@ class Workspace:
         return {"solved before": "\n".join(entry.text for entry in chosen)} if chosen else {}
 
     def observe(self, action: Action, observation: str) -> None:
-        self._belief.observe(self._perceive(observation), action)
+        self.belief.observe(self._perceive(observation), action)
 
     def call(self, action: Action, in_view: Sequence[Turn]) -> tuple[str, bool]:
         """The answer, and whether the call was useless: it changed nothing, or its answer is still in view."""
         text = action.argument
         if action.name == "commit":
-            changed = self._progress.commit(text)
-            return self._progress.summary(), not changed
+            changed = self.progress.commit(text)
+            return self.progress.summary(), not changed
         if action.name == "note":  # Consolidation reads it from the episode, so the batch's experience stays frozen.
             repeated = text.lower() in self._notes
             self._notes.add(text.lower())
             return "Noted.", repeated
-        answer = self._belief.track(text) if action.name == "track" else self._recall(text)
+        answer = self._track(text) if action.name == "track" else self._recall(text)
         earlier = (turn.observation for turn in in_view if turn.action and turn.action.name == action.name)
         return answer, answer in earlier
 
@@ -85,15 +89,18 @@ class Workspace:
         if self._settings.mode != "always_on":
             return {}
         views: dict[str, Callable[[], str]] = {
-            "track": self._belief.summary,
-            "commit": self._progress.summary,
+            "track": partial(self._track, ""),
+            "commit": self.progress.summary,
             "recall": partial(self._recall, ""),
         }
         return {_ACTIONS[name][0]: view() for name, view in views.items() if is_on(name, self._settings)}
 
+    def _track(self, query: str) -> str:
+        return self.belief.track(query)
+
     def _recall(self, query: str) -> str:
-        query = query or self._belief.goal
-        found = self._experience.recall(query, self._belief.scope, self._settings.results)
+        query = query or self.belief.goal
+        found = self._experience.recall(query, self.belief.scope, self._settings.results)
         self._remember([entry for _, entries in found for entry in entries])
         return "\n".join(line for line, _ in found) or f"{query}: unknown"
 

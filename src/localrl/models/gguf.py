@@ -36,6 +36,10 @@ lib.llama_log_set(_log, None)
 lib.llama_backend_init()
 
 
+def has_gpu() -> bool:
+    return bool(lib.llama_supports_gpu_offload())
+
+
 def added_bos(path: Path) -> str:
     """The token that the file's vocabulary puts before any prompt, if there is one."""
     model = _load(path, vocab_only=True)

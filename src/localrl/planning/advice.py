@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from localrl.recipe.schema import FitSettings, Recipe
+from localrl.recipe.fitting import FitSettings
+from localrl.recipe.schema import Recipe
 
 Changes = dict[str, Any]
 """New values by dotted key."""

@@ -18,7 +18,7 @@ from localrl.models.room import release
 from localrl.planning.advice import advise, changed, fitted_stages
 from localrl.planning.shape import Shape, read_shape
 from localrl.planning.tensors import Parts, Tensors
-from localrl.recipe.schema import Recipe
+from localrl.recipe.schema import NO_TRAINING, Recipe
 from localrl.train.optimizer import STATE_BYTES
 
 GIB = 2**30
@@ -51,9 +51,7 @@ def plan_recipe(recipe: Recipe, vram: float | None) -> dict[str, Any]:
 
 def require_room(recipe: Recipe, stages: Sequence[str]) -> None:
     """Refuses only what cannot fit. Rollouts and packs shrink by themselves, and SFT's real batches are tried."""
-    recipe = recipe.model_copy(
-        update={stage: None for stage in ("sft", "grpo", "verifier", "export") if stage not in stages}
-    )
+    recipe = recipe.model_copy(update={stage: None for stage in (*NO_TRAINING, "export") if stage not in stages})
     planner = _Planner(recipe, _this_machine(recipe))
     plan = planner.plan()
     line = f"Planned peak: {plan['peak_gib']:.1f} GiB, on {plan['machine']}."
@@ -92,6 +90,7 @@ class _Planner:
         self._recipe = recipe
         self._machine = machine
         self._shape = read_shape(recipe.model)
+        self._teacher = read_shape(recipe.teacher_model) if recipe.distill else None
 
     def plan(self) -> dict[str, Any]:
         recipe = self._recipe
@@ -106,7 +105,7 @@ class _Planner:
             "available_gib": round(self._machine.gib, 2),
             "machine": self._machine.description,
             "advice": None if advice is None else [f"{key}={_as_yaml(value)}" for key, value in advice.items()],
-            "disk_gb": _rounded(_disk(recipe, self._shape)),
+            "disk_gb": _rounded(_disk(recipe, self._shape, self._teacher)),
         }
 
     def fits(self, recipe: Recipe) -> bool:
@@ -116,17 +115,26 @@ class _Planner:
 
     def _parts(self, recipe: Recipe) -> dict[str, Parts]:
         phases = Tensors(recipe, self._shape, self._machine.itemsize).phases()
+        if recipe.distill and self._teacher:
+            taught = Tensors(
+                recipe.model_copy(update={"model": recipe.teacher_model}), self._teacher, self._machine.itemsize
+            )
+            for name in ("distill", "distill_rollout"):
+                phases[name]["teacher"] = taught.weights()
         for parts in phases.values():
-            parts["margin"] = _RUNTIME_BYTES + _FRAGMENTATION * (sum(parts.values()) - parts.get("weights", 0))
+            moving = sum(size for name, size in parts.items() if name not in ("weights", "teacher"))
+            parts["margin"] = _RUNTIME_BYTES + _FRAGMENTATION * moving
         return {phase: {name: size / GIB for name, size in parts.items()} for phase, parts in phases.items()}
 
 
-def _disk(recipe: Recipe, shape: Shape) -> Parts:
+def _disk(recipe: Recipe, shape: Shape, teacher: Shape | None) -> Parts:
     """At most three checkpoints stand at once: the best, the newest, and one being written."""
     adapter = 4 * shape.adapter(recipe.model.lora_rank)
-    stages = bool(recipe.sft) + bool(recipe.grpo) + bool(recipe.verifier)
+    stages = sum(bool(getattr(recipe, stage)) for stage in NO_TRAINING)
     checkpoint = adapter * (1 + STATE_BYTES[recipe.model.optimizer] / 4)
     sizes = {"model": 2 * shape.parameters, "run": stages * adapter + (3 * checkpoint if stages else 0)}
+    if teacher:
+        sizes["model"] += 2 * teacher.parameters
     if recipe.export:
         sizes["export"] = shape.parameters * sum(working_bits(load_presets(recipe.export)).values()) / 8
     return {name: size / 1e9 for name, size in sizes.items()}

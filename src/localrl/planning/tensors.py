@@ -35,6 +35,9 @@ class Tensors:
         for name, fit in fitted_stages(recipe).items():
             phases[name] = self._training(fit.batch_size * longest, logit_copies=4)
             phases[name]["activations"] += (fit.batch_size * longest) ** 2 * self._shares  # The tree's mask.
+        if recipe.distill:
+            phases["distill"] = self._training(max(longest, recipe.model.token_budget), logit_copies=3)
+            phases["distill_rollout"] = self._rollout() | self._resident(optimizer=True)
         if recipe.grpo or recipe.verifier or recipe.eval:
             phases["rollout"] = self._rollout()
         if recipe.grpo:
@@ -50,11 +53,13 @@ class Tensors:
             phases["export"] = {"layer": 2 * 4 * max(shape.vocabulary * shape.width, shape.linear / shape.layers)}
         return phases
 
+    def weights(self) -> float:
+        saved = self._shape.linear * (self._bytes - _NF4_BYTES) if self._quantized else 0
+        return self._shape.parameters * self._bytes - saved
+
     def _resident(self, optimizer: bool) -> Parts:
-        shape = self._shape
-        saved = shape.linear * (self._bytes - _NF4_BYTES) if self._quantized else 0
         return {
-            "weights": shape.parameters * self._bytes - saved,
+            "weights": self.weights(),
             "adapter": 4 * self._adapter,
             "optimizer": STATE_BYTES[self._model.optimizer] * self._adapter if optimizer else 0,
         }

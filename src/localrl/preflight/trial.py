@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from localrl.data.examples import Example
 from localrl.errors import RunError
 from localrl.export.streamed import skeleton, text_config
 from localrl.models.policy import Policy
@@ -45,7 +46,7 @@ def _require_same_model(policy: Policy) -> None:
 
 def _require_sound_sft(policy: Policy, tokenizer: Any, probe: list[int]) -> None:
     """Unsloth patches the trainer and the model's loss. A step must still see our own loss, and lower it."""
-    examples = [[Tokens(0, probe, probe)], [Tokens(0, probe[::-1], probe[:9])]]
+    examples = [Example([Tokens(0, probe, probe)]), Example([Tokens(0, probe[::-1], probe[:9])])]
 
     @torch.no_grad()
     def loss() -> float:

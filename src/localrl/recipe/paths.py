@@ -16,20 +16,31 @@ _KINDS: dict[Kind, tuple[str, ...]] = {
         "eval.harnesses.*.experience_file",
         "grpo.rewards.*.file",
         "export.to",
+        "*.curriculum.router",
+        "serve.router",
     ),
     "folder": (
         "model.name",
         "model.adapter",
+        "distill.teacher.name",
+        "distill.teacher.adapter",
         "harness.verify.adapter",
         "eval.harnesses.*.verify.adapter",
         "env.data",
         "export.converter",
         "grpo.server.folder",
     ),
-    "file or folder": ("sft.data", "env.tasks", "env.unseen_tasks"),
+    "file or folder": (
+        "sft.data",
+        "distill.data",
+        "improve.logs",
+        "env.tasks",
+        "env.unseen_tasks",
+        "serve.pool.*.target",
+    ),
 }
 _HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gz)(:[\w.-]+){0,2}")
-_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|traj|[ct]sv|parquet|txt)$", re.IGNORECASE)
+_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|traj|[ct]sv|parquet|txt|gguf)$", re.IGNORECASE)
 
 
 @dataclass
@@ -69,11 +80,13 @@ def anchor(raw: dict[str, Any], base: Path) -> None:
     """Makes relative paths absolute, from `base`."""
     for setting in path_settings(raw):
         path = base / Path(setting.value).expanduser()
-        if setting.key == "model.name":
-            on_hub = not path.is_dir() and not setting.value.startswith((".", "~"))
+        if "://" in setting.value:
+            elsewhere = setting.key.endswith(".target")
+        elif setting.key in ("model.name", "distill.teacher.name"):
+            elsewhere = not path.is_dir() and not setting.value.startswith((".", "~"))
         else:
-            on_hub = setting.kind == "file or folder" and is_hub_data(setting.value) and not path.exists()
-        if not on_hub:
+            elsewhere = setting.kind == "file or folder" and is_hub_data(setting.value) and not path.exists()
+        if not elsewhere:
             setting.set(str(path.resolve()))
 
 

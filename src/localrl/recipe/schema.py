@@ -7,11 +7,19 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from localrl.recipe.endpoints import EndpointSettings, ServerSettings
 from localrl.recipe.environments import EnvSettings, PromptsSettings, ToolsSettings, with_defaults_of_env
+from localrl.recipe.fitting import CurriculumSettings, DistillSettings, FitSettings, Sources
 from localrl.recipe.harness import HarnessSettings, VerifySettings
+from localrl.recipe.improving import GateSettings, ImproveSettings
 from localrl.recipe.scaffold import Scaffold
 from localrl.recipe.section import Section
+from localrl.recipe.serving import TIERS, ServeSettings
 
-Stage = Literal["base", "start", "sft", "grpo"]
+Stage = Literal["base", "start", "sft", "distill", "grpo"]
+TITLES = {"sft": "SFT", "distill": "Distillation", "grpo": "GRPO"}
+POLICY_STAGES = tuple(TITLES)
+"""Those that leave an adapter for the policy, in order."""
+NO_TRAINING = dict.fromkeys((*POLICY_STAGES, "verifier", "improve"))
+"""The sections to take out of a recipe that is only to be played."""
 Split = Literal["seen", "unseen"]
 
 
@@ -75,17 +83,6 @@ class AsynchronousSettings(Section):
         return self
 
 
-class FitSettings(Section):
-    epochs: float = Field(1.0, gt=0, description="Passes over the examples.")
-    max_steps: int | None = Field(None, ge=1, description="Stop after this many optimizer steps, if that is sooner.")
-    batch_size: int = Field(1, ge=1, description="Conversations in one forward pass.")
-    accumulation: int = Field(8, ge=1, description="Forward passes in one optimizer step.")
-    learning_rate: float = Field(
-        2e-4, gt=0, le=1, description="The peak rate, after a warm-up and before linear decay."
-    )
-    checkpoint_every: int = Field(25, ge=1, description="Optimizer steps between checkpoints.")
-
-
 class VerifierSettings(FitSettings):
     teacher: EndpointSettings | None = Field(None, description="Null means the environment's scripted expert.")
     episodes: int = Field(256, ge=1, description="Training tasks on which the teacher judges the policy's candidates.")
@@ -107,24 +104,23 @@ class VerifierSettings(FitSettings):
 class SftSettings(FitSettings):
     demonstrations: int = Field(0, ge=0, description="Episodes that the teacher plays. Those it wins are trained on.")
     teacher: EndpointSettings | None = Field(None, description="Null means the environment's scripted expert.")
-    data: list[str] = Field([], description="Files, folders or hub data sets of conversations.")
+    data: Sources = Field([], description="Files, folders or hub data sets of conversations.")
     skip_bad_rows: bool = Field(
         False, description="Count the rows that cannot be used and go on, in place of stopping."
     )
     split_long: bool = Field(True, description="Fit a late reply of a long conversation by leaving out earlier turns.")
     scaffolds: list[Scaffold] = Field([], description="Examples that the model learns to propose, and to play under.")
-
-    @field_validator("data", mode="before")
-    @classmethod
-    def _one_file(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+    mixture: dict[str, Annotated[float, Field(ge=0)]] = Field(
+        {}, description="Weights of the kinds of task among the demonstrations. A kind that is not named has 1."
+    )
+    curriculum: CurriculumSettings | None = Field(None, description="Learn in three stages, of rising demand.")
 
     @model_validator(mode="after")
     def _has_examples(self) -> Self:
         if not self.demonstrations and not self.data:
             raise ValueError("there is nothing to train on. Set sft.demonstrations or sft.data, or skip with sft=null")
-        if (self.teacher or self.scaffolds) and not self.demonstrations:
-            raise ValueError(f"sft.{'teacher' if self.teacher else 'scaffolds'} is set, but sft.demonstrations is 0")
+        if not self.demonstrations and (used := [n for n in ("teacher", "scaffolds", "mixture") if getattr(self, n)]):
+            raise ValueError(f"sft.{used[0]} is set, but sft.demonstrations is 0")
         return self
 
 
@@ -209,7 +205,7 @@ class EvalSettings(Section):
     )
     temperature: float = Field(0.0, ge=0, description="0 decodes greedily.")
     models: list[Stage] = Field(
-        ["base", "start", "sft", "grpo"],
+        ["base", "start", "sft", "distill", "grpo"],
         min_length=1,
         description="Which to score, where they exist. `start` is `model.adapter`.",
     )
@@ -271,10 +267,20 @@ class Recipe(Section):
     agent: AgentSettings = AgentSettings()
     harness: HarnessSettings = HarnessSettings()
     sft: SftSettings | None = None
+    distill: DistillSettings | None = None
     grpo: GrpoSettings | None = None
     verifier: VerifierSettings | None = None
     eval: EvalSettings | None = None
     export: ExportSettings | None = None
+    serve: ServeSettings | None = None
+    gates: GateSettings = GateSettings()
+    improve: ImproveSettings | None = None
+
+    @property
+    def teacher_model(self) -> ModelSettings:
+        """Distillation's teacher is run as the student is."""
+        assert self.distill
+        return self.model.model_copy(update=self.distill.teacher.model_dump() | {"gradient_checkpointing": False})
 
     @model_validator(mode="before")
     @classmethod
@@ -283,10 +289,11 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not (self.sft or self.grpo or self.verifier or self.eval or self.export):
+        if not any(getattr(self, name) for name in (*NO_TRAINING, "eval", "export", "serve")):
             raise ValueError("the recipe has no stage. Add an sft, grpo, eval or export section")
         playing: dict[str, object] = {"sft.demonstrations": self.sft and self.sft.demonstrations}
         playing |= {"grpo": self.grpo, "verifier": self.verifier, "eval": self.eval}
+        playing["distill, which has no data"] = self.distill and not self.distill.data
         if self.env is None and (names := [name for name, used in playing.items() if used]):
             raise ValueError(f"env is not set, and is needed by {', '.join(names)}")
         if self.env and self.grpo and self.grpo.validate_every and not self.env.validation_tasks:
@@ -310,6 +317,17 @@ class Recipe(Section):
             raise ValueError(
                 "greedy episodes would all be the same. With attempts.best_of, set eval.temperature above 0"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _can_improve(self) -> Self:
+        if self.improve and not self.eval:
+            raise ValueError("improve promotes a model by its scores, so it needs an eval section")
+        if self.improve and self.improve.expert:
+            if not self.env or self.env.name not in ("household", "alfworld"):
+                raise ValueError("only the experts of household and alfworld can serve. Add a model to serve.pool")
+            if self.serve and TIERS in (self.serve.tier, *(member.tier for member in self.serve.pool.values())):
+                raise ValueError(f"improve.expert takes tier {TIERS}, which a model of the pool has")
         return self
 
     @model_validator(mode="after")

@@ -5,6 +5,7 @@ from localrl.recipe.schema import Recipe
 _MOST = {
     "env": {"validation_tasks": 2},
     "sft": {"demonstrations": 8, "accumulation": 2, "checkpoint_every": 2},
+    "distill": {"steps": 2, "prompts_per_step": 2, "held_out": 2, "checkpoint_every": 1},
     "grpo": {
         "steps": 2,
         "tasks_per_step": 2,

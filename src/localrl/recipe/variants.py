@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from localrl.errors import InputError
 from localrl.recipe.explain import explain
-from localrl.recipe.schema import Recipe
+from localrl.recipe.schema import NO_TRAINING, Recipe
 
 OWN = "own"
 
@@ -19,7 +19,7 @@ def variants(recipe: Recipe) -> dict[str, Recipe]:
 
 
 def variant(recipe: Recipe, name: str, changes: dict[str, Any]) -> Recipe:
-    raw: dict[str, Any] = recipe.model_dump() | {"sft": None, "grpo": None, "verifier": None, "export": None}
+    raw: dict[str, Any] = recipe.model_dump() | NO_TRAINING | {"export": None}
     harness = raw["harness"] | {"consolidator": None}
     if harness["verify"] and {"by", "endpoint", "adapter"} & set(_section(changes.get("verify"))):
         harness["verify"] |= {"by": "policy", "endpoint": None, "adapter": None}  # It names a verifier of its own.

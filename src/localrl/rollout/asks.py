@@ -37,6 +37,8 @@ class Reply:
     tokens: Tokens | None = None
     billed: int = 0
     """The tokens that an endpoint says it read and wrote."""
+    written: int = 0
+    """Of those, the ones that it wrote, where they are told apart."""
 
 
 @dataclass(frozen=True)

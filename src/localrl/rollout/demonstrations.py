@@ -12,7 +12,7 @@ from localrl.recipe.schema import SftSettings
 from localrl.records import Episode, derive_seed
 from localrl.rollout.asks import Agent
 from localrl.rollout.driver import Driver
-from localrl.rollout.schedule import scheduled
+from localrl.rollout.schedule import mixed, scheduled
 from localrl.rollout.seat import Job, scaffolded
 from localrl.runs.logs import read_episodes, write_episodes
 
@@ -25,9 +25,12 @@ def demonstrate(
     """With example scaffolds, each episode is played under one of them, or under none."""
     tasks, count = driver.rules.env.tasks("train"), settings.demonstrations
     episodes: list[Episode] = []
+    order = derive_seed(seed, "demonstrations")
+    weights = {task.kind: 1.0 for task in tasks} | settings.mixture
+    series = mixed(tasks, weights, count, order) if settings.mixture else scheduled(tasks, 0, count, order)
 
     def play(start: int) -> list[Episode]:
-        chosen = scheduled(tasks, start, min(BATCH, count - start), derive_seed(seed, "demonstrations"))
+        chosen = series[start : start + BATCH]
         jobs = [Job(task, derive_seed(seed, "teacher", start + i)) for i, task in enumerate(chosen)]
         if settings.scaffolds:
             options = [None, *settings.scaffolds]

@@ -20,25 +20,26 @@ from localrl.rollout.asks import Ask, NoReply, Reply
 
 _SCORED_SECONDS = 1800.0
 """A server may answer the waiting episodes one after another."""
-_REASONING = ("reasoning_content", "reasoning")
+REASONING = ("reasoning_content", "reasoning")
 """Servers differ on the name."""
-_TOO_LONG = re.compile(r"context[ _](size|length|window)")
+TOO_LONG = re.compile(r"context[ _](size|length|window)")
 
 
-def scored_endpoint(address: str, model: str | None, api_key_env: str | None, recipe: Recipe) -> EndpointSettings:
-    """The settings for playing a recipe's evaluation. With no `model`, the endpoint must have just one."""
+def named_endpoint(address: str, model: str | None, api_key_env: str | None, **others: Any) -> EndpointSettings:
+    """With no `model`, the endpoint must have just one."""
     try:
-        settings = EndpointSettings(
-            base_url=address,
-            model=model or "unnamed",
-            api_key_env=api_key_env,
-            temperature=recipe.eval.temperature if recipe.eval else 0.0,
-            max_tokens=recipe.agent.max_reply_tokens,
-            timeout=_SCORED_SECONDS,
-        )
+        settings = EndpointSettings(base_url=address, model=model or "unnamed", api_key_env=api_key_env, **others)
     except ValidationError as error:
         raise InputError(f"The endpoint {error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
     return settings if model else settings.model_copy(update={"model": _only_model(settings)})
+
+
+def scored_endpoint(address: str, model: str | None, api_key_env: str | None, recipe: Recipe) -> EndpointSettings:
+    """The settings for playing a recipe's evaluation."""
+    temperature, longest = recipe.eval.temperature if recipe.eval else 0.0, recipe.agent.max_reply_tokens
+    return named_endpoint(
+        address, model, api_key_env, temperature=temperature, max_tokens=longest, timeout=_SCORED_SECONDS
+    )
 
 
 def _only_model(settings: EndpointSettings) -> str:
@@ -50,15 +51,20 @@ def _only_model(settings: EndpointSettings) -> str:
             "Check that it runs and ends in /v1, or name one with --model."
         ) from None
     if len(names) != 1:
-        raise InputError(f"{settings.base_url} has {len(names)} models. Name one with --model: {', '.join(names[:20])}")
+        listed = ", ".join(names[:20])
+        raise InputError(f"{settings.base_url} has {len(names)} models. Name one after a #, or with --model: {listed}")
     return names[0]
+
+
+def key_in(variable: str, setting: str) -> str:
+    if not (key := os.environ.get(variable, "").strip()):
+        raise InputError(f"{setting} names an environment variable that is not set.")
+    return key
 
 
 def _client(settings: EndpointSettings, key_setting: str) -> openai.OpenAI:
     # Always explicit: left to itself, the client would send OPENAI_API_KEY to whatever address it is given.
-    key = os.environ.get(settings.api_key_env) if settings.api_key_env else "no-key"
-    if not key:
-        raise InputError(f"{key_setting} names an environment variable that is not set.")
+    key = key_in(settings.api_key_env, key_setting) if settings.api_key_env else "no-key"
     return openai.OpenAI(base_url=settings.base_url, api_key=key, timeout=settings.timeout)
 
 
@@ -90,20 +96,20 @@ class EndpointAgent:
         thinking = bool(self._recipe and self._recipe.agent.thinking and not ask.max_tokens)
         request: dict[str, Any] = {
             "model": settings.model,
-            "messages": to_wire(ask.messages, _REASONING if thinking else ()),
+            "messages": to_wire(ask.messages, REASONING if thinking else ()),
             "temperature": ask.temperature if held and ask.temperature is not None else settings.temperature,
             "max_tokens": ask.max_tokens if held and ask.max_tokens else settings.max_tokens,
             **({"tools": list(ask.tools)} if ask.tools else {}),
             **({"seed": ask.seed % 2**31} if self._recipe else {}),
         }
         try:
-            response = self._complete(request, _switches(thinking) if held else {})
+            response = self._complete(request, thinking_switches(thinking) if held else {})
         except (openai.AuthenticationError, openai.PermissionDeniedError):
             raise InputError(f"{settings.base_url} refused the key. Check {self._key_setting}.") from None
         except openai.NotFoundError:
             raise InputError(f"{settings.base_url} has no model '{settings.model}', or needs a final /v1.") from None
         except openai.APIError as error:
-            if isinstance(error, openai.BadRequestError) and _TOO_LONG.search(error.message):
+            if isinstance(error, openai.BadRequestError) and TOO_LONG.search(error.message):
                 return NoReply("out_of_context")
             return NoReply("failed", f"{settings.base_url}: {error.message}".replace(self._client.api_key, "***"))
         if not getattr(response, "choices", None):
@@ -135,5 +141,5 @@ class EndpointAgent:
         return self._complete(request, switches)
 
 
-def _switches(thinking: bool) -> dict[str, Any]:
+def thinking_switches(thinking: bool) -> dict[str, Any]:
     return {"chat_template_kwargs": {"enable_thinking": thinking}} | ({} if thinking else {"reasoning_effort": "none"})

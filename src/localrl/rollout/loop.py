@@ -1,7 +1,7 @@
 """The one episode loop.
 
 It is a generator that does no input or output. It yields what it needs next, replies or a step of the game, and is
-sent the answer. So demonstrations, training, evaluation and exports all put the same prompts before the model.
+sent the answer. So demonstrations, training, evaluation, exports and serving put the same prompts before the model.
 """
 
 from collections.abc import Generator
@@ -24,8 +24,14 @@ Play = Generator[list[Ask] | Action, Any, None]
 
 def play(episode: Episode, rules: Rules, experience: Experience, seed: int) -> Play:
     """Plays an episode that has its opening, and fills in the rest."""
+    workspace = Workspace(rules.harness, experience, rules.env.perceive)
+    workspace.begin(episode.opening)
+    yield from play_on(episode, rules, workspace, seed)
+
+
+def play_on(episode: Episode, rules: Rules, workspace: Workspace, seed: int) -> Play:
+    """Goes on from the turns that the episode has, which the workspace has seen."""
     harness = rules.harness
-    workspace = Workspace(harness, experience, rules.env.perceive, episode.opening)
     episode.guidance = workspace.skills(episode.task, episode.opening) | episode.guidance
     episode.recalled = workspace.recalled
     while episode.ending is None:

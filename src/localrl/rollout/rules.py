@@ -2,10 +2,22 @@
 
 from localrl.chat.actions import ActionFormat
 from localrl.envs.protocol import Environment
-from localrl.harness.workspace import harness_instructions, harness_tools, offered_actions
+from localrl.harness.workspace import USAGE, harness_instructions, harness_tools, offered_actions
 from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.schema import AgentSettings
 from localrl.records import Episode
+
+_IN_TEXT = "Reply with one command."
+_IN_CALLS = "Reply with one tool call. Each takes a step."
+_UNTIL_AN_ANSWER = "Make one tool call at a time. Each takes a step. A reply with no call is your last."
+
+
+def instructions_in(system: str) -> str:
+    """A system prompt less the lines that `Rules` ends one with."""
+    lines = system.split("\n")
+    while lines and (lines[-1] in (_IN_TEXT, _IN_CALLS, _UNTIL_AN_ANSWER) or lines[-1].startswith(USAGE)):
+        lines.pop()
+    return "\n".join(lines)
 
 
 class Rules:
@@ -30,9 +42,9 @@ class Rules:
         if not self.actions.offered:
             usage = []
         elif self.agent.actions == "text":
-            usage = [harness_instructions(self.harness), "Reply with one command."]
+            usage = [harness_instructions(self.harness), _IN_TEXT]
         elif self.env.final_answer:
-            usage = ["Make one tool call at a time. Each takes a step. A reply with no call is your last."]
+            usage = [_UNTIL_AN_ANSWER]
         else:
-            usage = ["Reply with one tool call. Each takes a step."]
+            usage = [_IN_CALLS]
         return "\n".join(filter(None, [instructions, *usage]))

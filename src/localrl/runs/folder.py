@@ -11,7 +11,7 @@ from localrl import console
 from localrl.errors import InputError
 from localrl.files import claimed, read_json, remove, write_json, write_text
 from localrl.recipe import yaml_io
-from localrl.recipe.schema import Recipe
+from localrl.recipe.schema import POLICY_STAGES, Recipe
 from localrl.runs.checkpoints import latest_checkpoint
 from localrl.runs.identity import Reached, affects_training, changed_keys, completed, identity, is_pinned, shapes_duels
 
@@ -50,7 +50,7 @@ class RunFolder:
         return self.path / stage / "checkpoints"
 
     def trained_stages(self) -> list[str]:
-        return [stage for stage in ("sft", "grpo") if self.adapter(stage).is_dir()]
+        return [stage for stage in POLICY_STAGES if self.adapter(stage).is_dir()]
 
     def summary(self) -> dict[str, Any]:
         if self._summary.is_file():
@@ -94,7 +94,7 @@ class RunFolder:
                     path.unlink()
             if any(map(affects_training, changed)):
                 self._forget_results()
-                if reached in ("demonstrations", "sft"):  # No checkpoint holds these steps.
+                if reached in ("demonstrations", "sft", "distill"):  # No checkpoint holds these steps.
                     for path in (*self.episodes.glob("grpo-*"), *self.episodes.glob("scaffolds-*")):
                         path.unlink()
             elif "grpo.max_hours" in changed and self._ran_out_of_time():
@@ -111,6 +111,8 @@ class RunFolder:
             return "verifier"
         if saved("grpo"):
             return "grpo"
+        if saved("distill"):
+            return "distill"
         if saved("sft") or self.summary()["eval"] or self.export.exists():
             return "sft"
         return "demonstrations" if any(self.episodes.glob("demonstrations-*")) else "nothing"

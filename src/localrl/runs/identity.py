@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from localrl.files import digest
+from localrl.recipe.fitting import FitSettings
 from localrl.recipe.paths import path_settings
-from localrl.recipe.schema import FitSettings, Recipe
+from localrl.recipe.schema import Recipe
 
 _PACING = (
     "model.backend",
@@ -32,6 +33,7 @@ _PACING = (
     "verifier.teacher.timeout",
     "verifier.teacher.api_key_env",
     "verifier.checkpoint_every",
+    "distill.checkpoint_every",
     "grpo.checkpoint_every",
     "grpo.max_hours",
     "grpo.max_sampler_gap",
@@ -46,11 +48,12 @@ _SHAPE_DEMONSTRATIONS = (
     "sft.teacher",
     "sft.demonstrations",
     "sft.scaffolds",
+    "sft.mixture",
 )
 
 _FIT_THE_VERIFIER = tuple(f"verifier.{name}" for name in (*FitSettings.model_fields, "max_tokens", "reasoning"))
 
-Reached = Literal["nothing", "demonstrations", "sft", "grpo", "verifier"]
+Reached = Literal["nothing", "demonstrations", "sft", "distill", "grpo", "verifier"]
 """The last stage of which a folder has saved work."""
 
 
@@ -58,9 +61,11 @@ def identity(recipe: Recipe) -> dict[str, Any]:
     """The settings by dotted key. Files stand as digests, so that editing one is a change and moving it is not."""
     raw = recipe.model_dump()
     for setting in path_settings(raw):
+        if _within(setting.key, "serve", "improve"):  # No run reads them, and logs grow.
+            continue
         if setting.is_content:
             setting.set(_digest(Path(setting.value)))
-        elif setting.key == "model.adapter":
+        elif setting.key in ("model.adapter", "distill.teacher.adapter"):
             setting.set(_digest(Path(setting.value, "adapter_model.safetensors")))
     return _flatten(raw, "")
 
@@ -88,7 +93,7 @@ def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 def affects_training(key: str) -> bool:
     return key not in _PACING and not _within(
-        key, "eval", "export", "grpo.server", "harness.verify", "harness.attempts"
+        key, "eval", "export", "serve", "gates", "improve", "grpo.server", "harness.verify", "harness.attempts"
     )
 
 
@@ -101,7 +106,8 @@ def is_pinned(key: str, reached: Reached) -> bool:
     pinned = {
         "nothing": False,
         "demonstrations": _within(key, *_SHAPE_DEMONSTRATIONS),
-        "sft": not _within(key, "grpo", "verifier", "agent.max_reply_tokens"),
+        "sft": not _within(key, "distill", "grpo", "verifier", "agent.max_reply_tokens"),
+        "distill": not _within(key, "grpo", "verifier"),
         "grpo": not _within(key, "verifier"),
         "verifier": True,
     }

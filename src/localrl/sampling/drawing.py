@@ -16,6 +16,7 @@ class Drawing:
         self.sample = Sample()
         self.ended = False
         self.decoding = prompt.decoding
+        self.watch = prompt.watch
         self.stream = random.Random(prompt.seed)
 
 
@@ -54,3 +55,5 @@ def _draw(
         sample.logprobs.append(logprob)
         sample.versions += [] if version is None else [version]
         drawing.ended = token in decoding.stop_ids or len(sample.ids) >= decoding.max_tokens
+        if drawing.watch and not drawing.ended:
+            drawing.ended = not drawing.watch(sample.ids)

@@ -1,6 +1,6 @@
 """What a sampler is asked, and what it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -26,6 +26,8 @@ class Prompt:
     """In place of the batch's."""
     role: str = "policy"
     """Each has its own last turn."""
+    watch: Callable[[list[int]], bool] | None = None
+    """Is shown the reply after each token, where the sampler can, and ends it by returning False."""
 
 
 @dataclass

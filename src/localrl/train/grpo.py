@@ -182,14 +182,14 @@ class Grpo:
     def _save(self, path: Path) -> None:
         with staged(path) as partial:
             self._policy.save(partial)
-            self._updater.save(partial / "optimizer.pt")
+            self._updater.stepper.save(partial / "optimizer.pt")
             self.experience.save(partial / "experience.json")
             write_json(partial / "state.json", FORMAT, {"rewards": self._rewards.state})
 
     def _load(self, path: Path) -> None:
         self._rewards.state = read_json(path / "state.json", FORMAT)["rewards"]
         self._policy.load(path)
-        self._updater.load(path / "optimizer.pt")
+        self._updater.stepper.load(path / "optimizer.pt")
         self.experience = Experience.load(path / "experience.json")
 
 

@@ -12,13 +12,14 @@ from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from localrl import console
+from localrl.data.curriculum import in_stages, stages
 from localrl.data.examples import Example
 from localrl.data.spool import Spool
 from localrl.errors import RunError
 from localrl.files import publish, remove, staged
 from localrl.models.lean import lean_layers
 from localrl.models.policy import Policy
-from localrl.recipe.schema import FitSettings
+from localrl.recipe.fitting import CurriculumSettings, FitSettings
 from localrl.runs.checkpoints import checkpoint_path, drop_older_checkpoints, latest_checkpoint
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog
@@ -40,6 +41,7 @@ def train_sft(
     seed: int,
     folder: RunFolder,
     stage: Literal["sft", "verifier"] = "sft",
+    curriculum: CurriculumSettings | None = None,
 ) -> None:
     """Continues from the newest checkpoint, and leaves the adapter in the run folder."""
     checkpoints = folder.checkpoints(stage)
@@ -47,11 +49,19 @@ def train_sft(
     rows = Spool(row for example in examples for row in _rows(segments(example), policy))
     steps = math.ceil(settings.epochs * math.ceil(len(rows) / (settings.batch_size * settings.accumulation)))
     steps = min(steps, settings.max_steps or steps)
+    arguments = _arguments(policy, settings, steps, seed, checkpoints / ".unfinished")
+    order: Sequence[int] = range(len(rows))
+    if curriculum:
+        demands = [example.demand for example in examples for _ in _rows(segments(example), policy)]
+        batch = settings.batch_size * settings.accumulation
+        count = max(min(steps * batch, math.ceil(settings.epochs * len(rows))), (steps - 1) * batch + 1)
+        order = in_stages(stages(demands, curriculum.reserve, seed), count, seed)
+        arguments.train_sampling_strategy = "sequential"
     weights = policy.weights()
     trainer = SFTTrainer(
         model=policy.model,
-        args=_arguments(policy, settings, steps, seed, checkpoints / ".unfinished"),
-        train_dataset=datasets.Dataset.from_dict({"row": range(len(rows))}),
+        args=arguments,
+        train_dataset=datasets.Dataset.from_dict({"row": order}),
         data_collator=lambda batch: collate([s for item in batch for s in rows[item["row"]]], policy.shares_prefixes),
         processing_class=tokenizer,
     )

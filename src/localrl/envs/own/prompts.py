@@ -37,7 +37,8 @@ class Prompts(Environment):
     def start(self, task: Task) -> Game:
         return _Question(task, self._grader, self._pass_score)
 
-    def perceive(self, observation: str) -> Percept:
+    @staticmethod
+    def perceive(observation: str) -> Percept:
         return Percept(goal=observation)
 
     def expert(self, episode: Episode, rng: Random) -> Expert:

@@ -11,7 +11,7 @@ from typing import Any
 from localrl.envs.own.grading import Grader, by_answer, by_function
 from localrl.envs.own.prompting import messages_of, prompted_task
 from localrl.envs.own.remote import Forker
-from localrl.envs.protocol import EnvFailure, Environment, Expert, Game, Outcome, Percept, Verdict
+from localrl.envs.protocol import EnvFailure, Environment, Expert, Game, Outcome, Verdict, perceive_result
 from localrl.envs.task_rows import Splits, read_tasks
 from localrl.envs.trl_form import values_of
 from localrl.errors import InputError, RunError, suggest
@@ -19,7 +19,6 @@ from localrl.recipe.environments import ToolsSettings
 from localrl.recipe.importing import import_callable, import_file
 from localrl.records import ACT, HARNESS_PARAMETERS, Action, Episode, Task, Tool, derive_seed
 
-_REMEMBERED_CHARS = 200
 _TASKS_TRIED = 3
 _MAKER, _PLAYER = 0, 1
 """The first objects that an episode's process keeps."""
@@ -27,6 +26,7 @@ _MAKER, _PLAYER = 0, 1
 
 class Tools(Environment):
     has_world = True
+    perceive = staticmethod(perceive_result)
 
     def __init__(self, settings: ToolsSettings, as_text: bool) -> None:
         module = import_file(Path(settings.file), "env.file")
@@ -51,9 +51,6 @@ class Tools(Environment):
 
     def start(self, task: Task) -> Game:
         return _Game(self._forker, task, self._verdict)
-
-    def perceive(self, observation: str) -> Percept:
-        return Percept(goal=observation, result=" ".join(observation.split())[:_REMEMBERED_CHARS])
 
     def expert(self, episode: Episode, rng: Random) -> Expert:
         assert self._expert

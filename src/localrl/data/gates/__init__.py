@@ -1,0 +1,1 @@
+"""Decides which conversations are fit to learn from, and says why."""

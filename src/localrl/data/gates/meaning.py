@@ -1,0 +1,131 @@
+"""What rules can tell for the second and third gates. Only replies that would be learned are judged."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby, pairwise, takewhile
+from typing import Any
+
+from localrl.chat.tool_calls import calls_in, parameters_of
+from localrl.data.gates.verdicts import Finding, Segment, Structure
+from localrl.data.transcripts import Transcript, is_learned
+from localrl.records import Action, clipped
+
+_TYPES: dict[str, Any] = {
+    "string": str,
+    "integer": int | float,
+    "number": int | float,
+    "boolean": bool,
+    "array": list,
+    "object": dict,
+}
+_ERROR = re.compile(
+    r"\A\W*(?:error\b|traceback \(most|nothing happens|\[exit [1-9])"
+    r'|<returncode>[1-9]|"(?:error": *"[^"]|returncode": *[1-9])',
+    re.IGNORECASE,
+)
+_LOOP = 4
+_LONGEST_GOAL = 200
+
+
+def by_rule(transcript: Transcript, structure: Structure, pass_score: float) -> dict[str, Finding]:
+    """Whether instructions were followed, and claims have evidence, only a judge can say."""
+    steps = list(_steps(transcript))
+    return {
+        "goal": _goal(transcript, pass_score),
+        "instructions": Finding(),
+        "tool_use": _tool_use(transcript),
+        "evidence": Finding(),
+        "recovery": _recovery(steps),
+        "termination": _termination(steps, structure),
+    }
+
+
+def segments(transcript: Transcript, pass_score: float) -> list[Segment]:
+    """With no judge, each served user turn is one, and any other conversation is one as a whole."""
+    messages, labels = transcript.messages, transcript.labels
+    first = next(index for index, message in enumerate(messages) if message["role"] == "user")
+    scores = {turn.start: turn.score for turn in labels.turns if turn.start < len(messages)} or {first: labels.score}
+    scene = labels.kind or ("tool use" if transcript.tools else "conversation")
+    outcomes = {None: "unknown", True: "reached", False: "failed"}
+    return [
+        Segment(
+            start,
+            scene,
+            clipped(messages[start]["content"], _LONGEST_GOAL),
+            outcomes[None if score is None else score >= pass_score],
+        )
+        for start, score in scores.items()
+    ]
+
+
+def scores_of(transcript: Transcript) -> list[float]:
+    labels = transcript.labels
+    return [score for score in (labels.score, *(turn.score for turn in labels.turns)) if score is not None]
+
+
+def _goal(transcript: Transcript, pass_score: float) -> Finding:
+    scores = scores_of(transcript)
+    if not scores:
+        return Finding()
+    low = sum(score < pass_score for score in scores)
+    result = "fail" if low == len(scores) else "warn" if low else "pass"
+    return Finding(result, f"its feedback is {', '.join(f'{score:g}' for score in scores)}")
+
+
+def _tool_use(transcript: Transcript) -> Finding:
+    calls = [call for message in transcript.messages if is_learned(message) for call in calls_in(message)]
+    if not calls or not transcript.tools:
+        return Finding()
+    doubt = ""
+    for call in calls:
+        if (schema := parameters_of(call.name, transcript.tools)) is None:
+            return Finding("fail", f"it calls {call.name}, which is not on offer")
+        required, known = (
+            schema.get(name) if isinstance(schema, dict) else None for name in ("required", "properties")
+        )
+        if (
+            missing := [name for name in required if str(name) not in call.arguments]
+            if isinstance(required, list)
+            else []
+        ):
+            return Finding("fail", f"it calls {call.name} without its required {missing[0]}")
+        doubt = doubt or _doubt(call, known if isinstance(known, dict) else None)
+    return Finding("warn", doubt) if doubt else Finding("pass", f"{len(calls)} calls fit their schemas")
+
+
+def _doubt(call: Action, properties: dict[str, Any] | None) -> str:
+    for name, value in call.arguments.items() if properties is not None else ():
+        if properties is not None and name not in properties:
+            return f"{call.name} takes no {name}"
+        wanted = properties[name].get("type") if properties and isinstance(properties[name], dict) else None
+        if isinstance(wanted, str) and value is not None and not isinstance(value, _TYPES.get(wanted, object)):
+            return f"the {name} of {call.name} is no {wanted}"
+    return ""
+
+
+def _steps(transcript: Transcript) -> Iterator[tuple[str, str]]:
+    """Each learned reply's action, and what answered it."""
+    messages = transcript.messages
+    for index, message in enumerate(messages):
+        if is_learned(message):
+            answers = takewhile(lambda answer: answer["role"] != "assistant", messages[index + 1 :])
+            yield repr(calls_in(message) or message["content"]), "\n".join(answer["content"] for answer in answers)
+
+
+def _recovery(steps: list[tuple[str, str]]) -> Finding:
+    """One more try may be reasonable."""
+    failed = [(action, result) for action, result in steps[:-1] if _ERROR.search(result)]
+    again = [first[0] for first, second in pairwise(steps) if first[0] == second[0] and first in failed]
+    if not failed:
+        return Finding()
+    if not again:
+        return Finding("pass", "after each error it tries something else")
+    most = max(again, key=again.count)
+    return Finding("fail" if again.count(most) > 1 else "warn", f"after an error it repeats {clipped(most, 120)}")
+
+
+def _termination(steps: list[tuple[str, str]], structure: Structure) -> Finding:
+    for (action, _), run in groupby(steps):
+        if (times := len(list(run))) >= _LOOP:
+            return Finding("fail", f"it does {clipped(action, 120)} {times} times in a row, with the same result")
+    return Finding("warn", structure.reason) if structure.defect else Finding("pass", "it ends with a reply")

@@ -1,0 +1,63 @@
+"""What is known of a conversation besides its messages. It is stored in a row's `localrl` column."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from localrl.chat.wire import from_wire
+from localrl.records import Message
+
+COLUMN = "localrl"
+
+
+class UserTurn(BaseModel):
+    """One that was served."""
+
+    start: int = Field(ge=0)
+    """The index of the user's message."""
+    tier: int
+    demand: float
+    features: dict[str, float]
+    score: float | None = None
+
+
+class Prompt(BaseModel):
+    """A reply's prompt is the first `kept` messages, and then `added`."""
+
+    kept: int
+    added: list[Message]
+
+    @field_validator("added")
+    @classmethod
+    def _readable(cls, added: list[Message]) -> list[Message]:
+        for message in added:
+            from_wire(message)
+        return added
+
+
+class Labels(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    id: str = ""
+    kind: str = ""
+    """The capability that it shows."""
+    demand: float | None = None
+    score: float | None = Field(None, ge=0, le=1)
+    """How far it reached its goal."""
+    cut_off: list[int] = []
+    """The indexes of replies that ran into a limit."""
+    turns: list[UserTurn] = []
+    prompts: dict[int, Prompt] = {}
+    """By a reply's index, where a window or an always-on workspace made its prompt differ from what precedes it."""
+
+    @classmethod
+    def read(cls, value: Any) -> "Labels":
+        try:
+            return cls.model_validate(value or {})
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"its '{'.'.join(map(str, (COLUMN, *first['loc'])))}' is wrong: {first['msg']}") from None
+
+    def column(self) -> dict[str, Any]:
+        known = self.model_dump(exclude_defaults=True)
+        return {COLUMN: known} if known else {}

@@ -1,0 +1,108 @@
+"""`localrl data gate` and `localrl data router`."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from localrl import console
+from localrl.data.demand import Outcome, Predictor, words
+from localrl.data.gates.gate import Gates
+from localrl.data.gates.judging import GateJudge
+from localrl.data.transcripts import Transcript, as_written, read_rows, read_transcripts
+from localrl.envs.opening import open_environment
+from localrl.envs.protocol import EnvFailure, Environment
+from localrl.errors import InputError, RunError
+from localrl.recipe.improving import GateSettings
+from localrl.recipe.loading import resolve
+from localrl.recipe.schema import NO_TRAINING
+from localrl.rows.row import lowered
+from localrl.targets import named_recipe
+
+_PROMPTS = ("prompt", "question", "instruction", "problem", "text")
+
+
+def gate(
+    source: str, out: Path, overrides: Sequence[str], recipe_name: str | None, against: Sequence[str]
+) -> dict[str, Any]:
+    if out.exists():
+        raise InputError(f"{out} already exists, and gate never overwrites. Name another folder with --out.")
+    if Path(source).is_dir() and out.resolve().is_relative_to(Path(source).resolve()):
+        raise InputError(f"{out} is inside {source}, which would then hold each conversation twice.")
+    raw = named_recipe(recipe_name) if recipe_name else {"model": {"name": "none"}}
+    recipe = resolve(raw | NO_TRAINING | {"export": None, "serve": {}}, overrides)
+    next(read_rows(source), None)
+    judge, held_out = judge_for(recipe.gates), {name: text for file in against for name, text in _prompts_in(file)}
+    if recipe.env:
+        with closing(open_environment(recipe.env, recipe.agent.actions == "text")) as env:
+            held_out |= openings(env)
+    return Gates(recipe.gates, held_out, judge).run([source], out) | {"path": str(out)}
+
+
+def judge_for(settings: GateSettings) -> GateJudge | None:
+    if settings.judge is None:
+        return None
+    from localrl.rollout.endpoint_agent import EndpointAgent
+
+    agent = EndpointAgent(settings.judge, key_setting="gates.judge.api_key_env")
+    agent.require_answer("gates.judge")
+    return GateJudge(agent, settings.judge.model, settings.max_chars)
+
+
+def openings(env: Environment) -> dict[str, str]:
+    """Of every held-out task, also those that the recipe does not score."""
+    tasks, texts = [task for split in ("validation", "seen", "unseen") for task in env.tasks(split)], {}
+    with console.progress("Reading the evaluation tasks", len(tasks)) as advance:
+        for task in tasks:
+            try:
+                with closing(env.start(task)) as game:
+                    texts[task.id] = game.opening
+            except EnvFailure as failure:
+                raise RunError(f"The task {task.id} cannot be opened, to look for it in the data: {failure}") from None
+            advance(1, "")
+    return texts
+
+
+def _prompts_in(source: str) -> Iterable[tuple[str, str]]:
+    """A row's prompt, or else its first user message."""
+    for row in read_rows(source):
+        fields = lowered(row.value) if isinstance(row.value, dict) else {}
+        text = next((fields[name] for name in _PROMPTS if isinstance(fields.get(name), str)), None)
+        try:
+            if row.problem:
+                raise ValueError(row.problem)
+            if text is not None and isinstance(fields.get("input"), str):
+                text = f"{text}\n{fields['input']}"
+            elif text is None:
+                listed = fields.get("prompt")
+                messages = as_written(row if listed is None else replace(row, value=listed)).messages
+                text = next(message["content"] for message in messages if message["role"] == "user")
+        except (ValueError, StopIteration) as error:
+            raise InputError(f"--against: {row.place} has no prompt. {error}") from None
+        yield f"{row.file.name}, row {row.number}", text
+
+
+def outcomes_in(sources: Iterable[str]) -> list[Outcome]:
+    """The served turns that have feedback."""
+    transcripts = (one for source in sources for one in read_transcripts(source) if isinstance(one, Transcript))
+    return [
+        Outcome(turn.features | words(one.messages[turn.start]["content"]), turn.tier, turn.score)
+        for one in transcripts
+        for turn in one.labels.turns
+        if turn.score is not None and turn.start < len(one.messages)
+    ]
+
+
+def fit_router(source: str, out: Path) -> dict[str, Any]:
+    if out.exists():
+        raise InputError(f"{out} already exists, and is never overwritten. Name another file with --out.")
+    if not (outcomes := outcomes_in([source])):
+        raise InputError(f"{source} has no served turn with a score. Clients post them to /v1/feedback.")
+    fitted = Predictor.fit(outcomes)
+    fitted.save(out)
+    report: dict[str, Any] = {"path": str(out), "turns": len(outcomes), "log_loss": None}
+    if tested := outcomes[4::5]:
+        rest = Predictor.fit([outcome for number, outcome in enumerate(outcomes) if number % 5 != 4])
+        report["log_loss"] = {"shipped": Predictor.load(None).log_loss(tested), "fitted": rest.log_loss(tested)}
+    return report

@@ -1,0 +1,1 @@
+"""`localrl improve`: rounds of use, gating and training, in which only a better model takes over."""

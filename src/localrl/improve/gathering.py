@@ -1,0 +1,78 @@
+"""Plays training tasks through the server, which logs them as it would any client's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from localrl import console
+from localrl.errors import RunError
+from localrl.files import staged
+from localrl.records import Task, derive_seed
+from localrl.rollout.asks import Ask, NoReply, Reply
+from localrl.rollout.driver import Driver
+from localrl.rollout.expert_agent import ExpertAgent
+from localrl.rollout.rules import Rules
+from localrl.rollout.seat import Job
+from localrl.serve.log import Log
+from localrl.serve.requests import Feedback, Request, checked
+from localrl.serve.responses import completion
+from localrl.serve.service import Service
+from localrl.serve.visitor import Visitor
+
+BATCH = 64
+
+
+def batches(folder: Path, tasks: int) -> list[Path]:
+    return [folder / f"batch-{number + 1:04d}" for number in range(-(-tasks // BATCH))]
+
+
+def gather(service: Service, driver: Driver, tasks: Sequence[Task], seed: int, folder: Path) -> None:
+    """Each task starts at the lowest tier and climbs until it is won, which shows the router the tier that it needs."""
+    assert service.recipe.improve
+    temperature = service.recipe.improve.temperature
+
+    def complete(body: dict[str, Any]) -> dict[str, Any]:
+        return completion(service.reply(checked(Request, body)))
+
+    with console.progress("Gathering", len(tasks)) as advance:
+        for number, path in enumerate(batches(folder, len(tasks))):
+            batch = list(enumerate(tasks))[number * BATCH :][:BATCH]
+            jobs = [Job(task, derive_seed(seed, index)) for index, task in batch]
+            if not path.is_dir():
+                with staged(path) as scratch:
+                    service.log = Log(scratch, service.redact)
+                    for member in service.router.members:
+                        visitor = Visitor(complete, f"tier{member.tier}", model=member.name, temperature=temperature)
+                        jobs = _play(service, visitor, driver, jobs)
+            advance(len(batch), "")
+
+
+def _play(service: Service, visitor: Visitor, driver: Driver, jobs: list[Job]) -> list[Job]:
+    """Returns those that were not won."""
+    episodes = visitor.play(driver, jobs)
+    if episodes and all(episode.failed for episode in episodes):
+        raise RunError(f"No task could be played through the server. The first: {episodes[0].error}")
+    for episode in episodes:
+        if not episode.failed and (last := visitor.last_ids.get(id(episode))):
+            service.take(Feedback(id=last, score=float(episode.won), comment=f"{episode.task.id}: {episode.ending}"))
+    return [job for job, episode in zip(jobs, episodes, strict=True) if not episode.won]
+
+
+class ServedExpert:
+    """A scripted expert as a model of the pool. It keeps no state, so it plays the episode again up to each turn."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+
+    def reply(self, asks: Sequence[Ask]) -> list[Reply | NoReply]:
+        return [self._reply(ask) for ask in asks]
+
+    def _reply(self, ask: Ask) -> Reply | NoReply:
+        turns, expert = ask.episode.turns, ExpertAgent(self._rules)
+        again = replace(ask.episode, turns=[], max_steps=self._rules.env.max_steps)
+        seed = derive_seed(again.opening)
+        for turn in turns:
+            expert.reply([Ask([], (), seed, again, turn.shown)])
+            again.turns.append(turn)
+        return expert.reply([Ask([], (), seed, again, ask.shown)])[0]

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible endpoint that answers the harness's calls itself."""

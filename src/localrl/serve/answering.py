@@ -1,0 +1,116 @@
+"""Runs the episode loop for one request, until the model writes something for the client."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from localrl.chat.tool_calls import assistant_message, calls_in
+from localrl.envs.protocol import Outcome
+from localrl.harness.workspace import Workspace
+from localrl.records import Action, Episode, Message, Turn
+from localrl.rollout.asks import Agent, Answers, Ask, NoReply, Reply
+from localrl.rollout.loop import play_on
+from localrl.serve.client import Terms
+from localrl.serve.failures import Refusal, hung_up
+from localrl.serve.orders import Order, Wishes
+from localrl.serve.outlet import Outlet, settled
+
+
+@dataclass(frozen=True)
+class Listener:
+    text: Callable[[str, str], None] | None = None
+    """Is given a field of the reply, and what is added to it."""
+    hidden: Callable[[Turn], None] = lambda turn: None
+    gone: threading.Event = field(default_factory=threading.Event)
+
+
+class Answering:
+    def __init__(
+        self, episode: Episode, agent: Agent, wishes: Wishes, temperature: float | None, listener: Listener
+    ) -> None:
+        self.outlet = Outlet(listener.text or (lambda name, text: None))
+        self.usage = {"prompt_tokens": 0, "completion_tokens": 0}
+        self._episode, self._agent, self._temperature, self._listener = episode, agent, temperature, listener
+        self._wishes = replace(wishes, wanted=lambda: not listener.gone.is_set())
+        self._told = len(episode.turns)
+        self._pending: list[Message] = []
+        self._gave_up = False
+
+    def run(self, terms: Terms, workspace: Workspace, seed: int, most: int) -> bool:
+        """Plays at most `most` turns, and says whether the last is the client's."""
+        episode, steps = self._episode, play_on(self._episode, terms, workspace, seed)
+        episode.max_steps, episode.ending, first = len(episode.turns) + most, None, len(episode.turns)
+        try:
+            asked = next(steps)
+            while not (episode.turns[first:] and episode.turns[-1].cut_off):
+                self._tell(len(episode.turns), terms)
+                asked = steps.send(Outcome("", done=True) if isinstance(asked, Action) else self._answer(asked, terms))
+        except StopIteration:
+            pass
+        if episode.ending == "out_of_context":
+            raise Refusal(400, "context_length_exceeded", "The conversation is over the context length.", "messages")
+        if episode.error or self._gave_up:
+            raise Refusal(502, "upstream_error", episode.error or "The model gave no reply.")
+        return episode.ending == "lost" or episode.turns[-1].cut_off
+
+    def finish(self, terms: Terms) -> Message:
+        """The reply as the client gets it. A call that is cut off, or is of no tool, does not go out."""
+        last = self._episode.turns[-1]
+        if not last.valid:
+            last.message = {name: value for name, value in last.message.items() if name != "tool_calls"}
+        self._tell(len(self._episode.turns) - 1, terms)
+        self.outlet.write(last.message)
+        whole = self.outlet.whole
+        return last.message | assistant_message(whole["content"], reasoning=whole["reasoning_content"])
+
+    def _tell(self, until: int, terms: Terms) -> None:
+        """What the model says beside a harness call is part of its reply, as it may have gone out already."""
+        for turn in self._episode.turns[self._told : until]:
+            if turn.valid:
+                self.outlet.write(turn.message if _is_live(terms) else turn.message | {"content": ""})
+            self.outlet.next_turn()
+            self._listener.hidden(turn)
+        self._told = max(self._told, until)
+
+    def _answer(self, asks: list[Ask], terms: Terms) -> Answers:
+        if self._listener.gone.is_set():
+            raise hung_up()
+        if self._pending:
+            return [Reply(self._pending.pop(0))]
+        answers = [answer for answer in self._agent.reply([self._order(ask, terms) for ask in asks]) if answer]
+        if self._listener.gone.is_set():
+            raise hung_up()
+        self._gave_up = asks[0].role == "policy" and isinstance(answers[0], NoReply) and answers[0].ending == "lost"
+        for reply in (answer for answer in answers if isinstance(answer, Reply)):
+            tokens = reply.tokens
+            self.usage["prompt_tokens"] += len(tokens.added) if tokens else reply.billed - reply.written
+            self.usage["completion_tokens"] += len(tokens.reply) if tokens else reply.written
+        return [one if isinstance(one, NoReply) else self._one_step(one, terms) for one in answers]
+
+    def _order(self, ask: Ask, terms: Terms) -> Ask:
+        if ask.role != "policy":
+            return ask
+        wishes = self._wishes
+        if _is_live(terms) and self._listener.text:
+            wishes = replace(
+                wishes, watch=lambda partial: self.outlet.write(settled(partial, wishes.stops, bool(ask.tools)))
+            )
+        return Order.of(ask, wishes=wishes, temperature=ask.temperature or self._temperature)
+
+    def _one_step(self, reply: Reply, terms: Terms) -> Reply:
+        """Of several calls, the harness's are played one by one, and then the client gets its own together.
+
+        A verifier judges one call, so with one the others are dropped.
+        """
+        calls, message = calls_in(reply.message), reply.message
+        steps = [[call] for call in calls if call.name in terms.harness_actions]
+        steps += filter(None, [[call for call in calls if call.name not in terms.harness_actions]])
+        steps = [calls[:1]] if terms.harness.verify or reply.cut_off else steps or [[]]
+        self._pending += [assistant_message("", step) for step in steps[1:]]
+        message = assistant_message(message["content"], steps[0], message.get("reasoning_content", ""))
+        return replace(reply, message=message, tokens=None)
+
+
+def _is_live(terms: Terms) -> bool:
+    """Whether all text is for the client. A command may be the harness's, and a candidate or an answer be withdrawn."""
+    return not (terms.in_commands or terms.harness.verify or terms.harness.check_before_finishing)

@@ -1,0 +1,166 @@
+"""The HTTP routes."""
+
+import asyncio
+import json
+import secrets
+import time
+import traceback
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import urlsplit
+
+import fastapi
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from localrl import console
+from localrl.serve import responses
+from localrl.serve.answering import Listener
+from localrl.serve.failures import Refusal, bad_request, hung_up
+from localrl.serve.listening import is_loopback
+from localrl.serve.requests import Feedback, Request, checked
+from localrl.serve.service import Served, Service, new_id
+
+HEADER = "X-Conversation-Id"
+_AT_ONCE = 256
+"""Further requests wait their turn."""
+Event = tuple[str, str] | Served | Refusal
+
+
+def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
+    threads, started = ThreadPoolExecutor(_AT_ONCE), int(time.time())
+    most = int(service.settings.max_request_mb * 2**20)
+
+    async def admit(http: fastapi.Request) -> None:
+        _admit(http, key)
+
+    app = fastapi.FastAPI(openapi_url=None, dependencies=[fastapi.Depends(admit)])
+
+    @app.exception_handler(Refusal)
+    @app.exception_handler(HTTPException)
+    async def refuse(http: fastapi.Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            problem = f"{error.detail}: {http.method} {http.url.path}. The base URL ends in /v1."
+            error = Refusal(error.status_code, "unknown_url", problem)
+        assert isinstance(error, Refusal)
+        return JSONResponse(error.body(), error.status)
+
+    def described(name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": started, "owned_by": "localrl"}
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": list(map(described, service.router.names))})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name not in service.router.names:
+            raise Refusal(404, "model_not_found", f"The models are {', '.join(service.router.names)}.", "model")
+        return JSONResponse(described(name))
+
+    @app.post("/v1/feedback")
+    async def feedback(http: fastapi.Request) -> Response:
+        said = checked(Feedback, await _body(http, most))
+        id = await asyncio.get_running_loop().run_in_executor(threads, service.take, said)
+        return JSONResponse({"object": "feedback", "id": id})
+
+    @app.post("/v1/chat/completions")
+    async def complete(http: fastapi.Request) -> Response:
+        body = await _body(http, most)
+        if HEADER in http.headers and isinstance(body, dict) and isinstance(own := body.get("metadata") or {}, dict):
+            body["metadata"] = own | {"conversation": http.headers[HEADER]}
+        request = checked(Request, body)
+        call = _Call(service, request, http, threads)
+        first = await call.events.get()  # Until there is text, a failure can still have its status.
+        if isinstance(first, Refusal):
+            raise first
+        if request.stream:
+            return StreamingResponse(call.stream(first), media_type="text/event-stream")
+        assert isinstance(first, Served)
+        return JSONResponse(responses.completion(first), headers={HEADER: first.conversation})
+
+    return app
+
+
+class _Call:
+    """A reply that a thread is working on. It is told to stop when the client hangs up."""
+
+    def __init__(self, service: Service, request: Request, http: fastapi.Request, threads: ThreadPoolExecutor) -> None:
+        self.events: asyncio.Queue[Event] = asyncio.Queue()
+        self._loop, self._request, self._id = asyncio.get_running_loop(), request, new_id()
+        self._listener = Listener((lambda name, text: self._put((name, text))) if request.stream else None)
+        self._watcher = asyncio.ensure_future(self._watch(http))
+        threads.submit(self._work, service)
+
+    async def stream(self, event: Event) -> AsyncIterator[str]:
+        model = self._request.model
+        yield responses.event(responses.chunk(self._id, model, {"role": "assistant", "content": ""}))
+        while isinstance(event, tuple):
+            yield responses.event(responses.chunk(self._id, model, {event[0]: event[1]}))
+            event = await self.events.get()
+        if isinstance(event, Refusal):
+            yield responses.event(event.body())
+            return
+        chunks = responses.last_chunks(event, bool(self._request.stream_options.get("include_usage")))
+        yield "".join(map(responses.event, chunks)) + "data: [DONE]\n\n"
+
+    async def _watch(self, http: fastapi.Request) -> None:
+        """The server also says so once the response is complete."""
+        try:
+            while (await http.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            self._listener.gone.set()
+
+    def _work(self, service: Service) -> None:
+        try:
+            self._put(service.reply(self._request, self._listener, self._id))
+        except Refusal as refusal:
+            if refusal.status >= 500:
+                console.warn(str(refusal))
+            self._put(refusal)
+        except Exception as error:  # A bug costs one request.
+            traceback.print_exc()
+            self._put(Refusal(500, "server_error", f"localrl failed with {type(error).__name__}. Its output has more."))
+
+    def _put(self, event: Event) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self.events.put_nowait, event)
+
+
+def _admit(http: fastapi.Request, key: str | None) -> None:
+    """With no key, a web page must not get in through the user's browser, by its own origin or by a rebound name."""
+    if key:
+        scheme, _, given = http.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), key.encode()):
+            raise Refusal(401, "invalid_api_key", "The key is missing or wrong.")
+        return
+    addresses = [f"//{http.headers.get('host', 'localhost')}", *http.headers.getlist("origin")]
+    try:
+        is_local = all(is_loopback(urlsplit(address).hostname or "") for address in addresses)
+    except ValueError:
+        is_local = False
+    if not is_local:
+        raise Refusal(403, "key_needed", "With no key, only localhost is served. Start the server with --key-env.")
+
+
+async def _body(http: fastapi.Request, most: int) -> Any:
+    data = bytearray()
+    try:
+        async for piece in http.stream():
+            data += piece
+            if len(data) > most:
+                raise Refusal(
+                    413, "request_too_large", f"The request is over {most / 2**20:g} MB (serve.max_request_mb)."
+                )
+        return json.loads(data, parse_constant=_refuse_constant)
+    except ClientDisconnect:
+        raise hung_up() from None
+    except (ValueError, RecursionError):
+        raise bad_request(None, "The body is not valid JSON.") from None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(name)

@@ -1,0 +1,93 @@
+"""A client in the place of an environment, and the rules of a request."""
+
+from collections.abc import Collection
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from localrl.chat.actions import ActionFormat, InvalidAction
+from localrl.chat.tool_calls import calls_in, parameters_of
+from localrl.envs.opening import KINDS, open_environment
+from localrl.envs.protocol import COMMAND_TOOLS, Environment, Perceive, Rate, perceive_result
+from localrl.recipe.harness import HarnessSettings
+from localrl.recipe.schema import Recipe
+from localrl.records import HARNESS_PARAMETERS, Action, Message, Tool
+from localrl.rollout.rules import Rules, instructions_in
+
+_UNTRAINED = {
+    "track": "track says what is known so far",
+    "commit": "commit records the subgoal that you start (it is not git's commit)",
+    "recall": "recall searches the lessons of earlier conversations",
+    "note": "note saves a lesson for later ones",
+}
+
+
+@dataclass(frozen=True)
+class Client:
+    """What the loop reads of an environment. The client has the tasks, and does the steps."""
+
+    instructions: str = ""
+    perceive: Perceive = perceive_result
+    reversible: Collection[str] = ()
+    final_answer: bool = True
+    rate: Rate | None = None
+    tools: Collection[Tool] = ()
+    withheld: Collection[str] = ()
+
+    @classmethod
+    def like(cls, recipe: Recipe) -> "Client":
+        """Only a class of the user's has to be opened, to learn its instructions."""
+        if recipe.env is None:
+            return cls()
+        if recipe.env.name == "tools":
+            with closing(open_environment(recipe.env, recipe.agent.actions == "text")) as env:
+                return cls(env.instructions, env.perceive, env.reversible, env.final_answer)
+        kind: Any = KINDS[recipe.env.name]
+        return cls(kind.instructions, kind.perceive, kind.reversible, kind.final_answer, kind.rate)
+
+
+@dataclass(frozen=True)
+class _Relay(ActionFormat):
+    """It checks the harness's calls, and that a tool exists. The rest is for the client to judge."""
+
+    own: Collection[str] = ()
+
+    def read(self, reply: Message) -> Action:
+        calls = calls_in(reply)
+        if self.style == "text":
+            return super().read(reply) if reply["content"].strip() or self.final_answer else Action.command("")
+        if not calls:
+            return super().read(reply) if self.final_answer else Action.final(reply["content"])
+        if unknown := [call.name for call in calls if parameters_of(call.name, self.offered) is None]:
+            raise InvalidAction(f"There is no tool named {unknown[0]}.")
+        return super().read(reply) if calls[0].name in self.own else calls[0]
+
+
+class Terms(Rules):
+    """A model that was trained on commands gets them, unless the client brings tools."""
+
+    def __init__(self, client: Client, recipe: Recipe, tools: list[Tool], harness: HarnessSettings) -> None:
+        as_trained = recipe.env is not None and bool(tools) == (recipe.agent.actions == "tools")
+        self.in_commands = as_trained and not tools and not client.final_answer
+        self._explains = not as_trained
+        if not as_trained:
+            client = Client(perceive=client.perceive if recipe.agent.actions == "tools" else perceive_result)
+        # A client's tool keeps its name, and the harness does without that action.
+        taken = [name for name in HARNESS_PARAMETERS if parameters_of(name, tools) is not None]
+        super().__init__(
+            cast(Environment, replace(client, tools=COMMAND_TOOLS if self.in_commands else tools)),
+            recipe.agent if as_trained else recipe.agent.model_copy(update={"actions": "tools"}),
+            harness.model_copy(update={"without": [*harness.without, *taken]}),
+        )
+        self.actions = _Relay(self.actions.style, self.actions.offered, client.final_answer, (), self.harness_actions)
+
+    def system_for(self, system: str | None) -> str:
+        """The client's instructions take the place of the environment's. One that sends our own prompt gets it once."""
+        return self.system if system is None else self.system_prompt(instructions_in(system))
+
+    def system_prompt(self, instructions: str) -> str:
+        """A model that was not trained for this client is told what the harness is for."""
+        if not self._explains:
+            return super().system_prompt(instructions)
+        uses = "; ".join(_UNTRAINED[name] for name in self.harness_actions)
+        return "\n".join(filter(None, [instructions, uses and f"You have a workspace, to use where it helps: {uses}."]))

@@ -1,0 +1,76 @@
+"""A request's messages as an episode, with the harness's calls put back. The episode is the current user turn."""
+
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from localrl.chat.tool_calls import calls_in
+from localrl.harness.workspace import Workspace
+from localrl.records import Action, Episode, Message, Task, Turn, titled
+from localrl.serve.client import Terms
+from localrl.serve.memory import Place
+
+
+@dataclass
+class _Answered(Turn):
+    """A reply with other than one answer, such as parallel calls."""
+
+    answers: list[Message] = field(default_factory=list)
+
+    @property
+    def messages(self) -> list[Message]:
+        return [self.message, *map(dict, self.answers)]
+
+
+class History:
+    def __init__(self, messages: list[Message], place: Place, terms: Terms) -> None:
+        self._messages, self._place, self._terms = messages, place, terms
+        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        replies = self._replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        if terms.in_commands:  # The later ones are what the commands led to.
+            users = [index for index in users if index < min(replies, default=len(messages))][-1:] or users[:1]
+        self._users, self.start = users, users[-1]
+        self.earlier_turns = len(users) - 1
+
+    def episode(self, kind: str) -> Episode:
+        messages, known = self._messages, self._place.known
+        systems = [message["content"] for message in takewhile(lambda message: message["role"] == "system", messages)]
+        episode = Episode(Task("", kind), 0, self._terms.system_for("\n".join(systems) if systems else None))
+        for index in range(len(systems), self.start):
+            if kept := known.get(index):
+                episode.history += [*(m for turn in kept.turns[:-1] for m in turn.messages), kept.turns[-1].message]
+            elif index in self._users and (kept := known.get(index + 1)):
+                episode.history.append({"role": "user", "content": messages[index]["content"] + titled(kept.guidance)})
+            else:
+                episode.history.append(messages[index])
+        trailing = [message["content"] for message in self._answers(self.start)]  # Late system messages.
+        episode.opening = "\n\n".join([messages[self.start]["content"], *trailing])
+        for index in (index for index in self._replies if index > self.start):
+            episode.turns += [*(known[index].turns[:-1] if index in known else ()), self._turn(index)]
+        return episode
+
+    def show(self, workspace: Workspace) -> None:
+        """What has come since the last reply that the workspace knows."""
+        since = max(self._place.known, default=self._replies[-1] if self._place.last else 0)
+        for index in range(since, len(self._messages)):
+            if index in self._users:
+                workspace.begin(self._messages[index]["content"])
+            elif index in self._replies:
+                for action, answer in zip(self._actions(index), self._answers(index), strict=False):
+                    workspace.observe(action, answer["content"])
+
+    def _turn(self, index: int) -> Turn:
+        kept, answers = self._place.known.get(index), self._answers(index)
+        message = kept.turns[-1].message if kept else self._messages[index]
+        action = next(iter(self._actions(index)), None)
+        if len(answers) == 1 and answers[0]["role"] != "system":
+            return Turn(message, action, answers[0]["content"])
+        return _Answered(message, action, "\n".join(answer["content"] for answer in answers), answers=answers)
+
+    def _actions(self, index: int) -> list[Action]:
+        reply = self._messages[index]
+        return calls_in(reply) or ([Action.command(reply["content"])] if self._terms.in_commands else [])
+
+    def _answers(self, index: int) -> list[Message]:
+        """Results go by their order, as a client may have renamed the calls."""
+        following = takewhile(lambda message: message["role"] != "assistant", self._messages[index + 1 :])
+        return [{"role": message["role"], "content": message["content"]} for message in following]

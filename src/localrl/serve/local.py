@@ -1,0 +1,126 @@
+"""Models in this process, shared by the threads of many requests."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from queue import Empty, SimpleQueue
+
+from localrl.chat.format import RenderError
+from localrl.chat.tool_calls import assistant_message
+from localrl.rollout.asks import Agent, Ask, NoReply, Reply
+from localrl.rollout.model_agent import ModelAgent
+from localrl.rollout.routing import Queue
+from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
+from localrl.serve.failures import bad_request
+from localrl.serve.orders import Order
+from localrl.serve.outlet import until
+
+_WEIGHTS = threading.Lock()
+"""A distilled verifier switches the adapter that the policy samples with."""
+_Job = tuple[Prompt, Future[Sample]]
+
+
+class Desk(Sampler):
+    """One thread samples for all, in batches where the sampler takes them."""
+
+    def __init__(self, sampler: Sampler, most: int) -> None:
+        self._sampler = sampler
+        self._most = most
+        self._arrivals: SimpleQueue[_Job | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._closed = False
+        self._thread.start()
+
+    def advance(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample]:
+        jobs = [(replace(prompt, decoding=prompt.decoding or decoding), Future[Sample]()) for prompt in prompts]
+        for job in jobs:
+            self._arrivals.put(job)
+        return [future.result() for _, future in jobs]
+
+    def close(self) -> None:
+        self._arrivals.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        live: dict[Prompt, Future[Sample]] = {}
+        while live or not self._closed:
+            with suppress(Empty):
+                while len(live) < self._most and not self._closed:
+                    job = self._arrivals.get(block=not live)
+                    live |= [job] if job else []
+                    self._closed = job is None
+            if live:
+                self._step(live)
+
+    def _step(self, live: dict[Prompt, Future[Sample]]) -> None:
+        prompts = list(live)
+        assert prompts[0].decoding
+        try:
+            with _WEIGHTS:
+                samples = self._sampler.advance(prompts, prompts[0].decoding)
+        except Exception as error:  # Those who wait must hear of it, and the next may fare better.
+            for prompt in prompts:
+                live.pop(prompt).set_exception(error)
+            return
+        for prompt, sample in zip(prompts, samples, strict=True):
+            if sample:
+                live.pop(prompt).set_result(sample)
+
+
+class LocalModel(ModelAgent):
+    """Its sampler is a `Desk`."""
+
+    def reply(self, asks: Sequence[Ask]) -> list[Reply | NoReply | None]:
+        try:
+            return ModelAgent.reply(copy(self), asks)  # An agent remembers the prompts of one caller.
+        except RenderError as error:
+            raise bad_request("messages", str(error)) from None
+
+    def _prompt(self, ask: Ask) -> Prompt:
+        # A sampler drops an episode's cache when it ends, which a served one does at every reply.
+        prompt = replace(super()._prompt(ask), episode=copy(ask.episode))
+        if not isinstance(ask, Order):
+            return prompt
+        wishes, room = ask.wishes, max(self._max_length - len(prompt.ids), 1)
+        if wishes.passed_on.get("response_format") not in (None, {"type": "text"}):
+            raise bad_request("response_format", "Only an endpoint behind localrl can hold a model to a format.")
+        if ask.tools and self._chat.parser is None:
+            raise bad_request("tools", "localrl cannot read this model's tool calls. Serve it from an endpoint.")
+
+        def watch(ids: list[int]) -> bool:
+            if not wishes.watch and not wishes.stops:
+                return wishes.wanted()
+            partial = self._chat.parse(ids)
+            if wishes.watch:
+                wishes.watch(partial)
+            return wishes.wanted() and until(partial["content"], wishes.stops) == partial["content"]
+
+        decoding = replace(prompt.decoding or self._decoding, max_tokens=min(wishes.max_tokens or room, room))
+        return replace(prompt, decoding=decoding, watch=watch)
+
+    def _read(self, ask: Ask, prompt: Prompt, sample: Sample | None) -> Reply | None:
+        reply = super()._read(replace(ask, episode=replace(ask.episode, turns=[])), prompt, sample)
+        assert reply
+        message = reply.message
+        if isinstance(ask, Order) and (text := until(message["content"], ask.wishes.stops)) != message["content"]:
+            message = assistant_message(text, reasoning=message.get("reasoning_content", ""))
+            return replace(reply, message=message, cut_off=False)
+        return reply
+
+
+class OneAtATime:
+    """An agent that is not made for threads."""
+
+    def __init__(self, agent: Agent, most: int) -> None:
+        self._agent = agent
+        self._most = most
+
+    def reply(self, asks: Sequence[Ask]) -> Sequence[Reply | NoReply]:
+        with _WEIGHTS:
+            queue = Queue(self._agent, self._most)
+            while (answers := queue.take(asks)) is None:
+                queue.work(asks)
+        return answers

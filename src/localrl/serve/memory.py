@@ -1,0 +1,163 @@
+"""What the server remembers of its replies, and how it knows which one a request goes on from.
+
+A client sends its whole history each time, without the harness's calls, which it never saw. So each reply is kept with
+the calls before it and the workspace after it. None is ever changed, which makes a retry or a branch safe.
+"""
+
+import json
+import secrets
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from localrl.chat.tool_calls import calls_in
+from localrl.files import fingerprint
+from localrl.harness.belief import Belief
+from localrl.harness.progress import Progress
+from localrl.records import Message, Turn
+from localrl.serve.requests import CONVERSATION, Request
+from localrl.serve.router import Route
+
+_MOST_REPLIES = 1000
+"""Of one conversation."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    id: str
+    conversation: str
+    parent: "Kept | None" = field(repr=False)
+    seen: Message
+    """The reply as the client got it."""
+    key: str
+    """Stands for all that the client then had."""
+    turns: list[Turn]
+    """The harness's, and last the reply."""
+    guidance: dict[str, str]
+    belief: Belief
+    progress: Progress
+    route: Route
+    logged: tuple[int, str]
+    """The number of messages in its log's conversation, and their fingerprint."""
+
+
+@dataclass(frozen=True)
+class Place:
+    conversation: str
+    key: str
+    """Stands for the request's messages."""
+    last: Kept | None = None
+    known: dict[int, Kept] = field(default_factory=dict)
+    """By the index of the request's message that each is."""
+
+    def key_after(self, reply: Message) -> str:
+        return _chained(self.key, reply)
+
+
+def new_call_id(conversation: str) -> str:
+    """It names its conversation, where that fits in OpenAI's 40 characters, so the files are found after a restart."""
+    return f"call_{secrets.token_hex(6)}" + (f"_{conversation}" if _is_ours(conversation) else "")
+
+
+class Memory:
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._conversations: OrderedDict[str, deque[Kept]] = OrderedDict()
+        self._index: dict[str, list[Kept]] = {}
+        self._continued: set[str] = set()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def place_of(self, request: Request) -> Iterator[Place]:
+        """A reply that is being continued is taken, unless that fails."""
+        with self._lock:
+            place = self._find(request)
+            taken = {place.last.id} - self._continued if place.last else set()
+            self._continued |= taken
+        try:
+            yield place
+        except BaseException:
+            with self._lock:
+                self._continued -= taken
+            raise
+
+    def keep(self, reply: Kept) -> None:
+        with self._lock:
+            replies = self._conversations.setdefault(reply.conversation, deque())
+            self._conversations.move_to_end(reply.conversation)
+            replies.append(reply)
+            for name in _names(reply.seen, reply.key):
+                self._index.setdefault(name, []).append(reply)
+            if len(replies) > _MOST_REPLIES:
+                self._forget(replies.popleft())
+            if len(self._conversations) > self._most:
+                for old in self._conversations.popitem(last=False)[1]:
+                    self._forget(old)
+
+    def latest(self, conversation: str) -> Kept | None:
+        with self._lock:
+            return next(reversed(self._conversations.get(conversation, ())), None)
+
+    def _forget(self, reply: Kept) -> None:
+        self._continued.discard(reply.id)
+        for name in _names(reply.seen, reply.key):
+            self._index[name].remove(reply)
+            if not self._index[name]:
+                del self._index[name]
+
+    def _find(self, request: Request) -> Place:
+        messages, named = request.messages, request.conversation
+        keys = list(accumulate(messages, _chained, initial=fingerprint(named, request.user)))[1:]
+        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        for index in reversed(replies):
+            found = [kept for name in _names(messages[index], keys[index]) for kept in self._index.get(name, ())]
+            if exact := [kept for kept in found if _ids(kept.seen) == _ids(messages[index])]:
+                found = exact
+            if found := [kept for kept in found if named in ("", kept.conversation)]:
+                free = [kept for kept in found if kept.id not in self._continued]
+                last = (free or found)[-1]
+                conversation = last.conversation if named or free else _new_conversation()
+                return Place(conversation, keys[-1], last, _aligned(messages[: index + 1], last))
+        if replies and (own := self._conversations.get(named)):  # The client has rewritten its history.
+            return Place(named, keys[-1], own[-1], _aligned(messages, own[-1]))
+        carried = [id.rpartition("_")[2] for index in replies for id in _ids(messages[index])]
+        return Place(named or next(filter(_is_ours, reversed(carried)), _new_conversation()), keys[-1])
+
+
+def _new_conversation() -> str:
+    return f"c-{secrets.token_hex(8)}"
+
+
+def _is_ours(conversation: str) -> bool:
+    return conversation.startswith("c-") and len(conversation) == 18 and bool(CONVERSATION.fullmatch(conversation))
+
+
+def _aligned(messages: Sequence[Message], last: Kept) -> dict[int, Kept]:
+    """Goes back through both. A reply that the client wrote itself is passed over."""
+    known: dict[int, Kept] = {}
+    kept: Kept | None = last
+    for index in reversed(range(len(messages))):
+        if kept and _gist(messages[index]) == _gist(kept.seen):
+            known[index], kept = kept, kept.parent
+    return known
+
+
+def _ids(message: Message) -> list[str]:
+    return [call["id"] for call in message.get("tool_calls", ()) if "id" in call]
+
+
+def _names(reply: Message, key: str) -> list[str]:
+    return [*_ids(reply)[:1], key]
+
+
+def _gist(message: Message) -> str:
+    """Clients drop reasoning, trim text and write arguments anew."""
+    calls = [(call.name, call.arguments) for call in calls_in(message)]
+    return json.dumps([message["role"], "" if calls else message["content"].strip(), calls], sort_keys=True)
+
+
+def _chained(key: str, message: Message) -> str:
+    return fingerprint(key, _gist(message))

@@ -1,0 +1,29 @@
+"""An ask of a served model, with what its client wants of the reply."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from localrl.records import Message
+from localrl.rollout.asks import Ask
+
+
+@dataclass(frozen=True)
+class Wishes:
+    max_tokens: int | None = None
+    stops: tuple[str, ...] = ()
+    passed_on: dict[str, Any] = field(default_factory=dict)
+    """Fields of the request that only an endpoint can honour."""
+    wanted: Callable[[], bool] = lambda: True
+    """False once the client has gone."""
+    watch: Callable[[Message], None] | None = None
+    """Is shown the unfinished reply."""
+
+
+@dataclass(frozen=True, eq=False)
+class Order(Ask):
+    wishes: Wishes = field(default_factory=Wishes)
+
+    @classmethod
+    def of(cls, ask: Ask, **changes: Any) -> "Order":
+        return cls(**vars(ask) | changes)

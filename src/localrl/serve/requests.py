@@ -1,0 +1,128 @@
+"""A client's requests, checked."""
+
+import re
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from localrl.chat.wire import from_wire
+from localrl.data.transcripts import order_results, schemas_of
+from localrl.records import Message, Tool
+from localrl.rows.row import require_sound
+from localrl.serve.failures import bad_request
+
+CONVERSATION = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+Body = TypeVar("Body", bound=BaseModel)
+
+
+class Request(BaseModel):
+    """Further fields are passed on to an endpoint."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    messages: list[Any] = Field(min_length=1)
+    model: str = ""
+    tools: list[Any] = []
+    tool_choice: Any = None
+    temperature: float | None = Field(None, ge=0)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    stop: list[str] = []
+    seed: int | None = None
+    n: int = Field(1, ge=1, le=1)
+    stream: bool = False
+    stream_options: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
+    user: str = ""
+
+    @property
+    def conversation(self) -> str:
+        return str(self.metadata.get("conversation") or "")
+
+    @property
+    def kind(self) -> str:
+        return str(self.metadata.get("kind") or "")[:200]
+
+    @property
+    def offered(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("tools")
+    @classmethod
+    def _functions(cls, tools: list[Any]) -> list[Tool]:
+        schemas = schemas_of(tools)
+        if not all(isinstance(tool["function"].get("parameters", {}), dict) for tool in schemas):
+            raise ValueError("a tool's parameters are not a JSON schema")
+        return schemas
+
+    @field_validator("messages")
+    @classmethod
+    def _chat(cls, raw: list[Any]) -> list[Message]:
+        messages, awaited = list[Message](), 0
+        for index, one in enumerate(raw):
+            try:
+                messages.append(message := _with_ids(from_wire(one), one))
+                if (message["role"] == "tool") != bool(awaited):
+                    raise ValueError("a call before it has no result" if awaited else "no call awaits this result")
+            except ValueError as error:
+                raise ValueError(f"message {index}: {error}") from None
+            awaited = awaited - 1 if awaited else len(message.get("tool_calls", ()))
+        if awaited or messages[-1]["role"] == "assistant":
+            raise ValueError("they must end with the user's message, or with a result for every call")
+        if not any(message["role"] == "user" for message in messages):
+            raise ValueError("none is the user's")
+        order_results(messages)
+        return messages
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        if self.conversation and not CONVERSATION.fullmatch(self.conversation):
+            raise ValueError("a conversation's id is up to 128 letters, digits, dots, dashes and underscores")
+        if used := [name for name in ("functions", "logprobs", "audio") if (self.model_extra or {}).get(name)]:
+            raise ValueError(f"'{used[0]}' is not supported")
+        return self
+
+
+class Feedback(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    id: str | None = None
+    conversation: str | None = None
+    score: float | None = Field(None, ge=0, le=1)
+    kind: str | None = Field(None, max_length=200)
+    comment: str | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if bool(self.id) == bool(self.conversation):
+            raise ValueError("name either a completion's 'id' or a 'conversation'")
+        if self.score is None and not self.kind and not self.comment:
+            raise ValueError("give a 'score' from 0 to 1, a 'kind' or a 'comment'")
+        return self
+
+
+def checked(kind: type[Body], body: Any) -> Body:
+    """A null is a field left out."""
+    if not isinstance(body, dict):
+        raise bad_request(None, "The body must be a JSON object.")
+    try:
+        require_sound(body)
+        return kind.model_validate({name: value for name, value in body.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        param = ".".join(map(str, first["loc"])) or None
+        raise bad_request(param, f"{param or 'request'}: {first['msg'].removeprefix('Value error, ')}.") from None
+    except ValueError as error:
+        raise bad_request(None, f"request: {error}.") from None
+
+
+def _with_ids(message: Message, raw: dict[str, Any]) -> Message:
+    for call, written in zip(message.get("tool_calls", ()), raw.get("tool_calls") or (), strict=False):
+        call |= {"id": str(written["id"])} if written.get("id") else {}
+    answers = message["role"] == "tool" and raw.get("tool_call_id")
+    return message | {"tool_call_id": str(answers)} if answers else message

@@ -1,0 +1,41 @@
+"""A pool of models in tiers, and which of them gets a user's turn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from localrl.data.demand import Features, Predictor, features, tier_for, words
+from localrl.recipe.serving import ROUTED
+from localrl.rollout.asks import Agent
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    tier: int
+    agent: Agent
+    """Any thread may ask it, and it answers every ask."""
+
+
+@dataclass(frozen=True)
+class Route:
+    member: Member
+    demand: float
+    features: Features
+
+
+class Router:
+    def __init__(self, members: Sequence[Member], predictor: Predictor) -> None:
+        self.members = sorted(members, key=lambda member: member.tier)
+        self._predictor = predictor
+
+    @property
+    def names(self) -> list[str]:
+        return [ROUTED] * (len(self.members) > 1) + [member.name for member in self.members]
+
+    def route(self, asked: str, text: str, tools: int, earlier_turns: int) -> Route:
+        """The model that was asked for by name, or else the lowest tier that meets the demand, or else the highest."""
+        measured = features(text, tools, earlier_turns)
+        demand = self._predictor.demand(measured | words(text))
+        named = [member for member in self.members if member.name == asked]
+        able = [member for member in self.members if member.tier >= tier_for(demand)]
+        return Route((named or able or self.members[-1:])[0], demand, measured)

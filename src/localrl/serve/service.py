@@ -1,0 +1,152 @@
+"""One request, from its messages to the reply that is logged and remembered. Any thread may call it."""
+
+import secrets
+import time
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from localrl.errors import InputError, RunError
+from localrl.harness.experience import Experience
+from localrl.harness.workspace import Workspace
+from localrl.recipe.schema import Recipe
+from localrl.recipe.serving import ServeSettings
+from localrl.records import Message
+from localrl.rollout.asks import Agent
+from localrl.rollout.routing import Cast
+from localrl.rollout.seat import scaffolded
+from localrl.serve.answering import Answering, Listener
+from localrl.serve.client import Client, Terms
+from localrl.serve.failures import Refusal
+from localrl.serve.history import History
+from localrl.serve.log import Exchange, Log
+from localrl.serve.memory import Kept, Memory, Place, new_call_id
+from localrl.serve.orders import Wishes
+from localrl.serve.redaction import Redactor
+from localrl.serve.requests import Feedback, Request
+from localrl.serve.router import Route, Router
+from localrl.serve.workspaces import FileWorkspace, Home
+
+
+@dataclass(frozen=True)
+class Served:
+    id: str
+    conversation: str
+    message: Message
+    finish_reason: str
+    route: Route
+    usage: dict[str, int]
+    hidden_steps: int
+    harness_calls: int
+
+
+def new_id() -> str:
+    return f"chatcmpl-{secrets.token_hex(12)}"
+
+
+class Service:
+    def __init__(
+        self,
+        recipe: Recipe,
+        client: Client,
+        router: Router,
+        experience: Experience,
+        redact: Redactor,
+        verifier: Agent | None = None,
+        home: Home | None = None,
+    ) -> None:
+        self.recipe, self.router, self.redact, self.home = recipe, router, redact, home
+        self.settings = recipe.serve or ServeSettings()
+        self.log: Log | None = None
+        self._client, self._experience, self._verifier = client, experience, verifier
+        self._memory = Memory(self.settings.conversations)
+
+    def reply(self, request: Request, listener: Listener | None = None, id: str = "") -> Served:
+        id = id or new_id()
+        with self._memory.place_of(request) as place:
+            try:
+                return self._reply(request, place, listener or Listener(), id)
+            except Refusal as refusal:
+                failure = refusal
+            except (InputError, RunError, OSError) as error:  # A workspace's file, or the model's memory.
+                failure = Refusal(500, "server_error", str(error))
+            if self.log:
+                with suppress(Refusal):
+                    self.log.error(id, place.conversation, failure)
+            raise failure
+
+    def take(self, feedback: Feedback) -> str:
+        """Returns the id of the reply that it is about."""
+        if self.log is None:
+            raise Refusal(400, "logging_is_off", "Feedback goes in the log. Start the server with --log DIR.")
+        latest = self._memory.latest(feedback.conversation or "")
+        id = feedback.id or (latest.id if latest else "")
+        if not id or not self.log.feedback(id, feedback.model_dump(exclude={"id", "conversation"}, exclude_none=True)):
+            raise Refusal(404, "not_found", "There is no such reply.", "id" if feedback.id else "conversation")
+        return id
+
+    def _reply(self, request: Request, place: Place, listener: Listener, id: str) -> Served:
+        started, harness = time.monotonic(), self.recipe.harness
+        terms = Terms(self._client, self.recipe, request.offered, harness)
+        history = History(request.messages, place, terms)
+        episode, workspace = history.episode(request.kind), self._workspace(place, terms)
+        history.show(workspace)
+        if harness.scaffolds and (scaffold := self._experience.scaffold_for(request.kind)):
+            episode.guidance = scaffolded(scaffold)
+        route = self.router.route(request.model, episode.opening, len(request.offered), history.earlier_turns)
+        if place.last and max(place.known, default=-1) > history.start and route.member.name != request.model:
+            route = place.last.route  # A user's turn stays with one model.
+
+        agent = Cast(route.member.agent, {"verifier": self._verifier}) if self._verifier else route.member.agent
+        first, seed = len(episode.turns), secrets.randbits(56) if request.seed is None else request.seed
+        answering = Answering(episode, agent, self._wishes(request, terms), self._temperature(request), listener)
+        if not answering.run(terms, workspace, seed, self.settings.max_calls):
+            unaided = harness.model_copy(update={"mode": "off", "check_before_finishing": False})
+            answering.run(Terms(self._client, self.recipe, request.offered, unaided), workspace, seed, 1)
+        for call in episode.turns[-1].message.get("tool_calls", ()):
+            call["id"] = new_call_id(place.conversation)
+        message, turns = answering.finish(terms), episode.turns[first:]
+
+        finish = "length" if turns[-1].cut_off else "tool_calls" if "tool_calls" in message else "stop"
+        exchange = Exchange(episode, first, terms) if self.log else None
+        kept = Kept(
+            id,
+            place.conversation,
+            place.last,
+            message,
+            place.key_after(message),
+            [replace(turn, choice=None) for turn in turns],
+            episode.guidance,
+            workspace.belief,
+            workspace.progress,
+            route,
+            exchange.mark() if exchange else (0, ""),
+        )
+        if self.log and exchange:
+            details: dict[str, Any] = {"kind": request.kind} if request.kind else {}
+            details |= {"finish_reason": finish, "usage": answering.usage}
+            self.log.reply(kept, exchange, details | {"seconds": round(time.monotonic() - started, 3)})
+        self._memory.keep(kept)
+        calls = sum(turn.harness for turn in turns)
+        return Served(id, place.conversation, message, finish, route, answering.usage, len(turns) - 1, calls)
+
+    def _workspace(self, place: Place, terms: Terms) -> Workspace:
+        workspace = (
+            FileWorkspace(terms.harness, terms.env.perceive, self.home, place.conversation)
+            if self.home
+            else Workspace(terms.harness, self._experience, terms.env.perceive)
+        )
+        if place.last:
+            workspace.belief, workspace.progress = deepcopy((place.last.belief, place.last.progress))
+        return workspace
+
+    def _wishes(self, request: Request, terms: Terms) -> Wishes:
+        usual = self.recipe.agent.max_reply_tokens if terms.in_commands else None
+        passed_on = dict(request.model_extra or {})
+        passed_on |= {"tool_choice": request.tool_choice} if request.tool_choice and request.offered else {}
+        return Wishes(request.max_completion_tokens or request.max_tokens or usual, tuple(request.stop), passed_on)
+
+    def _temperature(self, request: Request) -> float | None:
+        scored = self.recipe.eval.temperature if self.recipe.eval else None
+        return next((one for one in (request.temperature, self.settings.temperature, scored) if one is not None), None)

@@ -1,0 +1,53 @@
+"""Plays an environment's tasks as a client of the server, which knows nothing of the harness."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from localrl.chat.wire import from_wire, to_wire
+from localrl.harness.experience import Experience
+from localrl.recipe.harness import HarnessSettings
+from localrl.records import Episode
+from localrl.rollout.asks import Ask, NoReply, Reply
+from localrl.rollout.driver import Driver
+from localrl.rollout.seat import Job
+from localrl.serve.failures import Refusal
+
+Complete = Callable[[dict[str, Any]], dict[str, Any]]
+"""From a request's body to a chat completion."""
+
+
+class Visitor:
+    """The server's hidden steps count against an episode's limit, as they do in `localrl eval`."""
+
+    def __init__(self, complete: Complete, conversations: str, **fields: Any) -> None:
+        """`conversations` starts their ids, and `fields` go in every request."""
+        self.last_ids: dict[int, str] = {}
+        """By an episode's `id()`."""
+        self._complete, self._conversations, self._fields = complete, conversations, fields
+        self._names: dict[int, str] = {}
+
+    def play(
+        self, driver: Driver, jobs: Sequence[Job], on_end: Callable[[Episode], None] = lambda episode: None
+    ) -> list[Episode]:
+        return driver.under(HarnessSettings(mode="off")).play(jobs, self, Experience(), on_end)
+
+    def reply(self, asks: Sequence[Ask]) -> list[Reply | NoReply]:
+        with ThreadPoolExecutor(len(asks)) as threads:
+            return list(threads.map(self._reply, asks))
+
+    def _reply(self, ask: Ask) -> Reply | NoReply:
+        episode = ask.episode
+        name = self._names.setdefault(id(episode), f"{self._conversations}-{ask.seed:x}")
+        body = {"messages": to_wire(ask.messages), "tools": list(ask.tools), "seed": ask.seed, **self._fields}
+        try:
+            answer = self._complete(body | {"metadata": {"conversation": name, "kind": episode.task.kind}})
+        except Refusal as refusal:
+            too_long = refusal.code == "context_length_exceeded"
+            return NoReply("out_of_context") if too_long else NoReply("failed", str(refusal))
+        self.last_ids[id(episode)], (choice,) = answer["id"], answer["choices"]
+        episode.max_steps -= answer["localrl"]["hidden_steps"]
+        episode.spend(served_calls=answer["localrl"]["harness_calls"])
+        if episode.steps_left < 1:
+            return NoReply("out_of_steps")
+        return Reply(from_wire(choice["message"]), cut_off=choice["finish_reason"] == "length")
