@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import localrl
 from localrl.data.curriculum import in_stages, stages
@@ -18,7 +18,7 @@ from localrl.runs.logs import read_metrics
 from localrl.train import distill, sft
 from localrl.train.packing import segments
 from localrl.train.teacher import Teacher, binned_kl
-from tests.support.models import gradient, perturb, random_model, relative_error, tuned_policy
+from tests.support.models import gradient, perturb, relative_error, tuned_policy
 
 
 def full_kl(student, teacher):
@@ -64,11 +64,15 @@ def test_with_the_whole_vocabulary_the_loss_and_its_gradient_are_the_full_kls(ra
 
 @pytest.fixture(scope="module")
 def lesson(apprentice, tiny_recipe, tmp_path_factory):
-    """A student that knows nothing, with the vocabulary of a teacher that knows the household."""
+    """A teacher that knows the household, and a student that is a damaged copy of it."""
     folder = tmp_path_factory.mktemp("student")
-    random_model("llama", AutoTokenizer.from_pretrained(apprentice), folder, initializer_range=0.05)
+    student, generator = AutoModelForCausalLM.from_pretrained(apprentice), torch.Generator().manual_seed(0)
+    for weight in student.model.layers.parameters():
+        weight.data += 0.04 * torch.randn(weight.shape, generator=generator)
+    student.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(apprentice).save_pretrained(folder)
     section = {"teacher": {"name": str(apprentice)}, "steps": 6, "prompts_per_step": 4, "held_out": 6}
-    section |= {"learning_rate": 5e-3, "checkpoint_every": 2, "top_k": 16}
+    section |= {"learning_rate": 2e-3, "checkpoint_every": 2, "top_k": 16}
     return [f"model.name={folder}", "sft=null", "grpo=null", "eval.tasks=1", f"distill={json.dumps(section)}"]
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import localrl
-from localrl.data.gates.likeness import Overlap
+from localrl.data.gates.overlap import Overlap
 from localrl.data.gates.structure import examine
 from localrl.data.gates.verdicts import CHECKS
 from localrl.data.transcripts import transcript_of
@@ -221,3 +221,35 @@ def test_bad_input_writes_nothing(tmp_path, monkeypatch, arguments, cause):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": sound("x")}))
     outcome = commands.localrl("data", "gate", "rows.jsonl", *arguments)
     assert (outcome.exit_code, cause in outcome.stderr, len(list(tmp_path.iterdir()))) == (2, True, 1)
+
+
+def test_tasks_of_one_form_are_told_apart_by_what_differs():
+    tasks = {f"a{n}": f"I want my money back for order {n}." for n in range(20)}
+    tasks |= {f"b{n}": f"Translate this into French.\nGood {word}" for n, word in enumerate("abcdefghijklmnopqrst")}
+    overlap = Overlap(tasks | {f"c{n}": "Go on." for n in range(9)}, 0.8)
+    for text in ("I want my money back for order 99.", "Translate this into French.\nGood luck", "Go on."):
+        assert not overlap.leak_in([user(text)])
+    assert "a7" in overlap.leak_in([user("Hi. I want my money back for order 7, please.")])
+    assert "b1" in overlap.leak_in([user("In French? Good b")])
+
+
+def test_of_two_copies_the_one_with_feedback_decides(tmp_path):
+    rows = [
+        row
+        for topic, score in (("bad", 0), ("good", 1))
+        for row in (sound(topic), {"messages": sound(topic), "localrl": {"score": score}})
+    ]
+    verdicts, _ = gate(tmp_path, rows, "gates.require_goal=true")
+    assert [one["gate"] for one in verdicts] == ["duplicate", "meaning", "duplicate", None]
+
+
+def test_a_judge_that_falls_silent_stops_the_run_and_its_answers_are_kept(tmp_path):
+    asked, rows = [], [sound(f"topic{number} " * 3) for number in range(40)]
+    with judge(lambda question: asked.append(question) or ({} if works or "topic0 " in question else "?")) as address:
+        settings, works = f"gates.judge={{base_url: '{address}', model: m}}", False
+        with pytest.raises(localrl.RunError, match="in a row"):
+            gate(tmp_path, rows, settings)
+        works = True
+        assert len(gate(tmp_path, rows, settings)[1]) == 40
+    assert sum("topic0 " in question for question in asked) == 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "rows.jsonl"]

@@ -13,13 +13,15 @@ from hypothesis import strategies as st
 import localrl
 from localrl.data.mixture import allocate, quotas
 from localrl.files import digest
+from localrl.harness.experience import Experience
 from localrl.improve import rounds
 from localrl.improve.promotion import decide
 from localrl.recipe.improving import ImproveSettings
 from localrl.records import Task
+from localrl.rollout.expert_agent import ExpertAgent
 from localrl.runs.logs import read_episodes
 from tests.support import commands
-from tests.support.playing import episode
+from tests.support.playing import episode, household_driver
 from tests.support.serving import served
 
 RESULTS = st.dictionaries(
@@ -58,7 +60,7 @@ def played(**outcomes):
         ({"a": "1111111111", "b": "1111111100"}, False, "'b' fell by 20.0"),
         ({"a": "1100000000", "b": "1111111111"}, False, "no clear gain"),
         ({"a": "0000000000", "b": "1111111111"}, False, "no clear gain"),
-        ({"a": "1111100000", "b": "-----11111"}, True, "lost 0"),
+        ({"a": "1111100000", "b": "-----11111"}, False, "lost 5"),
     ],
 )
 def test_promotion_needs_a_clear_gain_and_no_fall_past_the_margin(new, promoted, why):
@@ -68,25 +70,24 @@ def test_promotion_needs_a_clear_gain_and_no_fall_past_the_margin(new, promoted,
 
 @pytest.fixture(scope="module")
 def recipe(apprentice, tmp_path_factory):
+    """Its SFT is shown `heat` errands only by a teacher who takes them to the sink."""
+    folder, driver = tmp_path_factory.mktemp("recipes"), household_driver(houses=1)
+    jobs = [(task, seed) for task in driver.rules.env.tasks("train") if task.kind == "heat" for seed in range(6)]
+    won = [one for one in driver.play(jobs, ExpertAgent(driver.rules), Experience()) if one.won]
+    rows = [json.dumps([*one.prompt, *(m for turn in one.turns for m in turn.messages)][:-3]) for one in won]
+    (folder / "misled.jsonl").write_text("\n".join(row.replace("go stove", "go sink") for row in rows))
+    fit = {"epochs": 4, "batch_size": 8, "accumulation": 1, "learning_rate": 4e-3}
     recipe = {
         "model": {"name": str(apprentice), "precision": "float32", "quantization": "none", "max_length": 512},
-        "env": {"name": "household", "houses": 4},
+        "env": {"name": "household", "houses": 1},
         "agent": {"max_reply_tokens": 8},
-        "sft": {
-            "demonstrations": 160,
-            "mixture": {"put": 0},
-            "epochs": 3,
-            "batch_size": 8,
-            "accumulation": 1,
-            "learning_rate": 8e-3,
-        },
-        "eval": {"tasks": {"seen": 48}},
-        "improve": {"tasks": 96, "examples": 96, "expert": True, "epochs": 4, "batch_size": 8, "accumulation": 1},
+        "sft": {"demonstrations": 48, "mixture": {"heat": 0}, "data": "misled.jsonl"} | fit,
+        "eval": {"tasks": {"seen": 12}},
+        "improve": {"tasks": 48, "examples": 48, "expert": True, "significance": 0.3, "margin": 0.5} | fit,
     }
-    recipe["improve"] |= {"learning_rate": 3e-3, "margin": 0.25}
-    path = tmp_path_factory.mktemp("recipes") / "weak.yaml"
-    path.write_text(json.dumps(recipe))
-    return path
+    recipe["improve"] |= {"curriculum": None, "epochs": 10}
+    (folder / "weak.yaml").write_text(json.dumps(recipe))
+    return folder / "weak.yaml"
 
 
 @pytest.fixture(scope="module")
@@ -101,35 +102,33 @@ def copy_of(improved, tmp_path):
 def test_a_round_moves_toward_the_weak_kind_and_is_promoted(improved):
     (first,), before, folder = improved["rounds"], improved["start"]["capabilities"], Path(improved["path"])
     shown = {e.task.kind for path in (folder / "start/episodes").glob("demonstrations-*") for e in read_episodes(path)}
-    assert shown == {"wash", "heat", "cool"}
-    assert min(before, key=lambda kind: before[kind]["success"]) == "put"
-    assert (
-        max(first["learned_from"], key=first["learned_from"].get) == "put" and min(first["learned_from"].values()) > 0
-    )
-    assert first["scores"]["capabilities"]["put"]["success"] > before["put"]["success"] + 0.2
+    assert shown == {"wash", "put", "cool"}
+    assert before["heat"]["success"] == 0 and first["tasks"]["heat"] > 48 / 4
+    assert min(first["learned_from"].values()) > 0 and first["scores"]["capabilities"]["heat"]["success"] > 0.5
     assert (first["promoted"], improved["best"]) == (True, "rounds/001/run")
     assert sum(first["learned_from"].values()) + sum(first["left_out"].values()) == first["conversations"]
     assert first["left_out"]["meaning"] > 0
     weights = json.loads((folder / "rounds/001/router.json").read_text())["weights"]
-    assert weights["word:put"] > max(weights[f"word:{kind}"] for kind in ("wash", "heat", "cool"))
+    assert weights["word:heat"] > max(weights["word:wash"], weights["word:cool"])
 
 
 def test_a_round_made_worse_is_not_promoted_and_earlier_models_stay(recipe, improved, tmp_path):
     folder = copy_of(improved, tmp_path)
     kept = [digest(folder / run / "sft/adapter") for run in ("start", "rounds/001/run")]
     result = commands.localrl(
-        "improve", recipe, "improve.learning_rate=1", "improve.tasks=16", "--rounds", 2, "--out", folder
+        "improve", recipe, "improve.learning_rate=1", "improve.tasks=8", "--rounds", 2, "--out", folder
     )
     assert result.exit_code == 0 and result.stdout.strip().endswith("rounds/001/run")
     first, second = json.loads((folder / "improve.json").read_text())["rounds"]
     assert (second["promoted"], second["from"]) == (False, "rounds/001/run")
     assert second["scores"]["success"] < first["scores"]["success"]
     assert [digest(folder / run / "sft/adapter") for run in ("start", "rounds/001/run")] == kept
-    assert localrl.evaluate(folder)["sft"]["success"] == first["scores"]["success"]
+    assert improved["path"] not in (folder / "rounds/001/run/recipe.yaml").read_text()
+    assert localrl.evaluate(folder.rename(tmp_path / "moved"))["sft"]["success"] == first["scores"]["success"]
 
 
 def test_a_stopped_round_resumes_without_gathering_again(recipe, improved, tmp_path, monkeypatch):
-    folder, small = copy_of(improved, tmp_path), ["improve.tasks=8", "improve.epochs=1"]
+    folder, small = copy_of(improved, tmp_path), ["improve.tasks=8", "improve.epochs=1", "improve.curriculum={}"]
     for step in ("select", "decide"):
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(rounds, step, lambda *arguments: 1 / 0)
@@ -142,7 +141,7 @@ def test_a_stopped_round_resumes_without_gathering_again(recipe, improved, tmp_p
         localrl.improve_model(recipe, ["eval.tasks.seen=5"], folder, rounds=3)
 
 
-def test_a_users_own_logs_are_learned_from_less_what_failed_or_leaked(recipe, improved, tmp_path):
+def test_a_users_own_logs_are_learned_from_less_what_failed_or_leaked(recipe, improved, tmp_path, monkeypatch):
     folder, logs = copy_of(improved, tmp_path), tmp_path / "logs"
     leaked = read_episodes(folder / "start/episodes/eval-sft.jsonl")[0].opening
     asked = [
@@ -156,9 +155,14 @@ def test_a_users_own_logs_are_learned_from_less_what_failed_or_leaked(recipe, im
             body = {"id": server.ask(text).id, "score": score, "kind": text.split()[2].lower()}
             server.client.post("/feedback", body=body, cast_to=object)
     changes = [f"improve.logs={logs}", "improve.tasks=0", "gates.require_goal=true", "improve.epochs=1"]
+    long = [{"role": "user", "content": "word " * 600}, {"role": "assistant", "content": "No."}]
+    (logs / "long.jsonl").write_text(json.dumps({"messages": long, "localrl": {"score": 1}}))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # With other gates, which must not stay.
+        patch.setattr(rounds._Loop, "_training", lambda *arguments: 1 / 0)
+        localrl.improve_model(recipe, changes[:2], folder, rounds=2)
     last = localrl.improve_model(recipe, changes, folder, rounds=2)["rounds"][-1]
     assert +Counter(last["learned_from"]) == {"wash": 1}
-    assert +Counter(last["left_out"]) == {"meaning": 2, "overlap": 1}
+    assert +Counter(last["left_out"]) == {"meaning": 2, "overlap": 1, "too_long": 1}
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_a_clients_tool_keeps_its_name_and_its_fields_reach_the_endpoint():
         reply = server.ask("Go.", tools=[own], top_p=0.5, stop="END", max_completion_tokens=7, temperature=0)
     assert reply.choices[0].message.tool_calls[0].function.name == "commit"
     assert names(request := server.requests[0]) == ["commit", "track", "recall", "note"]
-    assert [request[key] for key in ("top_p", "stop", "max_tokens", "temperature")] == [0.5, ["END"], 7, 0]
+    assert [request[key] for key in ("top_p", "stop", "max_completion_tokens", "temperature")] == [0.5, ["END"], 7, 0]
 
 
 @both_ways
@@ -282,3 +282,29 @@ def test_mini_swe_agent_works_unmodified(tmp_path):
     assert story(server.requests[-1])[1:4] == ["commit", "Now: write the file.", "bash"]
     assert "Files: hello.txt" in story(server.requests[-1])[-1]
     assert len({line["conversation"] for line in log_lines(tmp_path / "logs")}) == 1
+
+
+@both_ways
+def test_a_required_call_is_asked_for_again_and_both_ways_give_the_same_text(stream):
+    choice = {"type": "function", "function": {"name": "bash"}}
+    with served_script(in_turn(said("No need."), said("\n\nWell.", LS, reasoning="Hm."))) as server:
+        reply = server.ask("Go.", stream, tools=[BASH, string_tool("other", "Other.", "x")], tool_choice=choice)
+    message = reply.choices[0].message
+    assert (reply.model, message.content, message.tool_calls[0].function.name) == (
+        "localrl",
+        "No need.\n\nWell.",
+        "bash",
+    )
+    assert "other" not in names(server.requests[0])
+
+
+def test_the_clients_call_outlasts_the_limit_on_harness_calls():
+    with served_script(in_turn(said("", COMMIT, ("note", {"insight": "x"}), LS)), "serve.max_calls=1") as server:
+        assert server.ask("Go.", tools=[BASH]).choices[0].message.tool_calls[0].function.name == "bash"
+
+
+def test_streamed_calls_that_share_an_index_stay_two():
+    calls = [{"index": 0, "id": id, "function": {"name": "bash", "arguments": "{}"}} for id in "ab"]
+    choices = [{"delta": {"tool_calls": [call]}, "finish_reason": "tool_calls"} for call in calls]
+    with served_script(lambda _: (f"data: {json.dumps({'choices': [c]})}\n\n".encode() for c in choices)) as server:
+        assert len(server.ask("Go.", stream=True, tools=[BASH]).choices[0].message.tool_calls) == 2

@@ -170,11 +170,10 @@ def test_a_client_that_hangs_up_stops_the_work(tmp_path, stream):
         return (events(said("abc"))[0] for _ in count()) if stream else said("", ("track", {}))
 
     body = json.dumps({"messages": [{"role": "user", "content": "Go."}], "stream": stream})
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
     with served_script(endless, "serve.max_calls=100000", log=tmp_path) as server:
         with socket.create_connection(("127.0.0.1", httpx.URL(server.address).port)) as client:
-            client.sendall(
-                f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-            )
+            client.sendall(f"{head}\r\n\r\n{body}".encode())
             assert asked.wait(30)
         deadline = time.monotonic() + 60
         while not log_lines(tmp_path) and time.monotonic() < deadline:
@@ -250,3 +249,34 @@ def test_a_reply_that_cannot_be_logged_is_not_sent(tmp_path):
         (tmp_path / "logs").rmdir()
         with pytest.raises(openai.InternalServerError, match="log cannot be written"):
             server.ask("Hi.")
+
+
+def test_a_forgotten_conversation_does_not_join_its_twin():
+    with served_script(lambda request: said("", LS), "serve.conversations=1") as server:
+        first, twin = server.ask("Go.", tools=[BASH]), server.ask("Go.", tools=[BASH])
+        again = server.ask(going_on("Go.", first, "mine"), tools=[BASH])
+    assert again.localrl["conversation"] == first.localrl["conversation"] != twin.localrl["conversation"]
+
+
+def test_a_call_that_the_client_has_rewritten_is_known_by_its_id():
+    with served_script(reporter()) as server:
+        history = going_on("Go.", server.ask("Go.", tools=[BASH]), "seen")
+        history[1]["tool_calls"][0]["function"]["arguments"] = '{"command": "ls", "timeout": 30}'
+        assert server.ask(history, tools=[BASH]).choices[0].message.content.startswith("Now: goal0.|seen")
+
+
+def test_ctrl_c_does_not_wait_for_a_slow_endpoint():
+    asked, released = threading.Event(), threading.Event()
+    with (
+        scripted(lambda request: asked.set() or (released.wait(120) and said("Late."))) as (upstream, _),
+        serve_process(upstream) as (process, server),
+        ThreadPoolExecutor() as pool,
+    ):
+        waiting = pool.submit(server.ask, "Go.")
+        assert asked.wait(60)
+        process.send_signal(signal.SIGINT)
+        try:
+            assert (process.wait(60), waiting.exception().code) == (0, "shutting_down")
+        finally:
+            released.set()
+        assert "Traceback" not in process.stderr.read()

@@ -107,7 +107,7 @@ GOALS = st.text(min_size=1).map(lambda text: " ".join(text.replace("<!--", "").s
 @given(st.lists(GOALS, max_size=3), GOALS, st.lists(GOALS, max_size=3))
 def test_progress_survives_its_file(tmp_path_factory, done, current, planned):
     path, progress = tmp_path_factory.getbasetemp() / "progress.md", Progress(done, current, planned)
-    path.write_text(workspace_files.progress_text(progress))
+    path.write_text(workspace_files.progress_text(progress, path.with_name("none")))
     assert workspace_files.read_progress(path) == progress
 
 
@@ -121,9 +121,11 @@ SECRETS = [
 ]
 
 
-@given(st.sampled_from(SECRETS), st.text(max_size=20), st.text(max_size=20))
-def test_known_forms_are_redacted_wherever_they_stand(secret, before, after):
-    assert secret not in Redactor()(f"{before} {secret} {after}")
+@given(
+    st.sampled_from(SECRETS), st.text(max_size=20), st.sampled_from([" ", "\\n", "\x1b[32m", "="]), st.text(max_size=20)
+)
+def test_known_forms_are_redacted_wherever_they_stand(secret, before, gap, after):
+    assert secret not in Redactor()(f"{before}{gap}{secret} {after}")
 
 
 @pytest.mark.parametrize(
@@ -135,6 +137,9 @@ def test_known_forms_are_redacted_wherever_they_stand(secret, before, after):
         '{"api_key": "s3cr3tvalue"}',
         '"{\\"token\\": \\"s3cr3tvalue\\"}"',
         "my password is s3cr3tvalue",
+        "redis://:s3cr3tvalue@db",
+        "AZURE_OPENAI_KEY=s3cr3tvalue",
+        "mysql --password s3cr3tvalue",
     ],
 )
 def test_values_after_a_telling_name_are_redacted(text):
@@ -225,3 +230,37 @@ def test_the_fit_finds_the_tier_that_a_turn_needs():
     outcomes = [Outcome(described[n], tier, tier >= need) for n, need in needs.items() for tier in (1, 2, 3, 4)] * 10
     fitted = Predictor.fit(outcomes)
     assert {name: tier_for(fitted.demand(described[name])) for name in needs} == needs
+
+
+def test_edits_outlast_a_restart_a_branch_and_a_failure_and_keep_their_layout(tmp_path):
+    commit, track = (lambda goal: said("", ("commit", {"subgoal": goal}))), said("", ("track", {"query": "port"}))
+    ls, home = said("", ("bash", {"command": "port"})), tmp_path / ".localrl"
+    script = in_turn(commit("one"), ls, ls, commit("lost"), (500, b"down"), ls, commit("two"), ls, track, said("End."))
+    with served_script(script, workspace=tmp_path) as server:
+        history = going_on("Go.", server.ask("Go.", tools=[BASH]), "80")
+        history = going_on(history, server.ask(history, tools=[BASH]), "80")
+        progress = home / "latest/progress.md"
+        edited = progress.read_text() + "  - [ ] two\n\n## Never\n\n- drop the table\n"
+        progress.write_text(edited)
+        with pytest.raises(openai.InternalServerError):
+            server.ask(history, tools=[BASH])
+        assert progress.read_text() == edited
+        server.ask(history, tools=[BASH])
+        history = going_on(history, server.ask(history, tools=[BASH]), "")
+        assert progress.read_text().endswith("- [x] one\n  - [ ] two <!-- now -->\n\n## Never\n\n- drop the table\n")
+    (home / "latest/belief.json").write_text('{"facts": {"bash port": "8080"}}')
+    with served_script(script, workspace=tmp_path) as server:
+        server.ask(history, tools=[BASH])
+    assert server.requests[-1]["messages"][-1]["content"] == "bash port: 8080"
+
+
+def test_feedback_reaches_a_whole_turn_whose_system_prompt_kept_changing(tmp_path):
+    ls = said("", ("bash", {"command": "ls"}))
+    with served_script(in_turn(ls, ls, said("Done.")), log=tmp_path) as server:
+        history = [{"role": "user", "content": "Go."}]
+        for time in range(3):
+            reply = server.ask([{"role": "system", "content": f"It is {time}."}, *history], tools=[BASH])
+            history = going_on(history, reply, "ok")
+        server.client.post("/feedback", body={"id": reply.id, "score": 0}, cast_to=object)
+    read = list(read_transcripts(str(tmp_path)))
+    assert [(one.labels.turns[0].score, len(from_transcript(one).exchanges)) for one in read] == [(0, 1)] * 3

@@ -80,7 +80,7 @@ def _prompts_in(source: str) -> Iterable[tuple[str, str]]:
                 text = next(message["content"] for message in messages if message["role"] == "user")
         except (ValueError, StopIteration) as error:
             raise InputError(f"--against: {row.place} has no prompt. {error}") from None
-        yield f"{row.file.name}, row {row.number}", text
+        yield row.place, text
 
 
 def outcomes_in(sources: Iterable[str]) -> list[Outcome]:

@@ -27,7 +27,7 @@ def check(source: str, recipe_name: str | None, model: str | None) -> dict[str, 
     if not recipe_name and not model:
         return tally.report()
     recipe = _recipe(recipe_name, model)
-    tally, tokenizer = Tally(), _tokenizer(recipe, _chat(recipe, tally.uses_tools))
+    tally, tokenizer = Tally(), _tokenizer(recipe, chat_for(recipe, tally.uses_tools))
     deque(tokenizer.read(source, tally), maxlen=0)
     lengths = {name: tokenizer.counts[name] for name in _LENGTHS}
     return tally.report() | {
@@ -53,7 +53,7 @@ def show(source: str, number: int | None, recipe_name: str | None, model: str | 
     """The sequences that SFT makes of one row, as pieces of text that are learned or not."""
     transcript = _find(source, number)
     recipe, conversation = _recipe(recipe_name, model), from_transcript(transcript)
-    chat = _chat(recipe, conversation.uses_tools)
+    chat = chat_for(recipe, conversation.uses_tools)
     tokenizer = _tokenizer(recipe, chat)
     sequences: list[list[tuple[list[int], bool]]] = []
     ids: list[int] = []
@@ -92,7 +92,7 @@ def _recipe(name: str | None, model: str | None) -> Recipe:
     )
 
 
-def _chat(recipe: Recipe, tools: bool) -> ChatFormat:
+def chat_for(recipe: Recipe, tools: bool) -> ChatFormat:
     tokenizer, stops = load_tokenizer(recipe.model)
     return ChatFormat(tokenizer, recipe.agent.thinking, tools, stops)
 

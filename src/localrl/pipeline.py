@@ -46,8 +46,8 @@ _PROCESSES = int(os.environ.get("WORLD_SIZE") or 1)
 """Read once, as joining the others clears it."""
 
 
-def run_recipe(recipe: Recipe, out: Path) -> dict[str, Any]:
-    """Returns the summary."""
+def run_recipe(recipe: Recipe, out: Path, home: Path | None = None) -> dict[str, Any]:
+    """Returns the summary. `home` is a folder of several runs that this is one of."""
     if not any(getattr(recipe, name) for name in (*POLICY_STAGES, "verifier", "eval", "export")):
         raise InputError("The recipe has no stage to run. Add an sft, grpo, eval or export section.")
     folder, team = RunFolder(out), _team(recipe)
@@ -57,7 +57,7 @@ def run_recipe(recipe: Recipe, out: Path) -> dict[str, Any]:
             team.assist(bench.policy, recipe.grpo)
         return {"eval": {}}
     pipeline = _Pipeline(recipe, folder, team)
-    with closing(pipeline.bench), folder.claimed(recipe):
+    with closing(pipeline.bench), folder.claimed(recipe, home):
         pipeline.run()
     return folder.summary()
 

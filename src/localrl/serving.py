@@ -11,6 +11,7 @@ from localrl.data.demand import Predictor
 from localrl.entrants import Target, require_gguf
 from localrl.errors import InputError
 from localrl.export.ledger import Ledger
+from localrl.harness.workspace import harness_tools
 from localrl.models.source import adapter_settings, context_limit, is_adapter, is_merged, require_plain_lora
 from localrl.recipe.loading import resolve
 from localrl.recipe.schema import NO_TRAINING, POLICY_STAGES, ModelSettings, Recipe
@@ -217,9 +218,12 @@ def _relay(stack: ExitStack, target: Target, recipe: Recipe, thinking: bool | No
     key = key_in(target.api_key_env, "--api-key-env") if target.api_key_env else None
     relay = stack.enter_context(closing(Relay(settings, key, thinking)))
     probe = Episode(Task("probe", "probe"), 1, opening="Say OK.")
+    tools = harness_tools(recipe.harness) if recipe.agent.actions == "tools" else []
     try:
-        relay.reply([Ask(probe.prompt, (), 0, probe, max_tokens=1)])
+        relay.reply([Ask(probe.prompt, tools, 0, probe, max_tokens=1)])
     except Refusal as refusal:
+        if tools and "tool" in str(refusal):
+            raise InputError(f"{refusal}\nThe harness needs tool calls. To do without, set harness.mode=off.") from None
         if refusal.status != 400:  # It is there, and only dislikes so short a reply.
             raise InputError(str(refusal)) from None
     return relay

@@ -21,7 +21,7 @@ _SLOPE, _AT_PAR = 4.0, math.log(4)
 _PULL = 0.5
 """How strongly a fit is held to the prior."""
 _FEWEST_USES, _MOST_WORDS = 3, 2000
-_CODE = re.compile(r"```|Traceback \(most recent|^\s*(?:def|class|function|import|#include) ", re.MULTILINE)
+_CODE = re.compile(r"```|Traceback \(most recent|^[ \t]{0,40}(?:def|class|function|import|#include) ", re.MULTILINE)
 
 Features = dict[str, float]
 

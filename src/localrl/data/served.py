@@ -32,8 +32,14 @@ def conversations_in(rows: Iterable[Row]) -> Iterator[Row]:
             replies[row.value["id"]] = row
         elif row.value[MARK] == "feedback":
             feedback[row.value["id"]] = feedback.get(row.value["id"], {}) | row.value
+    inherited: dict[str, Line] = {}
+    for id, row in reversed(replies.items()):  # A client that edits its history breaks one turn into several chains.
+        if (said := feedback.get(id) or inherited.get(id)) and (previous := row.value.get("previous")):
+            inherited.setdefault(previous, said)
     parents = {row.value.get("parent") for row in replies.values()}
-    for row in (row for id, row in replies.items() if id not in parents):
+    leaves = {id: row for id, row in replies.items() if id not in parents}
+    feedback = {id: said for id, said in inherited.items() if id in leaves} | feedback
+    for row in leaves.values():
         try:
             chain = [row.value]
             while (parent := chain[-1]["parent"]) and len(chain) <= len(replies):

@@ -54,7 +54,7 @@ def _play(service: Service, visitor: Visitor, driver: Driver, jobs: list[Job]) -
     if episodes and all(episode.failed for episode in episodes):
         raise RunError(f"No task could be played through the server. The first: {episodes[0].error}")
     for episode in episodes:
-        if not episode.failed and (last := visitor.last_ids.get(id(episode))):
+        if last := visitor.last_ids.get(id(episode)):  # Also one that broke off, or its start would be learned.
             service.take(Feedback(id=last, score=float(episode.won), comment=f"{episode.task.id}: {episode.ending}"))
     return [job for job, episode in zip(jobs, episodes, strict=True) if not episode.won]
 

@@ -1,6 +1,7 @@
 """Whether a new model takes the place of the best so far."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from scipy import stats
@@ -27,8 +28,8 @@ def scores(episodes: Sequence[Episode]) -> dict[str, Any]:
 
 
 def decide(old: Sequence[Episode], new: Sequence[Episode], settings: ImproveSettings) -> dict[str, Any]:
-    """On the tasks that both could play."""
-    pairs = [(a, b) for a, b in zip(old, new, strict=True) if not a.failed and not b.failed]
+    """A task that only the new model could not play counts as lost, as its actions may be the cause."""
+    pairs = [(a, replace(b, ending="lost") if b.failed else b) for a, b in zip(old, new, strict=True) if not a.failed]
     gained, lost = (sum(b.won > a.won for a, b in pairs), sum(a.won > b.won for a, b in pairs))
     chance = float(stats.binomtest(gained, gained + lost, alternative="greater").pvalue) if gained else 1.0
     before, after = by_kind([a for a, _ in pairs]), by_kind([b for _, b in pairs])

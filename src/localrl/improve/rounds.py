@@ -2,23 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from localrl import console
+from localrl.chat.format import RenderError
+from localrl.data.conversations import from_transcript
 from localrl.data.demand import Predictor
+from localrl.data.examples import Tokenizer
 from localrl.data.gates import gate
 from localrl.data.mixture import allocate, quotas
-from localrl.data.transcripts import read_rows
+from localrl.data.transcripts import Transcript, read_rows
 from localrl.entrants import Target
 from localrl.errors import InputError
 from localrl.export.plan import ExportPlan
 from localrl.files import claimed, read_json, write_json
 from localrl.gating import judge_for, openings, outcomes_in
+from localrl.improve.folder import RoundFolder
 from localrl.improve.gathering import ServedExpert, batches, gather
 from localrl.improve.promotion import by_kind, decide, scores
 from localrl.improve.selection import kept_in, select
+from localrl.inspecting import chat_for
 from localrl.pipeline import run_recipe
 from localrl.recipe.fitting import FitSettings
 from localrl.recipe.loading import load_recipe
@@ -27,7 +32,7 @@ from localrl.recipe.serving import TIERS
 from localrl.records import Episode, Task, derive_seed
 from localrl.rollout.schedule import mixed
 from localrl.runs.folder import RunFolder
-from localrl.runs.identity import affects_training, changed_keys, completed, identity
+from localrl.runs.identity import affects_training, changed_keys, completed, identity, is_pacing
 from localrl.runs.logs import read_episodes
 from localrl.serve.router import Member
 from localrl.serving import require_pool, service_of
@@ -63,7 +68,8 @@ class _Loop:
             ExportPlan(recipe.export).require_support(recipe.model.name, bench.chat)
         if recipe.improve.tasks:
             require_pool(recipe)
-        self._judge = judge_for(recipe.gates)
+        self._gates = gate.Gates(recipe.gates, openings(bench.driver.rules.env), judge_for(recipe.gates))
+        self._chat_for = cache(partial(chat_for, recipe))
 
     def run(self, rounds: int) -> dict[str, Any]:
         state = self._adopt()
@@ -86,7 +92,9 @@ class _Loop:
         if (self._out / ROUNDS).is_file():
             state = read_json(self._out / ROUNDS, ROUNDS_FORMAT)
             changed = changed_keys(completed(state["settings"], self._recipe), settings)
-            scoring = [key for key in changed if key.startswith(_SCORING) or affects_training(key)]
+            scoring = [
+                key for key in changed if (key.startswith(_SCORING) and not is_pacing(key)) or affects_training(key)
+            ]
             if state["best"] and scoring:
                 raise InputError(
                     f"{self._out} began with another {scoring[0]}, and its models must stay comparable. "
@@ -100,41 +108,48 @@ class _Loop:
 
     def _round(self, number: int, state: dict[str, Any]) -> dict[str, Any]:
         place, best = f"rounds/{number:03d}", state["best"]
-        folder, seed = self._out / place, derive_seed(self._recipe.seed, "round", number)
-        before = self._episodes(best)
-        if not (folder / "choice.json").is_file():
-            write_json(folder / "choice.json", ROUNDS_FORMAT, self._choose(folder, before, seed, state))
+        folder, before = RoundFolder(self._out / place), self._episodes(best)
+        folder.adopt(state["settings"])
+        if not folder.choice.is_file():
+            choice = self._choose(folder, before, derive_seed(self._recipe.seed, "round", number), state)
+            write_json(folder.choice, ROUNDS_FORMAT, {"choice": choice})
         record = {"round": number, "from": best, "run": None, "scores": None}
-        record |= {
-            key: value for key, value in read_json(folder / "choice.json", ROUNDS_FORMAT).items() if key != "format"
-        }
+        record |= read_json(folder.choice, ROUNDS_FORMAT)["choice"]
         if not any(record["learned_from"].values()):
             return record | {"promoted": False, "reason": "Nothing new passed the gates, so nothing was trained."}
-        run_recipe(self._training(best, folder / "data.jsonl"), folder / "run")
+        run_recipe(self._training(best, folder.data), folder.run, home=self._out)
         after = self._episodes(f"{place}/run")
         return record | {"run": f"{place}/run", "scores": scores(after)} | decide(before, after, self._settings)
 
-    def _choose(self, folder: Path, before: list[Episode], seed: int, state: dict[str, Any]) -> dict[str, Any]:
+    def _choose(self, folder: RoundFolder, before: list[Episode], seed: int, state: dict[str, Any]) -> dict[str, Any]:
         """Allocates, gathers, gates and selects."""
         settings, tasks = self._settings, self._driver.rules.env.tasks("train")
         results = by_kind(before)
         kinds = sorted({task.kind for task in tasks} or results.keys())
         shares = allocate({kind: results.get(kind, (0, 0)) for kind in kinds}, settings.floor)
-        counts, logs = quotas(shares, settings.tasks), batches(folder / "logs", settings.tasks)
+        counts, logs = quotas(shares, settings.tasks), batches(folder.logs, settings.tasks)
         if not all(path.is_dir() for path in logs):
-            self._gather(state["best"], mixed(tasks, counts, settings.tasks, seed), seed, folder / "logs")
+            self._gather(state["best"], mixed(tasks, counts, settings.tasks, seed), seed, folder.logs)
         sources = [*settings.logs, *(str(path) for path in logs if any(path.iterdir()))]
-        if not (folder / "gates").is_dir():
-            gate.Gates(self._recipe.gates, self._held_out, self._judge).run(sources, folder / "gates")
-        report, outcomes = read_json(folder / "gates" / gate.REPORT, gate.FORMAT), outcomes_in(sources)
+        if not folder.gates.is_dir():
+            self._gates.run(sources, folder.gates)
+        report, outcomes = read_json(folder.gates / gate.REPORT, gate.FORMAT), outcomes_in(sources)
         predictor = Predictor.fit(outcomes) if outcomes else Predictor.load(None)
-        predictor.save(folder / "router.json")
-        learned = set(self._learned(state))
-        chosen = select(
-            folder / "gates" / gate.KEPT, shares, settings.examples, learned, predictor, seed, folder / "data.jsonl"
-        )
+        predictor.save(folder.router)
+        obstacle = partial(self._obstacle, set(self._learned(state)))
+        chosen = select(folder.gates / gate.KEPT, shares, settings.examples, obstacle, predictor, seed, folder.data)
         chosen["left_out"] |= report["rejected"]
         return {"shares": shares, "tasks": counts, "conversations": report["conversations"]} | chosen
+
+    def _obstacle(self, learned: set[str], transcript: Transcript) -> str:
+        if transcript.labels.id in learned:
+            return "already_learned"
+        conversation = from_transcript(transcript)
+        tokenizer = Tokenizer(self._chat_for(conversation.uses_tools), self._recipe.model.max_length, split_long=True)
+        try:
+            return "" if tokenizer.example(conversation) else "too_long"
+        except RenderError:
+            return "refused_by_template"
 
     def _gather(self, best: str, tasks: list[Task], seed: int, folder: Path) -> None:
         recipe = Recipe.model_validate(self._continuing(best) | {"improve": self._settings})
@@ -143,31 +158,27 @@ class _Loop:
         with service_of(recipe, Target(recipe.model.adapter or recipe.model.name), others=expert) as service:
             gather(service, self._driver, tasks, seed, folder)
 
-    @cached_property
-    def _held_out(self) -> dict[str, str]:
-        return openings(self._driver.rules.env)
-
     def _learned(self, state: dict[str, Any]) -> Iterator[str]:
         """What the best model has been trained on."""
         for record in (record for record in state["rounds"] if record["promoted"]):
-            yield from (one.labels.id for one in kept_in((self._out / record["run"]).with_name("data.jsonl")))
+            yield from (one.labels.id for one in kept_in(RoundFolder((self._out / record["run"]).parent).data))
 
     def _continuing(self, best: str) -> dict[str, Any]:
         """The recipe, with no training, from the best model's adapter and experience."""
         raw: dict[str, Any] = self._recipe.model_dump() | NO_TRAINING
-        run = RunFolder((self._out / best).absolute())
+        run = RunFolder((self._out / best).resolve())
         for stage in run.trained_stages()[-1:]:
             raw["model"]["adapter"], raw["harness"]["experience_file"] = (
                 str(run.adapter(stage)),
                 str(run.experience(stage)),
             )
-        verify, verifier = raw["harness"]["verify"], RunFolder((self._out / "start").absolute()).adapter("verifier")
+        verify, verifier = raw["harness"]["verify"], RunFolder((self._out / "start").resolve()).adapter("verifier")
         if verify and verify["by"] == "adapter" and not verify["adapter"]:
             verify["adapter"] = str(verifier)
         return raw
 
     def _training(self, best: str, data: Path) -> Recipe:
-        raw, sources = self._continuing(best), [str(data.absolute())]
+        raw, sources = self._continuing(best), [str(data.resolve())]
         raw["sft"] = self._settings.model_dump(include={*FitSettings.model_fields, "curriculum"}) | {"data": sources}
         if self._recipe.distill and sum(1 for _ in kept_in(data)) > 1:
             raw["distill"] = self._recipe.distill.model_dump() | {"data": sources}
@@ -188,4 +199,4 @@ class _Loop:
         if self._recipe.export is None:
             return {}
         recipe = load_recipe(RunFolder(best).recipe).model_copy(update={"export": self._recipe.export})
-        return {key: value for key, value in run_recipe(recipe, best).items() if key == "export"}
+        return {key: value for key, value in run_recipe(recipe, best, home=self._out).items() if key == "export"}

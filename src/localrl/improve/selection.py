@@ -1,8 +1,8 @@
 """Chooses a round's examples from what the gates have kept."""
 
 import json
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -26,22 +26,27 @@ def select(
     kept: Path,
     shares: Mapping[str, float],
     budget: int,
-    learned: Collection[str],
+    obstacle: Callable[[Transcript], str],
     predictor: Predictor,
     seed: int,
     out: Path,
 ) -> dict[str, Any]:
     """A capability that lacks examples leaves its quota unused, as filling it with others would undo the mixture.
 
-    What is of no known capability has the share of one more.
+    What is of no known capability has the share of one more, and what the others leave. `obstacle` says why a
+    conversation cannot be learned, or nothing.
     """
-    pools, known = defaultdict[str, list[str]](list), 0
-    for labels in (one.labels for one in kept_in(kept)):
-        known += labels.id in learned
-        if labels.id not in learned:
-            pools[labels.kind if labels.kind in shares else UNLABELLED].append(labels.id)
+    pools, left_out = defaultdict[str, list[str]](list), Counter[str]()
+    for one in kept_in(kept):
+        if why := obstacle(one):
+            left_out[why] += 1
+        else:
+            pools[one.labels.kind if one.labels.kind in shares else UNLABELLED].append(one.labels.id)
     weights = dict(shares) | ({UNLABELLED: 1 / len(shares)} if UNLABELLED in pools.keys() - shares.keys() else {})
-    wanted = quotas(weights if pools.keys() & shares.keys() else {UNLABELLED: 1}, budget)
+    wanted = quotas(weights, budget)
+    if UNLABELLED in wanted.keys() - shares.keys():
+        spare = budget - sum(min(wanted[kind], len(pools[kind])) for kind in shares)
+        wanted[UNLABELLED] = min(spare, len(pools[UNLABELLED]))
     rng = Random(seed)
     chosen = {kind: rng.sample(pools[kind], min(count, len(pools[kind]))) for kind, count in wanted.items()}
     ids = {id for group in chosen.values() for id in group}
@@ -51,7 +56,7 @@ def select(
     return {
         "learned_from": {kind: len(group) for kind, group in chosen.items()},
         "short": {kind: wanted[kind] - len(group) for kind, group in chosen.items() if len(group) < wanted[kind]},
-        "left_out": {"already_learned": known, "over_quota": sum(map(len, pools.values())) - len(ids)},
+        "left_out": {**left_out, "over_quota": sum(map(len, pools.values())) - len(ids)},
     }
 
 

@@ -18,7 +18,7 @@ def changed(recipe: Recipe, changes: Changes) -> Recipe:
 
 
 def fitted_stages(recipe: Recipe) -> dict[str, FitSettings]:
-    return {stage: fit for stage, fit in (("sft", recipe.sft), ("verifier", recipe.verifier)) if fit}
+    return {stage: fit for stage in ("sft", "verifier", "improve") if (fit := getattr(recipe, stage))}
 
 
 def advise(recipe: Recipe, fits: Callable[[Recipe], bool]) -> Changes | None:

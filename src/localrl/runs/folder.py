@@ -1,5 +1,6 @@
 """The run folder: where things are, who holds it, and which recipe it belongs to."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from localrl import console
 from localrl.errors import InputError
 from localrl.files import claimed, read_json, remove, write_json, write_text
 from localrl.recipe import yaml_io
+from localrl.recipe.paths import path_settings
 from localrl.recipe.schema import POLICY_STAGES, Recipe
 from localrl.runs.checkpoints import latest_checkpoint
 from localrl.runs.identity import Reached, affects_training, changed_keys, completed, identity, is_pinned, shapes_duels
@@ -75,9 +77,15 @@ class RunFolder:
         self._add_seconds(stage, time.monotonic() - started)
 
     @contextmanager
-    def claimed(self, recipe: Recipe) -> Iterator[None]:
+    def claimed(self, recipe: Recipe, home: Path | None = None) -> Iterator[None]:
+        """Paths within `home` are saved as relative ones, so that it can be moved as a whole."""
         with claimed(self.path, self._identity.name, "run"):
             self._adopt(recipe)
+            raw = recipe.model_dump()
+            for setting in path_settings(raw):
+                if home and Path(setting.value).is_relative_to(home.resolve()):
+                    setting.set(os.path.relpath(setting.value, self.path.resolve()))
+            write_text(self.recipe, yaml_io.dump(raw))
             yield
 
     def _adopt(self, recipe: Recipe) -> None:
@@ -101,7 +109,6 @@ class RunFolder:
                 self._forget_results()
                 remove(self.adapter("grpo"))  # The checkpoints hold its weights.
         write_json(self._identity, FORMAT, {"settings": settings})
-        write_text(self.recipe, yaml_io.dump(recipe.model_dump()))
 
     def _reached(self) -> Reached:
         def saved(stage: str) -> bool:

@@ -34,6 +34,9 @@ _PACING = (
     "verifier.teacher.api_key_env",
     "verifier.checkpoint_every",
     "distill.checkpoint_every",
+    "improve.checkpoint_every",
+    "gates.judge.timeout",
+    "gates.judge.api_key_env",
     "grpo.checkpoint_every",
     "grpo.max_hours",
     "grpo.max_sampler_gap",
@@ -84,15 +87,21 @@ def completed(old: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     """A setting that is newer than a run was at its default there, which is how localrl behaved without it."""
     sections, chosen = {key.rpartition(".")[0] for key in old}, _flatten(recipe.model_dump(exclude_defaults=True), "")
     defaults = {key: value for key, value in _flatten(recipe.model_dump(), "").items() if key not in chosen}
-    return {key: value for key, value in defaults.items() if key.rpartition(".")[0] in sections} | old
+    tops = {key.partition(".")[0] for key in old}
+    newer = (key for key in defaults if key.rpartition(".")[0] in sections or key.partition(".")[0] not in tops)
+    return {key: defaults[key] for key in newer} | old
 
 
 def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
 
 
+def is_pacing(key: str) -> bool:
+    return key in _PACING
+
+
 def affects_training(key: str) -> bool:
-    return key not in _PACING and not _within(
+    return not is_pacing(key) and not _within(
         key, "eval", "export", "serve", "gates", "improve", "grpo.server", "harness.verify", "harness.attempts"
     )
 

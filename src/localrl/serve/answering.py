@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from localrl.chat.tool_calls import assistant_message, calls_in
+from localrl.chat.tool_calls import assistant_message, calls_in, parameters_of
 from localrl.envs.protocol import Outcome
 from localrl.harness.workspace import Workspace
 from localrl.records import Action, Episode, Message, Turn
@@ -21,6 +21,7 @@ class Listener:
     text: Callable[[str, str], None] | None = None
     """Is given a field of the reply, and what is added to it."""
     hidden: Callable[[Turn], None] = lambda turn: None
+    routed: Callable[[str], None] = lambda model: None
     gone: threading.Event = field(default_factory=threading.Event)
 
 
@@ -40,6 +41,9 @@ class Answering:
         """Plays at most `most` turns, and says whether the last is the client's."""
         episode, steps = self._episode, play_on(self._episode, terms, workspace, seed)
         episode.max_steps, episode.ending, first = len(episode.turns) + most, None, len(episode.turns)
+        self._pending = [
+            m for m in self._pending if parameters_of(calls_in(m)[0].name, terms.actions.offered) is not None
+        ]
         try:
             asked = next(steps)
             while not (episode.turns[first:] and episode.turns[-1].cut_off):
@@ -66,8 +70,8 @@ class Answering:
     def _tell(self, until: int, terms: Terms) -> None:
         """What the model says beside a harness call is part of its reply, as it may have gone out already."""
         for turn in self._episode.turns[self._told : until]:
-            if turn.valid:
-                self.outlet.write(turn.message if _is_live(terms) else turn.message | {"content": ""})
+            message = turn.message if turn.valid else settled(turn.message, self._wishes.stops, True)
+            self.outlet.write(message if _is_live(terms) else message | {"content": ""})
             self.outlet.next_turn()
             self._listener.hidden(turn)
         self._told = max(self._told, until)
@@ -83,7 +87,8 @@ class Answering:
         self._gave_up = asks[0].role == "policy" and isinstance(answers[0], NoReply) and answers[0].ending == "lost"
         for reply in (answer for answer in answers if isinstance(answer, Reply)):
             tokens = reply.tokens
-            self.usage["prompt_tokens"] += len(tokens.added) if tokens else reply.billed - reply.written
+            if asks[0].role == "policy":  # The last prompt alone, as clients read it to tell how full the context is.
+                self.usage["prompt_tokens"] = len(tokens.added) if tokens else reply.billed - reply.written
             self.usage["completion_tokens"] += len(tokens.reply) if tokens else reply.written
         return [one if isinstance(one, NoReply) else self._one_step(one, terms) for one in answers]
 

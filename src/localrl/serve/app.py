@@ -3,10 +3,10 @@
 import asyncio
 import json
 import secrets
+import threading
 import time
 import traceback
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -25,12 +25,11 @@ from localrl.serve.service import Served, Service, new_id
 
 HEADER = "X-Conversation-Id"
 _AT_ONCE = 256
-"""Further requests wait their turn."""
 Event = tuple[str, str] | Served | Refusal
 
 
 def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
-    threads, started = ThreadPoolExecutor(_AT_ONCE), int(time.time())
+    room, started = threading.Semaphore(_AT_ONCE), int(time.time())
     most = int(service.settings.max_request_mb * 2**20)
 
     async def admit(http: fastapi.Request) -> None:
@@ -63,7 +62,7 @@ def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
     @app.post("/v1/feedback")
     async def feedback(http: fastapi.Request) -> Response:
         said = checked(Feedback, await _body(http, most))
-        id = await asyncio.get_running_loop().run_in_executor(threads, service.take, said)
+        id = await asyncio.to_thread(service.take, said)
         return JSONResponse({"object": "feedback", "id": id})
 
     @app.post("/v1/chat/completions")
@@ -72,8 +71,10 @@ def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
         if HEADER in http.headers and isinstance(body, dict) and isinstance(own := body.get("metadata") or {}, dict):
             body["metadata"] = own | {"conversation": http.headers[HEADER]}
         request = checked(Request, body)
-        call = _Call(service, request, http, threads)
-        first = await call.events.get()  # Until there is text, a failure can still have its status.
+        if not room.acquire(blocking=False):
+            raise Refusal(429, "too_many_requests", f"{_AT_ONCE} requests are being answered. Try again shortly.")
+        call = _Call(service, request, http, room)
+        first = await call.next_event()  # Until there is text, a failure can still have its status.
         if isinstance(first, Refusal):
             raise first
         if request.stream:
@@ -87,19 +88,29 @@ def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
 class _Call:
     """A reply that a thread is working on. It is told to stop when the client hangs up."""
 
-    def __init__(self, service: Service, request: Request, http: fastapi.Request, threads: ThreadPoolExecutor) -> None:
-        self.events: asyncio.Queue[Event] = asyncio.Queue()
+    def __init__(self, service: Service, request: Request, http: fastapi.Request, room: threading.Semaphore) -> None:
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._loop, self._request, self._id = asyncio.get_running_loop(), request, new_id()
-        self._listener = Listener((lambda name, text: self._put((name, text))) if request.stream else None)
+        self._models: list[str] = []
+        send = (lambda name, text: self._put((name, text))) if request.stream else None
+        self._listener = Listener(send, routed=self._models.append)
         self._watcher = asyncio.ensure_future(self._watch(http))
-        threads.submit(self._work, service)
+        # A daemon, as one that waits for an endpoint must not keep the process from ending.
+        threading.Thread(target=self._work, args=(service, room), daemon=True).start()
+
+    async def next_event(self) -> Event:
+        try:
+            return await self._events.get()
+        except asyncio.CancelledError:
+            self._listener.gone.set()
+            return Refusal(503, "shutting_down", "The server is shutting down.")
 
     async def stream(self, event: Event) -> AsyncIterator[str]:
-        model = self._request.model
+        (model,) = self._models
         yield responses.event(responses.chunk(self._id, model, {"role": "assistant", "content": ""}))
         while isinstance(event, tuple):
             yield responses.event(responses.chunk(self._id, model, {event[0]: event[1]}))
-            event = await self.events.get()
+            event = await self.next_event()
         if isinstance(event, Refusal):
             yield responses.event(event.body())
             return
@@ -114,7 +125,7 @@ class _Call:
         finally:
             self._listener.gone.set()
 
-    def _work(self, service: Service) -> None:
+    def _work(self, service: Service, room: threading.Semaphore) -> None:
         try:
             self._put(service.reply(self._request, self._listener, self._id))
         except Refusal as refusal:
@@ -124,10 +135,12 @@ class _Call:
         except Exception as error:  # A bug costs one request.
             traceback.print_exc()
             self._put(Refusal(500, "server_error", f"localrl failed with {type(error).__name__}. Its output has more."))
+        finally:
+            room.release()
 
     def _put(self, event: Event) -> None:
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self.events.put_nowait, event)
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
 
 def _admit(http: fastapi.Request, key: str | None) -> None:

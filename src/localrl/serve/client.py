@@ -13,6 +13,7 @@ from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.schema import Recipe
 from localrl.records import HARNESS_PARAMETERS, Action, Message, Tool
 from localrl.rollout.rules import Rules, instructions_in
+from localrl.serve.requests import Request
 
 _UNTRAINED = {
     "track": "track says what is known so far",
@@ -51,11 +52,14 @@ class _Relay(ActionFormat):
     """It checks the harness's calls, and that a tool exists. The rest is for the client to judge."""
 
     own: Collection[str] = ()
+    must_call: bool = False
 
     def read(self, reply: Message) -> Action:
         calls = calls_in(reply)
         if self.style == "text":
             return super().read(reply) if reply["content"].strip() or self.final_answer else Action.command("")
+        if not calls and self.must_call:
+            raise InvalidAction("Reply with a tool call.")
         if not calls:
             return super().read(reply) if self.final_answer else Action.final(reply["content"])
         if unknown := [call.name for call in calls if parameters_of(call.name, self.offered) is None]:
@@ -66,7 +70,8 @@ class _Relay(ActionFormat):
 class Terms(Rules):
     """A model that was trained on commands gets them, unless the client brings tools."""
 
-    def __init__(self, client: Client, recipe: Recipe, tools: list[Tool], harness: HarnessSettings) -> None:
+    def __init__(self, client: Client, recipe: Recipe, request: Request, harness: HarnessSettings) -> None:
+        tools = request.offered
         as_trained = recipe.env is not None and bool(tools) == (recipe.agent.actions == "tools")
         self.in_commands = as_trained and not tools and not client.final_answer
         self._explains = not as_trained
@@ -79,7 +84,8 @@ class Terms(Rules):
             recipe.agent if as_trained else recipe.agent.model_copy(update={"actions": "tools"}),
             harness.model_copy(update={"without": [*harness.without, *taken]}),
         )
-        self.actions = _Relay(self.actions.style, self.actions.offered, client.final_answer, (), self.harness_actions)
+        style, offered = self.actions.style, self.actions.offered
+        self.actions = _Relay(style, offered, client.final_answer, (), self.harness_actions, request.must_call)
 
     def system_for(self, system: str | None) -> str:
         """The client's instructions take the place of the environment's. One that sends our own prompt gets it once."""

@@ -48,9 +48,10 @@ class History:
             episode.turns += [*(known[index].turns[:-1] if index in known else ()), self._turn(index)]
         return episode
 
-    def show(self, workspace: Workspace) -> None:
+    def show(self, workspace: Workspace, has_files: bool) -> None:
         """What has come since the last reply that the workspace knows."""
-        since = max(self._place.known, default=self._replies[-1] if self._place.last else 0)
+        is_current = self._replies and (self._place.last or has_files)
+        since = max(self._place.known, default=self._replies[-1] if is_current else 0)
         for index in range(since, len(self._messages)):
             if index in self._users:
                 workspace.begin(self._messages[index]["content"])

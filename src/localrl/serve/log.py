@@ -101,7 +101,8 @@ class Log:
         return False
 
     def _written(self, messages: list[Message], start: int) -> list[dict[str, Any]]:
-        return to_wire([*messages[:start], *self._redact(messages[start:])], ["reasoning_content"])[start:]
+        redacted = [self._redact(message) | {"role": message["role"]} for message in messages[start:]]
+        return to_wire([*messages[:start], *redacted], ["reasoning_content"])[start:]
 
     def _append(self, path: Path, kind: str, fields: dict[str, Any]) -> None:
         """A line is written whole before its reply is sent, or not at all. One that a kill tore is closed off."""

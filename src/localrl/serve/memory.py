@@ -43,6 +43,12 @@ class Kept:
     logged: tuple[int, str]
     """The number of messages in its log's conversation, and their fingerprint."""
 
+    def lineage(self) -> Iterator["Kept"]:
+        kept: Kept | None = self
+        while kept:
+            yield kept
+            kept = kept.parent
+
 
 @dataclass(frozen=True)
 class Place:
@@ -112,23 +118,28 @@ class Memory:
         messages, named = request.messages, request.conversation
         keys = list(accumulate(messages, _chained, initial=fingerprint(named, request.user)))[1:]
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        carried = [id.rpartition("_")[2] for index in replies for id in _ids(messages[index])]
+        stated = named or next(filter(_is_ours, reversed(carried)), "")
         for index in reversed(replies):
             found = [kept for name in _names(messages[index], keys[index]) for kept in self._index.get(name, ())]
-            if exact := [kept for kept in found if _ids(kept.seen) == _ids(messages[index])]:
-                found = exact
-            if found := [kept for kept in found if named in ("", kept.conversation)]:
+            exact = [kept for kept in found if not named and set(_ids(kept.seen)) & set(_ids(messages[index]))]
+            if found := exact or [kept for kept in found if not stated or _is_of(kept, stated)]:
                 free = [kept for kept in found if kept.id not in self._continued]
                 last = (free or found)[-1]
                 conversation = last.conversation if named or free else _new_conversation()
                 return Place(conversation, keys[-1], last, _aligned(messages[: index + 1], last))
         if replies and (own := self._conversations.get(named)):  # The client has rewritten its history.
             return Place(named, keys[-1], own[-1], _aligned(messages, own[-1]))
-        carried = [id.rpartition("_")[2] for index in replies for id in _ids(messages[index])]
-        return Place(named or next(filter(_is_ours, reversed(carried)), _new_conversation()), keys[-1])
+        return Place(stated or _new_conversation(), keys[-1])
 
 
 def _new_conversation() -> str:
     return f"c-{secrets.token_hex(8)}"
+
+
+def _is_of(reply: Kept, conversation: str) -> bool:
+    """A branch still has the call ids of the conversation that it left."""
+    return any(kept.conversation == conversation for kept in reply.lineage())
 
 
 def _is_ours(conversation: str) -> bool:
@@ -138,10 +149,13 @@ def _is_ours(conversation: str) -> bool:
 def _aligned(messages: Sequence[Message], last: Kept) -> dict[int, Kept]:
     """Goes back through both. A reply that the client wrote itself is passed over."""
     known: dict[int, Kept] = {}
-    kept: Kept | None = last
-    for index in reversed(range(len(messages))):
-        if kept and _gist(messages[index]) == _gist(kept.seen):
-            known[index], kept = kept, kept.parent
+    by_id = {id: kept for kept in last.lineage() for id in _ids(kept.seen)}
+    expected: Kept | None = last
+    for index, message in reversed(list(enumerate(messages))):
+        alike = expected if expected and _gist(message) == _gist(expected.seen) else None
+        kept = alike or next((by_id[id] for id in _ids(message) if id in by_id), None)
+        if kept and len(calls_in(message)) == len(calls_in(kept.seen)):
+            known[index], expected = kept, kept.parent
     return known
 
 

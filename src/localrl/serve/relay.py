@@ -53,7 +53,7 @@ class Relay:
     def _request(self, ask: Ask, wishes: Wishes) -> dict[str, Any]:
         fields = {
             "temperature": ask.temperature,
-            "max_tokens": wishes.max_tokens,
+            "max_tokens": None if "max_completion_tokens" in wishes.passed_on else wishes.max_tokens,
             "stop": list(wishes.stops) or None,
             "tools": list(ask.tools) or None,
             "stream": bool(wishes.watch),
@@ -143,7 +143,9 @@ class _Draft:
     def __init__(self) -> None:
         self.finish: str | None = None
         self._content = self._reasoning = ""
-        self._calls: dict[Any, dict[str, str]] = {}
+        self._calls: dict[tuple[Any, Any], dict[str, str]] = {}
+        self._ids: dict[Any, Any] = {}
+        """The latest at each index. Some servers give all calls one index."""
         self._usage: dict[str, Any] = {}
 
     def add(self, chunk: dict[str, Any]) -> None:
@@ -153,7 +155,9 @@ class _Draft:
             self._content += delta.get("content") or ""
             self._reasoning += next(filter(None, map(delta.get, REASONING)), "")
             for piece in delta.get("tool_calls") or ():
-                call = self._calls.setdefault(piece.get("index", piece.get("id")), {"name": "", "arguments": ""})
+                index = piece.get("index")
+                self._ids[index] = piece.get("id") or self._ids.get(index)
+                call = self._calls.setdefault((index, self._ids[index]), {"name": "", "arguments": ""})
                 for name, part in (piece.get("function") or {}).items():
                     if name in call and part is not None:
                         call[name] += part if isinstance(part, str) else json.dumps(part)
@@ -162,14 +166,16 @@ class _Draft:
         content, reasoning = self._content, self._reasoning
         if content.lstrip().startswith("<think>"):
             reasoning, _, content = content.lstrip().removeprefix("<think>").partition("</think>")
-            content = content.lstrip()
-        return assistant_message(content, reasoning=reasoning.strip())
+        return assistant_message(
+            content.lstrip() if reasoning or content != self._content else content, reasoning=reasoning.strip()
+        )
 
     def reply(self) -> Reply:
         message, calls = self.text(), list(self._calls.values())
         try:
             message = from_wire(message | {"tool_calls": calls})
         except ValueError:  # In the form in which a local model's malformed call is known.
+            calls = [] if self.finish == "length" else calls
             message["content"] += "".join(f"<tool_call>{call['name']} {call['arguments']}" for call in calls)
         read, written = (int(self._usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens"))
         return Reply(message, self.finish == "length", billed=read + written, written=written)

@@ -45,7 +45,14 @@ class Request(BaseModel):
 
     @property
     def offered(self) -> list[Tool]:
+        function = self.tool_choice.get("function") if isinstance(self.tool_choice, dict) else None
+        if isinstance(function, dict):
+            return [tool for tool in self.tools if tool["function"]["name"] == function.get("name")]
         return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice == "required" or (isinstance(self.tool_choice, dict) and "function" in self.tool_choice)
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -83,6 +90,8 @@ class Request(BaseModel):
     def _supported(self) -> Self:
         if self.conversation and not CONVERSATION.fullmatch(self.conversation):
             raise ValueError("a conversation's id is up to 128 letters, digits, dots, dashes and underscores")
+        if self.must_call and not self.offered:
+            raise ValueError("tool_choice asks for a tool that is not in tools")
         if used := [name for name in ("functions", "logprobs", "audio") if (self.model_extra or {}).get(name)]:
             raise ValueError(f"'{used[0]}' is not supported")
         return self

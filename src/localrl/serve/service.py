@@ -2,7 +2,8 @@
 
 import secrets
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -66,7 +67,9 @@ class Service:
         id = id or new_id()
         with self._memory.place_of(request) as place:
             try:
-                return self._reply(request, place, listener or Listener(), id)
+                terms = Terms(self._client, self.recipe, request, self.recipe.harness)
+                with self._workspace(place, terms) as workspace:
+                    return self._reply(request, place, terms, workspace, listener or Listener(), id)
             except Refusal as refusal:
                 failure = refusal
             except (InputError, RunError, OSError) as error:  # A workspace's file, or the model's memory.
@@ -86,24 +89,27 @@ class Service:
             raise Refusal(404, "not_found", "There is no such reply.", "id" if feedback.id else "conversation")
         return id
 
-    def _reply(self, request: Request, place: Place, listener: Listener, id: str) -> Served:
+    def _reply(
+        self, request: Request, place: Place, terms: Terms, workspace: Workspace, listener: Listener, id: str
+    ) -> Served:
         started, harness = time.monotonic(), self.recipe.harness
-        terms = Terms(self._client, self.recipe, request.offered, harness)
         history = History(request.messages, place, terms)
-        episode, workspace = history.episode(request.kind), self._workspace(place, terms)
-        history.show(workspace)
+        episode = history.episode(request.kind)
+        history.show(workspace, isinstance(workspace, FileWorkspace) and workspace.has_files())
         if harness.scaffolds and (scaffold := self._experience.scaffold_for(request.kind)):
             episode.guidance = scaffolded(scaffold)
         route = self.router.route(request.model, episode.opening, len(request.offered), history.earlier_turns)
-        if place.last and max(place.known, default=-1) > history.start and route.member.name != request.model:
-            route = place.last.route  # A user's turn stays with one model.
+        previous = place.last if max(place.known, default=-1) > history.start else None
+        if previous and route.member.name != request.model:
+            route = previous.route  # A user's turn stays with one model.
+        listener.routed(route.member.name)
 
         agent = Cast(route.member.agent, {"verifier": self._verifier}) if self._verifier else route.member.agent
         first, seed = len(episode.turns), secrets.randbits(56) if request.seed is None else request.seed
         answering = Answering(episode, agent, self._wishes(request, terms), self._temperature(request), listener)
         if not answering.run(terms, workspace, seed, self.settings.max_calls):
             unaided = harness.model_copy(update={"mode": "off", "check_before_finishing": False})
-            answering.run(Terms(self._client, self.recipe, request.offered, unaided), workspace, seed, 1)
+            answering.run(Terms(self._client, self.recipe, request, unaided), workspace, seed, 1)
         for call in episode.turns[-1].message.get("tool_calls", ()):
             call["id"] = new_call_id(place.conversation)
         message, turns = answering.finish(terms), episode.turns[first:]
@@ -125,13 +131,14 @@ class Service:
         )
         if self.log and exchange:
             details: dict[str, Any] = {"kind": request.kind} if request.kind else {}
-            details |= {"finish_reason": finish, "usage": answering.usage}
+            details |= {"previous": previous and previous.id, "finish_reason": finish, "usage": answering.usage}
             self.log.reply(kept, exchange, details | {"seconds": round(time.monotonic() - started, 3)})
         self._memory.keep(kept)
         calls = sum(turn.harness for turn in turns)
         return Served(id, place.conversation, message, finish, route, answering.usage, len(turns) - 1, calls)
 
-    def _workspace(self, place: Place, terms: Terms) -> Workspace:
+    @contextmanager
+    def _workspace(self, place: Place, terms: Terms) -> Iterator[Workspace]:
         workspace = (
             FileWorkspace(terms.harness, terms.env.perceive, self.home, place.conversation)
             if self.home
@@ -139,12 +146,22 @@ class Service:
         )
         if place.last:
             workspace.belief, workspace.progress = deepcopy((place.last.belief, place.last.progress))
-        return workspace
+        if not isinstance(workspace, FileWorkspace):
+            yield workspace
+            return
+        if place.last and place.last.conversation != place.conversation:
+            workspace.branch_from(place.last.conversation)
+        try:
+            yield workspace
+        except BaseException:
+            workspace.undo()
+            raise
 
     def _wishes(self, request: Request, terms: Terms) -> Wishes:
         usual = self.recipe.agent.max_reply_tokens if terms.in_commands else None
         passed_on = dict(request.model_extra or {})
         passed_on |= {"tool_choice": request.tool_choice} if request.tool_choice and request.offered else {}
+        passed_on |= request.model_dump(include={"max_completion_tokens"}, exclude_none=True)
         return Wishes(request.max_completion_tokens or request.max_tokens or usual, tuple(request.stop), passed_on)
 
     def _temperature(self, request: Request) -> float | None:

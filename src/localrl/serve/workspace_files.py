@@ -12,14 +12,16 @@ from localrl.files import check_format, open_text
 from localrl.harness.belief import Belief
 from localrl.harness.entries import Entry
 from localrl.harness.progress import Progress
+from localrl.harness.words import keywords
 
 FORMAT = 1
 _STAMP = f'<!-- {{"format": {FORMAT}}} -->'
 NOTES_HEADING = f"# Notes {_STAMP}\n\n"
 _STAMPED = re.compile(r'# \w+ <!-- \{"format": (\d+)\} -->')
-_ITEM = re.compile(r"\s*(?:[-*+]|\d+[.)])\s+(?:\[([ xX])\]\s*)?(.*)")
+_ITEM = re.compile(r"\s*(?:[-*+]|\d+[.)])\s+(.*)")
 _SCOPE = re.compile(r"(.*?)\s*<!-- in: (.*?) -->")
 _NOW = " <!-- now -->"
+_TASK = re.compile(rf"(?P<bullet>\s*(?:[-*+]|\d+[.)])\s+)\[(?P<mark>[ xX])\] +(?P<goal>.*?)(?P<now>{_NOW})?")
 _BELIEF = TypeAdapter(Belief)
 
 
@@ -44,26 +46,36 @@ def belief_text(fields: dict[str, object]) -> str:
 
 
 def read_progress(path: Path) -> Progress:
-    """Items are subgoals. Any other line is a remark, which is kept and shown."""
+    """Items with a box are subgoals. Any other line is a remark, which is shown as it is."""
     progress = Progress()
     for line in _lines(path):
-        item = _ITEM.fullmatch(line)
-        if not item:
+        task = _TASK.fullmatch(line)
+        if not task:
             progress.remarks += [line.strip()] if line.strip() else []
-        elif (item[1] or " ") != " ":
-            progress.done.append(item[2].removesuffix(_NOW))
-        elif item[2].endswith(_NOW) and not progress.current:
-            progress.current = item[2].removesuffix(_NOW)
+        elif task["mark"] != " ":
+            progress.done.append(task["goal"])
+        elif task["now"] and not progress.current:
+            progress.current = task["goal"]
         else:
-            progress.planned.append(item[2].removesuffix(_NOW))
+            progress.planned.append(task["goal"])
     return progress
 
 
-def progress_text(progress: Progress) -> str:
-    items = [f"- [x] {_one_line(goal)}" for goal in progress.done]
-    items += [f"- [ ] {_one_line(progress.current)}{_NOW}"] if progress.current else []
-    items += [f"- [ ] {_one_line(goal)}" for goal in progress.planned]
-    return "\n\n".join(filter(None, [f"# Progress {_STAMP}", *progress.remarks, "\n".join(items)])) + "\n"
+def progress_text(progress: Progress, path: Path) -> str:
+    """The subgoals that the file has are marked where they stand, and new ones follow."""
+    marked = [*((goal, "x", "") for goal in progress.done), *([(progress.current, " ", _NOW)] * bool(progress.current))]
+    marked += [(goal, " ", "") for goal in progress.planned]
+    lines = []
+    for line in _lines(path) if path.is_file() else ["", *progress.remarks]:
+        task = _TASK.fullmatch(line)
+        own = next((one for one in marked if task and keywords(one[0]) == keywords(task["goal"])), None)
+        if task and own:
+            marked.remove(own)
+            lines.append(f"{task['bullet']}[{own[1]}] {task['goal']}{own[2]}")
+        else:
+            lines.append(line.removesuffix(_NOW))
+    new = [f"- [{mark}] {_one_line(goal)}{now}" for goal, mark, now in marked]
+    return "\n".join(["\n".join([f"# Progress {_STAMP}", *lines]).rstrip(), *new]) + "\n"
 
 
 def read_notes(path: Path) -> list[Entry]:
@@ -75,7 +87,7 @@ def read_notes(path: Path) -> list[Entry]:
         if is_text and goes_on and not item:
             notes[-1] += f" {line.strip()}"
         elif is_text:
-            notes.append(item[2] if item else line.strip())
+            notes.append(item[1] if item else line.strip())
         goes_on = is_text
     scoped = ((_SCOPE.fullmatch(note), note) for note in notes if note)
     return [Entry.note(match[2], match[1]) if match else Entry.note("", note) for match, note in scoped]

@@ -1,5 +1,6 @@
 """Workspaces that are files in a project's folder. Each is read before it is used, so an edit counts at once."""
 
+import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from localrl.envs.protocol import Perceive
 from localrl.errors import InputError
-from localrl.files import files_in, write_text
+from localrl.files import files_in, staged, write_text
 from localrl.harness.belief import Belief
 from localrl.harness.experience import Experience
 from localrl.harness.progress import Progress
@@ -21,6 +22,7 @@ from localrl.serve import workspace_files as forms
 from localrl.serve.redaction import Redactor
 
 _LONGEST_NOTE = 1000
+_BELIEF, _PROGRESS = "belief.json", "progress.md"
 
 
 class Home:
@@ -35,6 +37,7 @@ class Home:
         self._notes = self.path / "experience" / "notes.md"
         self._learned = self._experience = learned
         self._stamps: object = None
+        self._own: dict[Path, int | None] = {}
         try:
             for path, text in ((self.path / ".gitignore", "*\n"), (self._notes, forms.NOTES_HEADING)):
                 if not path.exists():
@@ -62,6 +65,19 @@ class Home:
                 if line not in (before := stream.read()):
                     stream.write(line if before.endswith(b"\n") or not before else b"\n" + line)
 
+    def write(self, path: Path, data: bytes | None) -> None:
+        """None removes it. A file that has been edited stays known as that."""
+        untouched = not path.is_file() or not self.is_edited(path)
+        if data is None:
+            path.unlink()
+        else:
+            with staged(path) as scratch:
+                scratch.write_bytes(data)
+        self._own[path] = hash(data) if untouched else None
+
+    def is_edited(self, path: Path) -> bool:
+        return self._own.get(path) != hash(path.read_bytes())
+
     def point_at(self, folder: Path) -> None:
         link, target = self.path / "latest", folder.relative_to(self.path)
         with suppress(OSError):  # Not every file system has links.
@@ -75,6 +91,26 @@ class FileWorkspace(Workspace):
         super().__init__(settings, home.experience(), perceive)
         self._home = home
         self._folder = home.path / "conversations" / conversation
+        self._written: dict[Path, tuple[bytes | None, bytes]] = {}
+        """What a file held before this request, and what it was given last."""
+
+    def has_files(self) -> bool:
+        return (self._folder / _BELIEF).is_file()
+
+    def branch_from(self, conversation: str) -> None:
+        """It takes over the files that a person has edited. The others have gone on past the fork."""
+        with self._home.lock:
+            for path in (self._folder.with_name(conversation) / name for name in (_BELIEF, _PROGRESS)):
+                if path.is_file() and self._home.is_edited(path):
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, self._folder / path.name)
+
+    def undo(self) -> None:
+        """After a failure, so that a retry does not find subgoals that the client never heard of."""
+        with self._home.lock, suppress(OSError):
+            for path, (before, last) in self._written.items():
+                if path.read_bytes() == last:
+                    self._home.write(path, before)
 
     def begin(self, opening: str) -> None:
         with self._on_disk():
@@ -110,14 +146,19 @@ class FileWorkspace(Workspace):
     @contextmanager
     def _on_disk(self) -> Iterator[None]:
         """A file is written only if the block changes what it holds, so a person's layout stays."""
-        belief, progress, redact = self._folder / "belief.json", self._folder / "progress.md", self._home.redact
+        belief, progress, redact = self._folder / _BELIEF, self._folder / _PROGRESS, self._home.redact
         with self._home.lock:
             self.belief = forms.read_belief(belief) if belief.is_file() else self.belief
             self.progress = forms.read_progress(progress) if progress.is_file() else self.progress
             before = deepcopy((self.belief, self.progress))
             yield
             if self.belief != before[0] or not belief.is_file():
-                write_text(belief, forms.belief_text(redact(asdict(self.belief))))
+                self._write(belief, forms.belief_text(redact(asdict(self.belief))))
             if self.progress != before[1] or not progress.is_file():
-                write_text(progress, redact(forms.progress_text(self.progress)))
+                self._write(progress, forms.progress_text(Progress(**redact(asdict(self.progress))), progress))
             self._home.point_at(self._folder)
+
+    def _write(self, path: Path, text: str) -> None:
+        before = path.read_bytes() if path.is_file() else None
+        self._home.write(path, text.encode())
+        self._written[path] = self._written.get(path, (before,))[0], text.encode()

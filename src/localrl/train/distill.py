@@ -54,6 +54,11 @@ class Distiller:
                     drop_older_checkpoints(checkpoints)
                 advance(1, f"KL {metrics['kl']:.3f}")
         self._measure(folder, "kl_after")
+        if (kl := folder.summary()["distill"])["kl_after"] >= kl["kl_before"]:
+            console.warn(
+                "Held-out KL did not fall. Lower distill.learning_rate, or raise distill.top_k: "
+                "a student that is unsure has most of its probability in the last bin, where the teacher says little."
+            )
         self._experience.publish(folder.experience("distill"))
         with staged(folder.adapter("distill")) as scratch:
             self._student.save(scratch)

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -11,8 +12,9 @@ from typing import Any
 
 from localrl import console
 from localrl.data.gates import meaning, structure
+from localrl.data.gates.duplicates import Duplicates, exactly
 from localrl.data.gates.judging import GateJudge, NoVerdict
-from localrl.data.gates.likeness import Duplicates, Overlap
+from localrl.data.gates.overlap import Overlap
 from localrl.data.gates.verdicts import CHECKS, GATES, Structure, Verdict
 from localrl.data.spool import Spool
 from localrl.data.transcripts import Transcript, as_written, is_learned, paired, read_rows
@@ -24,6 +26,7 @@ from localrl.rows.row import Row
 FORMAT = 1
 KEPT, VERDICTS, REPORT = "kept.jsonl", "verdicts.jsonl", "report.json"
 _AT_ONCE = 8
+_SAMPLE = 2000
 _SILENT_IN_A_ROW = 24
 _Item = tuple[Verdict, Transcript | None]
 
@@ -41,7 +44,8 @@ class Gates:
         if not items:
             raise InputError(f"{', '.join(sources)} holds no conversations.")
         counts: dict[str, Counter[str]] = {name: Counter() for name in ("gate", "structure", "defects", *CHECKS)}
-        with staged(out) as folder:
+        answers = self._judge.remembering(out.with_name(f".judged-{out.name}")) if self._judge else nullcontext()
+        with answers, staged(out) as folder:
             folder.mkdir()
             with (folder / KEPT).open("w") as kept, (folder / VERDICTS).open("w") as verdicts:
                 for verdict, transcript in self._verdicts(items):
@@ -63,8 +67,10 @@ class Gates:
         return report
 
     def _verdicts(self, items: Spool[_Item]) -> Iterator[_Item]:
-        duplicates = Duplicates((one.messages for _, one in items if one), self._settings.similarity)
-        ruled, silent = (self._by_rule(*item, duplicates) for item in items), 0
+        sample = (items[index][1] for index in range(0, len(items), len(items) // _SAMPLE + 1))
+        duplicates = Duplicates((one.messages for one in sample if one), self._settings.similarity)
+        rated = {exactly(one.messages): _name(verdict) for verdict, one in items if one and meaning.scores_of(one)}
+        ruled, silent = (self._by_rule(*item, duplicates, rated) for item in items), 0
         with console.progress("Gates", len(items)) as advance, ThreadPoolExecutor(_AT_ONCE) as threads:
             while batch := list(islice(ruled, 4 * _AT_ONCE)):
                 for verdict, transcript in threads.map(lambda item: self._finish(*item), batch):
@@ -75,9 +81,14 @@ class Gates:
                     yield verdict, transcript
                 advance(len(batch), "")
 
-    def _by_rule(self, verdict: Verdict, written: Transcript | None, duplicates: Duplicates) -> _Item:
+    def _by_rule(
+        self, verdict: Verdict, written: Transcript | None, duplicates: Duplicates, rated: dict[str, str]
+    ) -> _Item:
         """Only what the rules let through can make a later conversation a duplicate."""
         if written is None:
+            return verdict, None
+        if not meaning.scores_of(written) and (twin := rated.get(exactly(written.messages))):
+            verdict.reject("duplicate", f"it is the same as {twin}, which has feedback")
             return verdict, None
         leak, later = self._overlap.leak_in(written.messages), replace(verdict)
         transcript = self._sound_part(later, written)
@@ -85,8 +96,9 @@ class Gates:
             findings = meaning.by_rule(transcript, later.structure, self._settings.pass_score)
             later.meaning = {check: [finding] for check, finding in findings.items()}
             _reject_failures(later)
-        name = f"{Path(verdict.file).name}, row {verdict.row}"
-        if twin := duplicates.twin_of(written.messages, name, remember=not leak and not later.gate):
+            if not self._judge:
+                self._require_goal(later)
+        if twin := duplicates.twin_of(written.messages, _name(verdict), remember=not leak and not later.gate):
             return replace(later, gate="duplicate", reason=twin), None
         return (replace(later, gate="overlap", reason=leak), None) if leak else (later, transcript)
 
@@ -110,8 +122,7 @@ class Gates:
         by_rule = verdict.labels
         if self._judge:
             self._ask_judge(self._judge, verdict, transcript)
-        if self._settings.require_goal and verdict.result("goal").result == "not evaluated":
-            verdict.reject("meaning", "nothing says that its goal was reached")
+            self._require_goal(verdict)
         for runs in (by_rule, verdict.labels):
             for run, end in zip(runs, [*(run.start for run in runs[1:]), None], strict=True):
                 for message in transcript.messages[run.start : end] if run.outcome == "failed" else ():
@@ -119,6 +130,10 @@ class Gates:
         if not any(map(is_learned, transcript.messages)):
             verdict.reject("labels", "each of its runs of turns failed")
         return verdict, transcript
+
+    def _require_goal(self, verdict: Verdict) -> None:
+        if self._settings.require_goal and verdict.result("goal").result == "not evaluated":
+            verdict.reject("meaning", "nothing says that its goal was reached")
 
     def _ask_judge(self, judge: GateJudge, verdict: Verdict, transcript: Transcript) -> None:
         verdict.judge, gate = judge.name, "meaning"
@@ -146,6 +161,10 @@ def _read(row: Row) -> _Item:
     verdict.structure = Structure("quarantined", 0, "unreadable", problem)
     verdict.reject("structure", problem)
     return verdict, None
+
+
+def _name(verdict: Verdict) -> str:
+    return f"{Path(verdict.file).name}, row {verdict.row}"
 
 
 def _reject_failures(verdict: Verdict) -> None:

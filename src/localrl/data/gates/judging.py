@@ -1,7 +1,10 @@
 """A model's part in the second and third gates. An answer that cannot be read is no answer."""
 
 import json
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
@@ -9,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationE
 from localrl.chat.tool_calls import calls_in
 from localrl.data.gates.verdicts import BY_MODEL, CHECKS, Finding, Segment
 from localrl.data.transcripts import Transcript
+from localrl.files import fingerprint, read_json, remove, write_json
 from localrl.harness.record import quoted, written
 from localrl.records import Episode, Task, clipped
 from localrl.rollout.asks import Agent, Ask, NoReply, fitted
@@ -57,6 +61,15 @@ class GateJudge:
     def __init__(self, agent: Agent, name: str, max_chars: int) -> None:
         self.name = name
         self._agent, self._max_chars = agent, max_chars
+        self._answers: Path | None = None
+        self._writing = threading.Lock()
+
+    @contextmanager
+    def remembering(self, folder: Path) -> Iterator[None]:
+        """Its answers are kept there until the block succeeds, so that a broken run does not ask again."""
+        self._answers = folder
+        yield
+        remove(folder)
 
     def meaning(self, transcript: Transcript) -> dict[str, Finding]:
         answer = self._ask(transcript, _MEANING)
@@ -76,14 +89,21 @@ class GateJudge:
             episode = Episode(Task("", ""), 1, _ROLE, f"{_shown(transcript, chars)}\n\n{question}")
             return [Ask(episode.prompt, (), 0, episode)]
 
+        saved = self._answers and self._answers / fingerprint(self.name, asks(self._max_chars)[0].messages)
+        if saved and saved.is_file():
+            return read_json(saved, 1)
         ((reply,),) = consult(self._agent, [fitted(asks, self._max_chars)], 1)
         if isinstance(reply, NoReply):
             raise NoVerdict(reply.error or "the conversation is too long for it")
         text = reply.message["content"]
         try:
-            return dict(json.JSONDecoder().raw_decode(text, text.index("{"))[0])
+            answer = dict(json.JSONDecoder().raw_decode(text, text.index("{"))[0])
         except (ValueError, RecursionError):
             raise NoVerdict(f"it said {text!r:.80}") from None
+        if saved:
+            with self._writing:
+                write_json(saved, 1, answer | {"format": 1})
+        return answer
 
 
 def _checked(kind: type[Answer], answer: Any) -> Answer:

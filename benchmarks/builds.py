@@ -1,6 +1,6 @@
 """Scores a run's adapter and its exports on the same 300 tasks, through real Ollama and llama-server.
 
-    python benchmarks/served.py runs/quickstart
+    python benchmarks/builds.py runs/quickstart
 
 Both programs must be on the PATH. Each score is kept in RUN/served, so that it resumes.
 """
