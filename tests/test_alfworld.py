@@ -2,6 +2,8 @@ import json
 import re
 import shutil
 import signal
+import subprocess
+import sys
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +17,7 @@ from localrl.envs.protocol import EnvFailure, Outcome
 from localrl.harness.experience import Experience
 from localrl.recipe.environments import AlfworldSettings
 from localrl.recipe.harness import HarnessSettings
-from localrl.recipe.schema import AgentSettings
+from localrl.recipe.model import AgentSettings
 from localrl.records import Action
 from localrl.rollout.driver import Driver
 from localrl.rollout.expert_agent import ExpertAgent
@@ -121,6 +123,37 @@ def test_a_demonstration_wins_when_replayed_in_both_game_versions(alfworld_games
     assert "You can: go to" in new.opening
 
 
+UNCHANGED_TEXTWORLD = """
+import json, sys, textworld
+from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
+
+path, *commands = sys.argv[1:]
+game = textworld.start(path, textworld.EnvInfos(admissible_commands=True), wrappers=[AlfredDemangler])
+game.reset()
+states = (game.step(command)[0] for command in commands)
+print(json.dumps([f"{s.feedback.strip()}\\nYou can: {', '.join(s['admissible_commands'])}." for s in states]))
+"""
+
+
+def test_a_game_says_what_it_says_in_unchanged_textworld(alfworld_games):
+    """A new worker plays it again, from the translation that the first one saved."""
+    with opened(alfworld_games, admissible_commands=True) as env:
+        task, driver = smallest(env, alfworld_games, "train", "heat"), driver_of(env)
+        played = play_one(driver, ExpertAgent(driver.rules), task)
+        (saved,) = Path(env._translations.name).iterdir()
+        written = saved.stat().st_mtime_ns
+        env._workers.pop().close()
+        assert play_one(driver, ExpertAgent(driver.rules), task) == played
+        assert saved.stat().st_mtime_ns == written
+    assert not saved.exists()
+    turns = [turn for turn in played.turns if not turn.harness]
+    commands = [re.sub(r"^move (.*) to ", r"put \1 in/on ", turn.action.argument) for turn in turns]
+    game = alfworld_games / "json_2.1.1" / task.id / "game.tw-pddl"
+    said = subprocess.check_output([sys.executable, "-c", UNCHANGED_TEXTWORLD, game, *commands], text=True)
+    assert played.won
+    assert [turn.observation for turn in turns] == json.loads(said.splitlines()[-1])
+
+
 @pytest.mark.parametrize(("fault", "cause"), [(signal.SIGKILL, "stopped"), (signal.SIGSTOP, "no answer")])
 def test_a_dead_or_hung_worker_costs_its_game_and_is_replaced(alfworld_games, fault, cause):
     with opened(alfworld_games, workers=1) as env:
@@ -152,8 +185,8 @@ def test_a_finished_games_engine_is_reused_and_starts_afresh(alfworld_games):
 
 def test_the_small_recipe_goes_through_every_stage(few_games, smol_shaped, tmp_path):
     overrides = [f"model.name={smol_shaped}", f"env.data={few_games}", "sft.demonstrations=2", "grpo.steps=1"]
-    overrides += ["grpo.tasks_per_step=1", "grpo.group_size=2"]
-    summary = localrl.run("alfworld-small", overrides, tmp_path / "run")
+    overrides += ["grpo.tasks_per_step=1", "grpo.group_size=2", "eval.tasks=2"]
+    summary = localrl.run("alfworld-135m", overrides, tmp_path / "run")
     assert list(summary["seconds"]) == ["demonstrations", "sft", "grpo", "eval", "export"]
     assert [list(score["splits"]) for score in summary["eval"].values()] == [["seen", "unseen"]] * 3
-    assert [(build["ok"], build["play"]["episodes"]) for build in summary["export"]["builds"]] == [(True, 1)] * 2
+    assert [(build["ok"], build["play"]["episodes"]) for build in summary["export"]["builds"]] == [(True, 1)]

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 
 from localrl.envs.alfworld import text
 from localrl.envs.alfworld.download import fetch_games
@@ -55,6 +56,7 @@ class Alfworld(Environment):
         self._settings = settings
         self._splits: dict[str, list[Task]] = {}
         self._workers: list[Worker] = []
+        self._translations = TemporaryDirectory(prefix="localrl-alfworld-")
         self._numbers = count()
         self._lock = threading.Lock()
 
@@ -79,7 +81,7 @@ class Alfworld(Environment):
                 dead.close()
                 self._workers.remove(dead)
             if len(self._workers) < self._settings.workers and all(worker.games for worker in self._workers):
-                self._workers.append(Worker(self._settings.timeout))
+                self._workers.append(Worker(self._settings.timeout, self._translations.name))
             worker = min(self._workers, key=lambda worker: worker.games)
             worker.games += 1
         return _Game(worker, next(self._numbers), self._root / task.id / _GAME, self._settings.admissible_commands)
@@ -87,6 +89,7 @@ class Alfworld(Environment):
     def close(self) -> None:
         while self._workers:
             self._workers.pop().close()
+        self._translations.cleanup()
 
 
 def _playable(game: Path) -> bool:

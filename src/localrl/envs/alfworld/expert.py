@@ -48,7 +48,7 @@ class _Player:
         """Walks to an item of this kind and names it, or returns "" when there is none."""
         yield from self._plan(f"find {kind}")
         if kind not in self._recalled:
-            answer = yield Action.call("recall", kind)
+            answer = yield Action.harness_call("recall", kind)
             hint = re.search(rf"\b{kind} is often at (.*)", answer)
             self._recalled[kind] = hint[1].split(", ") if hint else []
         likely = self._recalled[kind]
@@ -61,12 +61,12 @@ class _Player:
             if place in self._seen:
                 if not self._item_at(place, kind):
                     continue
-                yield Action.call("track", kind)
+                yield Action.harness_call("track", kind)
             yield from self._enter(place)
             if item := self._item_at(place, kind):
                 if _kind(place) not in likely:
                     likely.append(_kind(place))
-                    yield Action.call("note", f"{kind} is at {_kind(place)}")
+                    yield Action.harness_call("note", f"{kind} is at {_kind(place)}")
                 return item
         return ""
 
@@ -84,7 +84,7 @@ class _Player:
                 yield from self._go(self._first(appliance))
                 yield Action.command(f"{verb} {item} with {self._at}")
                 if self._rng.random() < _DOUBLE_CHECKS:
-                    yield Action.call("track", item)
+                    yield Action.harness_call("track", item)
 
     def deliver(self, item: str, kind: str) -> Expert:
         yield from self._plan(f"put {item} in {kind}")
@@ -93,7 +93,7 @@ class _Player:
 
     def _plan(self, subgoal: str) -> Expert:
         if self._rng.random() < _PLANS:
-            yield Action.call("commit", subgoal)
+            yield Action.harness_call("commit", subgoal)
 
     def _first(self, kind: str) -> str:
         return next((place for place in self._places if _kind(place) == kind), f"{kind} 1")

@@ -13,13 +13,13 @@ from localrl.envs.protocol import EnvFailure
 
 
 class Worker:
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, translations: str) -> None:
         self.games = 0
         self._timeout = timeout
         self._lock = threading.Lock()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "localrl.envs.alfworld.worker"],
+            [sys.executable, "-P", "-m", "localrl.envs.alfworld.worker", translations],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,

@@ -7,25 +7,20 @@ when its input closes, and so never outlives a killed run.
 import json
 import os
 import sys
-from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
-_GAMES_KEPT = 16
+from localrl.envs.alfworld.shortcuts import spare_repeated_work
 
 
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The planner prints.
 
-    import fast_downward
     import textworld
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
 
-    # Nearly all of loading a game is translating it, which TextWorld does four times: at loading and at resetting,
-    # each once more for a planner that is never asked. Here it is done once, for all the rollouts of that game.
-    translate = lru_cache(_GAMES_KEPT)(fast_downward.pddl2sas)
-    fast_downward.pddl2sas = lambda domain, problem, **options: translate(domain, problem)
-
+    spare_repeated_work(Path(sys.argv[1]))
     games: dict[int, Any] = {}
     # Each engine maps its own 32 MB copy of the planner, which closing does not free and unloading can crash.
     spare: list[Any] = []

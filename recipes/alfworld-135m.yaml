@@ -1,0 +1,46 @@
+# SmolLM2-135M on the real ALFWorld games, in about two hours of one CPU core.
+#
+#   pip install '.[alfworld]'    # the games are fetched on first use
+#   localrl run alfworld-135m
+
+seed: 0
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  max_length: 3072
+  token_budget: 1024
+  gradient_checkpointing: false
+
+env:
+  name: alfworld
+  max_steps: 40 # The published runs allow 70. Harness calls count as steps.
+  admissible_commands: false # The model must work out what it can do.
+
+agent:
+  max_reply_tokens: 16
+  max_invalid: 3
+
+sft:
+  demonstrations: 360
+  epochs: 1.5
+  accumulation: 1
+  learning_rate: 1e-3
+
+grpo:
+  steps: 14
+  tasks_per_step: 4
+  group_size: 6
+  learning_rate: 1.5e-4
+  schedule: linear
+  rewards:
+    success: {}
+    harness_cost: {price: 0.05}
+    invalid_actions: {price: 0.01}
+
+eval:
+  tasks: 140 # All the seen games, and all 134 unseen ones.
+
+export:
+  to: [q8_0]
+  play: 1
+  check_tokens: 1024
