@@ -26,30 +26,31 @@ Scores = dict[str, Any]
 
 
 @contextmanager
-def llama_server(gguf: Path) -> Iterator[str]:
+def llama_server(gguf: Path, *options: str) -> Iterator[str]:
     port = free_port()
-    command = ["llama-server", "--model", str(gguf), "--port", str(port), "--ctx-size", "4096"]
+    command = ["llama-server", "--model", str(gguf), "--host", "127.0.0.1", "--port", str(port), *options]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
-            while server.poll() is None:
+            while True:
+                assert server.poll() is None, "llama-server did not start"
                 with suppress(httpx.TransportError):
                     if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
                         break
-                time.sleep(0.2)
+                time.sleep(0.1)
             yield f"http://127.0.0.1:{port}/v1"
         finally:
             server.kill()
 
 
 def in_llama_server(run: Path, gguf: Path) -> Scores:
-    with llama_server(gguf) as address:
-        return localrl.evaluate(address, [*TASKS, "agent.parallel=4"], run)
+    with llama_server(gguf, "--ctx-size", "4096") as address:
+        return localrl.evaluate(address, [*TASKS, "agent.parallel=4"], recipe=run)
 
 
 def in_ollama(run: Path) -> Scores:
     with private_ollama(run / "served") as ollama:
         ollama.create("agent", run / "export/ollama/Modelfile")
-        return localrl.evaluate(f"{ollama.address}/v1", [*TASKS, "agent.parallel=1"], run)
+        return localrl.evaluate(f"{ollama.address}/v1", [*TASKS, "agent.parallel=1"], recipe=run)
 
 
 def main(run: Path) -> None:
@@ -62,7 +63,7 @@ def main(run: Path) -> None:
         "adapter": partial(localrl.evaluate, run, [*TASKS, "eval.models=[grpo]"]),
         "q8_0 in Ollama": partial(in_ollama, run),
         "q8_0 in llama-server": partial(in_llama_server, run, q8),
-        "q4_k_m in llama.cpp": partial(localrl.evaluate, q4, TASKS, run),
+        "q4_k_m in llama.cpp": partial(localrl.evaluate, q4, TASKS, recipe=run),
         "fp8 in transformers": partial(localrl.evaluate, run / "export/fp8", TASKS),
     }
     (run / "served").mkdir(exist_ok=True)

@@ -13,7 +13,7 @@ from localrl.envs.terminal.env import TerminalTasks
 from localrl.harness.experience import Experience
 from localrl.recipe.environments import TerminalSettings
 from localrl.recipe.harness import HarnessSettings
-from localrl.recipe.schema import AgentSettings
+from localrl.recipe.model import AgentSettings
 from localrl.records import Action
 from localrl.rollout.asks import Agent, Ask, Reply
 from localrl.rollout.driver import Driver

@@ -2,4 +2,4 @@
 format: gguf
 type: f16
 bits: 16
-max_kl: 0.1
+max_kl_share: 0.1

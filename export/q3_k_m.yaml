@@ -2,4 +2,4 @@
 format: gguf
 type: q3_k_m
 bits: 4.0
-max_kl: 0.5
+max_kl_share: 0.5

@@ -2,4 +2,4 @@
 format: gguf
 type: q4_k_m
 bits: 4.9
-max_kl: 0.35
+max_kl_share: 0.35

@@ -2,4 +2,4 @@
 format: gguf
 type: q4_k_s
 bits: 4.7
-max_kl: 0.35
+max_kl_share: 0.35

@@ -2,4 +2,4 @@
 format: gguf
 type: q5_k_m
 bits: 5.7
-max_kl: 0.25
+max_kl_share: 0.25

@@ -2,4 +2,4 @@
 format: gguf
 type: q6_k
 bits: 6.6
-max_kl: 0.15
+max_kl_share: 0.15

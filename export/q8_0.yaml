@@ -2,4 +2,4 @@
 format: gguf
 type: q8_0
 bits: 8.5
-max_kl: 0.1
+max_kl_share: 0.1

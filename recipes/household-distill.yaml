@@ -25,5 +25,5 @@ distill:
     name: HuggingFaceTB/SmolLM2-360M-Instruct
     quantization: none
   steps: 16
-  prompts_per_step: 6
+  tasks_per_step: 6
   learning_rate: 4e-4

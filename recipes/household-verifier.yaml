@@ -24,8 +24,8 @@ sft: # Short on purpose: a policy that makes no mistakes has nothing to gain fro
   learning_rate: 1.0e-3
 
 verifier: # The teacher is the household's expert, which gives scores and no reasons.
-  episodes: 64
-  test_episodes: 16
+  tasks: 64
+  test_tasks: 16
   candidates: 4
   max_tokens: 10
   accumulation: 1

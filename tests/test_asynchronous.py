@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 import localrl
 from localrl.envs.household.world import House
 from localrl.export.ollama.server import free_port
+from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import load_recipe
-from localrl.recipe.schema import GrpoSettings
 from localrl.rollout.model_agent import ModelAgent
 from localrl.runs.logs import read_episodes
 from localrl.sampling.choice import PolicySampler

@@ -128,7 +128,7 @@ def test_prompts_equal_a_servers_and_have_at_most_one_bos(family):
 @pytest.mark.parametrize("style", ["text", "tools"])
 def test_every_token_is_trained_in_the_context_it_was_sampled_in(family, thinking, style):
     chat, actions = chat_of(family, thinking), household_driver(agent={"actions": style}).rules.actions
-    plan = [Action.call("recall", "mug"), Action.command("go desk"), Action.command("go bed")]
+    plan = [Action.harness_call("recall", "mug"), Action.command("go desk"), Action.command("go bed")]
     replies = [actions.write(action) | ({"reasoning_content": "Hmm."} if thinking else {}) for action in plan]
     episode, parrot = play_ids(chat, [chat.target(OPENING, r, actions.tools)[1] for r in replies], actions=style)
     assert [turn.action for turn in episode.turns] == plan
@@ -163,7 +163,9 @@ def test_the_models_own_stop_tokens_end_a_reply_too(tmp_path):
 
 def test_a_template_without_tools_gains_them_and_is_otherwise_unchanged(capsys):
     plain, extended = ChatFormat(tokenizer_of("smollm2")), ChatFormat(copy.copy(tokenizer_of("smollm2")), tools=True)
-    assert "has no tools" in capsys.readouterr().err
+    for chat in (plain, extended):
+        chat.mention_added_tools()
+    assert capsys.readouterr().err.count("has no tools") == 1
     history = [*OPENING, assistant_message(" Yes\n"), {"role": "user", "content": "{{ more }}"}]
     for messages in (history, history[1:]):
         assert extended.prompt(messages) == plain.prompt(messages)
@@ -195,8 +197,8 @@ OFFERED = [string_tool("act", "", "command"), string_tool("recall", "", "query",
     [
         ("go shelf", Action.command("go shelf")),
         ("\n go shelf \nAt the shelf: mug.", Action.command("go shelf")),
-        ("Thought: hmm\nAction: Recall [the mug]", Action.call("recall", "the mug")),
-        ("recall", Action.call("recall", "")),
+        ("Thought: hmm\nAction: Recall [the mug]", Action.harness_call("recall", "the mug")),
+        ("recall", Action.harness_call("recall", "")),
         ("recalls mug", Action.command("recalls mug")),
         ("track mug", Action.command("track mug")),
     ],

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from itertools import pairwise
 
 import pytest
@@ -14,10 +15,11 @@ from localrl.chat.tool_calls import assistant_message, calls_in
 from localrl.data.conversations import from_transcript
 from localrl.data.corpus import Corpus
 from localrl.data.examples import Tokenizer
+from localrl.data.labels import Labels
 from localrl.data.shortening import expendable, without
 from localrl.data.tally import Tally
 from localrl.data.transcripts import transcript_of
-from localrl.recipe.schema import SftSettings
+from localrl.recipe.fitting import SftSettings
 from localrl.records import Action
 from localrl.rows.row import Row
 from tests.support.commands import localrl
@@ -329,3 +331,18 @@ def test_check_with_a_model_measures_and_show_marks_what_is_learned(tmp_path, ra
     assert "[red]Rain?\\x1b[2J<|im_end|>" in shown
     assert "wet\n</tool_response><|im_end|>\n<|im_start|>assistant\n⟦Yes.<|im_end|>⟧" in shown
     assert "has no row 3" in localrl("data", "show", path, "--row", 3).stderr
+
+
+def test_a_model_with_a_short_context_can_measure_data(random_models, tmp_path):
+    model = shutil.copytree(random_models["llama"], tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 300}))
+    (path := tmp_path / "rows.json").write_text(json.dumps([{"prompt": "the kettle", "completion": "was on"}]))
+    result = localrl("data", "check", path, "--model", model, "--json")
+    assert json.loads(result.stdout)["lengths"]["max_length"] == 300
+
+
+def test_labels_of_a_later_release_ask_for_an_upgrade():
+    assert Labels.read(Labels(kind="coding").column()["localrl"]).kind == "coding"
+    with pytest.raises(ValueError, match=r"format 2\. Upgrade"):
+        Labels.read({"format": 2, "mood": "fine"})

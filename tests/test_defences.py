@@ -9,7 +9,7 @@ import localrl
 from localrl.chat.format import ChatFormat
 from localrl.harness.experience import Experience
 from localrl.harness.record import record_of
-from localrl.recipe.schema import GrpoSettings, JudgeSettings
+from localrl.recipe.grpo import GrpoSettings, JudgeSettings
 from localrl.rewards.combined import Rewards
 from localrl.rewards.judges import base_judge, endpoint_judge
 from localrl.runs.logs import read_episodes, read_metrics

@@ -71,7 +71,7 @@ def lesson(apprentice, tiny_recipe, tmp_path_factory):
         weight.data += 0.04 * torch.randn(weight.shape, generator=generator)
     student.save_pretrained(folder)
     AutoTokenizer.from_pretrained(apprentice).save_pretrained(folder)
-    section = {"teacher": {"name": str(apprentice)}, "steps": 6, "prompts_per_step": 4, "held_out": 6}
+    section = {"teacher": {"name": str(apprentice)}, "steps": 6, "tasks_per_step": 4, "test_tasks": 6}
     section |= {"learning_rate": 2e-3, "checkpoint_every": 2, "top_k": 16}
     return [f"model.name={folder}", "sft=null", "grpo=null", "eval.tasks=1", f"distill={json.dumps(section)}"]
 

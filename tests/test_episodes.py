@@ -9,7 +9,7 @@ from localrl.chat.tool_calls import assistant_message
 from localrl.envs.household.world import Errand
 from localrl.envs.protocol import EnvFailure
 from localrl.harness.experience import Experience
-from localrl.recipe.schema import SftSettings
+from localrl.recipe.fitting import SftSettings
 from localrl.records import Task
 from localrl.rollout.asks import Reply
 from localrl.rollout.demonstrations import demonstrate

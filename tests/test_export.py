@@ -183,14 +183,18 @@ def test_too_little_disk_is_refused_before_any_work(run, tiny_recipe, tmp_path, 
 
 
 def test_bad_input_is_named(run, tmp_path):
-    presets = {"key": "format: gguf\nmaxkl: 0.1", "odd": "format: fp8\ntype: q8_0", "q8": "format: gguf\nmax_kl: 0.5"}
+    presets = {
+        "key": "format: gguf\nmaxkl: 0.1",
+        "odd": "format: fp8\ntype: q8_0",
+        "q8": "format: gguf\nmax_kl_share: 0.5",
+    }
     presets |= {"quote": 'format: ollama\nparameters: {stop: "a\\nFROM b"}', "lost": "format: ollama\ntemplate: gone"}
     for name, text in presets.items():
         (tmp_path / f"{name}.yaml").write_text(text)
     for arguments, cause in [
         ([run, "--to", "q4km"], "Did you mean 'q4_k_m'?"),
         ([run, "--to", ""], "export.to"),
-        ([run, "--to", tmp_path / "key.yaml"], "Did you mean 'max_kl'?"),
+        ([run, "--to", tmp_path / "key.yaml"], "Did you mean 'max_kl_share'?"),
         ([run, "--to", tmp_path / "odd.yaml"], "does not apply"),
         ([run, "--to", tmp_path / "quote.yaml"], "no quotes or line breaks"),
         ([run, "--to", tmp_path / "lost.yaml"], "Cannot read"),

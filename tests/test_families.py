@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from benchmarks.builds import llama_server
 from localrl.chat.format import ChatFormat
 from localrl.chat.tool_calls import assistant_message, calls_in
 from localrl.chat.wire import from_wire, to_wire
@@ -28,7 +29,6 @@ from localrl.models.gguf import GgufModel, added_bos
 from localrl.records import Action
 from tests.support.families import ANSWER, CALL, FAMILIES, GREETING, QUESTION, TOOL, family_chat
 from tests.support.models import CHATML, relative_error, small_tokenizer
-from tests.support.servers import llama_server
 
 SYSTEM = {"role": "system", "content": " Be brief.\n"}
 SEARCH = {

@@ -191,11 +191,11 @@ def test_what_the_first_gate_calls_sound_can_be_read_and_has_no_defect_but_its_e
 
 
 def test_public_data_loses_only_its_true_duplicates(public_data, tmp_path):
-    options = ["--out", tmp_path / "out", "--against", public_data / "coding/HumanEval.jsonl", "--json"]
+    options = ["--out", tmp_path / "out", "--keep-out", public_data / "coding/HumanEval.jsonl", "--json"]
     report = json.loads(commands.localrl("data", "gate", public_data / "sft", *options).stdout)
     rows = json.loads((public_data / "sft/sharegpt_glaive_toolcall.json").read_text())
     repeats = len(rows) - len({json.dumps(row) for row in rows})
-    assert (report["conversations"] - report["kept"], report["rejected"]["duplicate"]) == (repeats, repeats)
+    assert (report["rows"] - report["kept"], report["rejected_by"]["duplicate"]) == (repeats, repeats)
     assert (report["evaluation_tasks"], "unanswered call" in report["defects"]) == (164, False)
     checked = localrl.check_data(tmp_path / "out/kept.jsonl")
     assert (checked["conversations"], checked["rejected"]) == (report["kept"], [])
@@ -204,7 +204,7 @@ def test_public_data_loses_only_its_true_duplicates(public_data, tmp_path):
 def test_a_leaked_coding_task_is_found_inside_another_prompt(public_data, tmp_path):
     task = json.loads((public_data / "coding/HumanEval.jsonl").read_text().splitlines()[7])
     rows = [[user(f"Complete this:\n```python\n{task['prompt']}```"), reply(task["canonical_solution"])]]
-    (verdict,), _ = gate(tmp_path, rows, against=public_data / "coding/HumanEval.jsonl")
+    (verdict,), _ = gate(tmp_path, rows, keep_out=public_data / "coding/HumanEval.jsonl")
     assert verdict["reason"].endswith("HumanEval.jsonl, row 8")
 
 
@@ -213,7 +213,7 @@ def test_a_leaked_coding_task_is_found_inside_another_prompt(public_data, tmp_pa
     [
         (["--out", "."], "already exists"),
         (["--out", "new", "gates.similar=1"], "gates.similarity"),
-        (["--out", "new", "--against", "no"], "no file"),
+        (["--out", "new", "--keep-out", "no"], "no file"),
     ],
 )
 def test_bad_input_writes_nothing(tmp_path, monkeypatch, arguments, cause):
@@ -243,9 +243,12 @@ def test_of_two_copies_the_one_with_feedback_decides(tmp_path):
     assert [one["gate"] for one in verdicts] == ["duplicate", "meaning", "duplicate", None]
 
 
-def test_a_judge_that_falls_silent_stops_the_run_and_its_answers_are_kept(tmp_path):
+@pytest.mark.parametrize("useless", ["?", '{"goal": "fine"}'])
+def test_a_judge_that_falls_silent_stops_the_run_and_its_good_answers_are_kept(tmp_path, useless):
     asked, rows = [], [sound(f"topic{number} " * 3) for number in range(40)]
-    with judge(lambda question: asked.append(question) or ({} if works or "topic0 " in question else "?")) as address:
+    with judge(
+        lambda question: asked.append(question) or ({} if works or "topic0 " in question else useless)
+    ) as address:
         settings, works = f"gates.judge={{base_url: '{address}', model: m}}", False
         with pytest.raises(localrl.RunError, match="in a row"):
             gate(tmp_path, rows, settings)

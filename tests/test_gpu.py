@@ -7,7 +7,7 @@ from benchmarks.plan_memory import measure
 from localrl.models.policy import Policy
 from localrl.preflight.backends import absence
 from localrl.preflight.sharing import choose_paths
-from localrl.recipe.schema import ModelSettings
+from localrl.recipe.model import ModelSettings
 from localrl.runs.logs import read_metrics
 from tests.support.models import SMOL
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
-from localrl.recipe.schema import GrpoSettings
+from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Episode, Task, Tokens, Turn
 from localrl.train import logprobs
 from localrl.train.loss import clipped_loss

@@ -31,7 +31,7 @@ def test_track_follows_what_was_observed_and_nothing_else():
     workspace.begin("House 1. Wash the mug.")
 
     def track(query):
-        return workspace.call(Action.call("track", query), [])[0]
+        return workspace.call(Action.harness_call("track", query), [])[0]
 
     assert track("mug") == "mug: not seen"
     workspace.observe(Action.command("go"), "At the desk: pan.")

@@ -100,13 +100,13 @@ def copy_of(improved, tmp_path):
 
 
 def test_a_round_moves_toward_the_weak_kind_and_is_promoted(improved):
-    (first,), before, folder = improved["rounds"], improved["start"]["capabilities"], Path(improved["path"])
+    (first,), before, folder = improved["rounds"], improved["start"]["kinds"], Path(improved["path"])
     shown = {e.task.kind for path in (folder / "start/episodes").glob("demonstrations-*") for e in read_episodes(path)}
     assert shown == {"wash", "put", "cool"}
     assert before["heat"]["success"] == 0 and first["tasks"]["heat"] > 48 / 4
-    assert min(first["learned_from"].values()) > 0 and first["scores"]["capabilities"]["heat"]["success"] > 0.5
+    assert min(first["learned_from"].values()) > 0 and first["scores"]["kinds"]["heat"]["success"] > 0.5
     assert (first["promoted"], improved["best"]) == (True, "rounds/001/run")
-    assert sum(first["learned_from"].values()) + sum(first["left_out"].values()) == first["conversations"]
+    assert sum(first["learned_from"].values()) + sum(first["left_out"].values()) == first["rows"]
     assert first["left_out"]["meaning"] > 0
     weights = json.loads((folder / "rounds/001/router.json").read_text())["weights"]
     assert weights["word:heat"] > max(weights["word:wash"], weights["word:cool"])

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 import localrl
 from localrl.export import weights
 from localrl.export.adapted import Adapted
-from localrl.recipe.schema import ModelSettings
+from localrl.recipe.model import ModelSettings
 from tests.support.models import perturb, random_model, relative_error, tuned_policy
 
 IDS = torch.arange(40)[None]

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import localrl
 from localrl.envs.household.env import Household
 from localrl.recipe.environments import HouseholdSettings
+from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import load_recipe
-from localrl.recipe.schema import GrpoSettings
 from localrl.recipe.smoke import rehearsal
 from localrl.runs.logs import read_metrics
 from localrl.sampling.shared import SharedSampler
@@ -88,7 +88,7 @@ def test_a_sampler_that_drifts_stops_the_run_before_the_step_is_saved(tiny_recip
     overrides = [*from_sft(tiny_run), "eval=null"]
     with pytest.raises(localrl.RunError, match=r"differ by 0\.05 a token"):
         localrl.run(tiny_recipe, overrides, tmp_path)
-    assert [path.name for path in tmp_path.glob("grpo/checkpoints/step-*")] == ["step-000002"]
+    assert sorted(path.name for path in tmp_path.glob("grpo/checkpoints/step-*")) == ["step-000001", "step-000002"]
     localrl.run(tiny_recipe, [*overrides, "model.backend=transformers", "model.share_prefixes=false"], tmp_path)
     assert [step["sampler_gap"] < 1e-4 for step in grpo_steps(tmp_path)] == [True] * 4
 

@@ -19,7 +19,10 @@ def execute(name, folder, settings):
     (place,) = (index for index, cell in enumerate(notebook.cells) if "parameters" in cell.metadata.get("tags", []))
     notebook.cells.insert(place + 1, nbformat.v4.new_code_cell(settings))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": str(folder)}}).execute()
-    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
+    outputs = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output for output in outputs)
+    reports = [page for output in outputs if (page := output.get("text/html", "")).startswith("<iframe")]
+    assert ["before and after training" in page for page in reports] == [True] * (name != "export_to_ollama")
 
 
 def scored(run):

@@ -5,8 +5,8 @@ import torch
 
 import localrl
 from localrl.preflight.longest import try_longest_grpo
+from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import load_recipe
-from localrl.recipe.schema import GrpoSettings
 from localrl.rollout.model_agent import ModelAgent
 from localrl.sampling.choice import PolicySampler
 from localrl.train.update import Updater

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -10,12 +11,16 @@ from hypothesis import strategies as st
 
 import localrl
 from localrl.chat.tool_calls import assistant_message
+from localrl.chat.wire import from_wire
+from localrl.data.transcripts import transcript_of
 from localrl.envs.own.answers import answers_match
+from localrl.envs.own.prompting import messages_of, prompted_task
 from localrl.recipe.loading import resolve
 from localrl.rewards.combined import Rewards
 from localrl.rollout.asks import Reply
 from localrl.rollout.expert_agent import ExpertAgent
 from localrl.rollout.seat import Job, Seat
+from localrl.rows.row import Row
 from localrl.workbench import Workbench
 from tests.support.playing import Script, call, play_one
 
@@ -278,3 +283,21 @@ def test_init_writes_an_example_that_runs(apprentice, tmp_path, name, file):
     small = [f"model.name={apprentice}", "model.max_length=2048", "agent.max_reply_tokens=99", "export=null"]
     summary = localrl.run(recipe, small, tmp_path / "run", smoke=True)
     assert summary["eval"]["grpo"]["episodes"] == 2
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Which?", "instruction": "Choose.", "input": "Tea or milk."},
+        {"input": "Tea?", "context": "It is late.", "system_prompt": "Be kind."},
+        {"instruction": "And now?", "history": [["Tea?", "Yes."]], "system": "Be kind."},
+    ],
+)
+def test_a_row_gives_sft_and_grpo_the_same_prompt(row):
+    row = Row(Path("rows.jsonl"), 1, row | {"output": "Tea."})
+    assert messages_of(prompted_task(row, True).row["prompt"]) == transcript_of(row).messages[:-1]
+
+
+def test_a_call_in_a_prompt_never_loses_its_arguments():
+    with pytest.raises(ValueError, match="'parameters' in place of 'arguments'"):
+        from_wire({"role": "assistant", "tool_calls": [{"name": "ls", "parameters": {"path": "."}}]})

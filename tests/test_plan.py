@@ -78,3 +78,9 @@ def test_the_plan_is_near_the_measured_peak_of_a_small_model(tmp_path):
     random_model("qwen3", small_tokenizer(["a"]), tmp_path, **sizes)
     for row in measure(tmp_path, [512], ["model.precision=float32"]):
         assert row.planned == pytest.approx(row.measured, rel=0.25), row
+
+
+def test_a_recipe_that_only_serves_has_nothing_to_plan(random_models):
+    stages = [f"{name}=null" for name in ("sft", "grpo", "eval", "export")]
+    with pytest.raises(localrl.InputError, match="no stage to plan"):
+        localrl.plan("quickstart", [f"model.name={random_models['llama']}", *stages, "serve={}"])

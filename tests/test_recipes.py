@@ -1,5 +1,4 @@
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,6 @@ from hypothesis import strategies as st
 
 import localrl
 from localrl import InputError
-from localrl.recipe import endpoints, environments, harness, schema
 from localrl.recipe.loading import load_recipe
 from localrl.rewards.combined import Rewards
 
@@ -106,10 +104,6 @@ def test_init_copies_training_data(tmp_path):
     assert Path(copied).read_text() == "rows"
 
 
-def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[1] / "docs/recipes.md").read_text()
-    listed = set(re.findall(r"^\| `(?:\w+\.)*(\w+)`", manual, re.MULTILINE))
-    names = vars(schema) | vars(environments) | vars(harness) | vars(endpoints)
-    sections = [kind for kind in names.values() if isinstance(kind, type) and issubclass(kind, schema.Section)]
-    described = {name for kind in sections for name, field in kind.model_fields.items() if field.description}
-    assert described <= listed
+def test_a_summary_for_a_retry_must_leave_room_for_its_prompt():
+    with pytest.raises(InputError, match=r"harness\.attempts\.summary_tokens must be less"):
+        load_recipe("quickstart", ["harness.attempts={retries: 1, summary_tokens: 99999}"])

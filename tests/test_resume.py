@@ -5,6 +5,7 @@ import pytest
 from filelock import FileLock
 
 from localrl.files import staged
+from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog, read_metrics
 from tests.support.commands import in_new_process, localrl
 
@@ -48,9 +49,7 @@ def test_a_run_broken_in_every_stage_ends_bit_for_bit_as_an_unbroken_one(tiny_re
         assert message in result.stderr
         assert "Traceback" not in result.stderr
         if "step-" in where:
-            assert [path.name for path in tmp_path.glob("grpo/checkpoints/step-*")] == [
-                f"step-{int(where[-1]) - 1:06d}"
-            ]
+            assert RunFolder(tmp_path).checkpoints("grpo").steps() == list(range(1, int(where[-1])))[-2:]
     assert localrl("run", tmp_path / "recipe.yaml").exit_code == 0
     assert results(tmp_path) == results(tiny_run)
 

@@ -1,12 +1,12 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from localrl import InputError, RunError
-from localrl.recipe.loading import load_recipe
-from localrl.recipe.schema import GrpoSettings
+from localrl.recipe.grpo import GrpoSettings
 from localrl.rewards.combined import Rewards
 from localrl.rewards.ranking import protected
 from localrl.train.advantages import centred, turn_advantages
@@ -16,6 +16,18 @@ from tests.support.playing import episode
 def scored(group, progress=0.0, **settings):
     Rewards(GrpoSettings(steps=3, **settings)).score([group], step=1 + 2 * progress)
     return [member.reward for member in group]
+
+
+@pytest.mark.parametrize(
+    ("can_win", "is_cost", "expected"),
+    [(False, None, [1, 2]), (False, True, [1, 1]), (True, None, [1, 1]), (True, False, [1, 2])],
+)
+def test_a_reward_that_grades_is_not_levelled_as_a_cost(tmp_path, can_win, is_cost, expected):
+    (file := tmp_path / "quality.py").write_text("def quality(episodes): return [len(e.turns) for e in episodes]")
+    settings = GrpoSettings(rewards={"quality": {"file": str(file), "is_cost": is_cost}})
+    env = SimpleNamespace(has_verdict=can_win, has_world=False, tasks=lambda split: [])
+    Rewards(settings, env).score([group := [episode("go a"), episode("go a", "go b")]], step=1)
+    assert [member.reward for member in group] == expected
 
 
 def test_the_simple_published_reward():
@@ -28,7 +40,7 @@ def test_the_simple_published_reward():
 def test_the_full_published_reward(progress, fade):
     won = episode("recall a", "go a", "go a", "!take b", "take a", won=True, max_steps=20)
     lost = episode(*["go a"] * 20, max_steps=20)
-    rewards = load_recipe("alfworld-small").grpo.rewards
+    rewards = {"success": {"weight": 10}, "step_efficiency": {}, "diversity": {}, "repeats": {}, "invalid_actions": {}}
     expected = [10 + 15 / 20 + fade * 3 / 5 - 0.1 - 0.1, fade / 20 - 0.1 * 10]
     assert scored([won, lost], progress, rewards=rewards, protect_wins=False) == pytest.approx(expected)
     assert list(won.rewards) == ["success", "step_efficiency", "diversity", "repeats", "invalid_actions"]

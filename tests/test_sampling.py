@@ -11,7 +11,7 @@ from localrl.models import lean
 from localrl.models.policy import Policy
 from localrl.models.precision import pick_dtype
 from localrl.preflight.sharing import choose_paths
-from localrl.recipe.schema import ModelSettings
+from localrl.recipe.model import ModelSettings
 from localrl.records import Tokens
 from localrl.sampling import choice, paged, shared
 from localrl.sampling.choice import PolicySampler

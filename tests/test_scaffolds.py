@@ -18,9 +18,9 @@ from localrl.harness.entries import Kept
 from localrl.harness.experience import Experience
 from localrl.harness.prompts import CHECK, proposal_question
 from localrl.harness.scaffolds import challenged, rewards_under
+from localrl.recipe.grpo import ScaffoldingSettings
 from localrl.recipe.loading import load_recipe
 from localrl.recipe.scaffold import Scaffold
-from localrl.recipe.schema import ScaffoldingSettings
 from localrl.records import Action, Turn
 from localrl.rollout.expert_agent import ExpertAgent
 from localrl.rollout.scaffolding import ProposingSeat

@@ -108,7 +108,7 @@ def test_mistakes_are_corrected_out_of_sight_and_endless_calls_are_ended(stream)
     def stubborn(request):
         return said("", COMMIT) if names(request) else said("At last.")
 
-    with served_script(stubborn, "serve.max_calls=3") as server:
+    with served_script(stubborn, "serve.max_hidden_steps=3") as server:
         assert server.ask("Go.", stream).choices[0].message.content == "At last."
     assert len(server.requests) == 4
 
@@ -208,10 +208,10 @@ def test_a_key_is_needed_beyond_loopback_and_web_pages_are_kept_out(monkeypatch)
     [
         (["missing.gguf"], "does not exist"),
         (["UPSTREAM", "--workspace", "nowhere"], "no folder"),
-        (["UPSTREAM", "--key-env", "LOCALRL_UNSET"], "not set"),
+        (["UPSTREAM", "--client-key-env", "LOCALRL_UNSET"], "not set"),
         (["UPSTREAM", "serve.pool.b={target: b/c, tier: 1}"], "a tier of its own"),
         (["UPSTREAM", "serve.router=missing.json"], "no file"),
-        (["UPSTREAM", "serve.max_call=1"], "serve.max_calls"),
+        (["UPSTREAM", "serve.max_hidden_step=1"], "serve.max_hidden_steps"),
     ],
 )
 def test_bad_input_is_refused_before_serving(arguments, cause):
@@ -299,7 +299,7 @@ def test_a_required_call_is_asked_for_again_and_both_ways_give_the_same_text(str
 
 
 def test_the_clients_call_outlasts_the_limit_on_harness_calls():
-    with served_script(in_turn(said("", COMMIT, ("note", {"insight": "x"}), LS)), "serve.max_calls=1") as server:
+    with served_script(in_turn(said("", COMMIT, ("note", {"insight": "x"}), LS)), "serve.max_hidden_steps=1") as server:
         assert server.ask("Go.", tools=[BASH]).choices[0].message.tool_calls[0].function.name == "bash"
 
 

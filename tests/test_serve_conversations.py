@@ -171,7 +171,7 @@ def test_a_client_that_hangs_up_stops_the_work(tmp_path, stream):
 
     body = json.dumps({"messages": [{"role": "user", "content": "Go."}], "stream": stream})
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
-    with served_script(endless, "serve.max_calls=100000", log=tmp_path) as server:
+    with served_script(endless, "serve.max_hidden_steps=100000", log=tmp_path) as server:
         with socket.create_connection(("127.0.0.1", httpx.URL(server.address).port)) as client:
             client.sendall(f"{head}\r\n\r\n{body}".encode())
             assert asked.wait(30)

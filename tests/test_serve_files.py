@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import localrl
 from localrl.chat.wire import to_wire
 from localrl.data.conversations import from_transcript
-from localrl.data.demand import Outcome, Predictor, features, tier_for, words
+from localrl.data.demand import Predictor, RatedTurn, features, tier_for, words
 from localrl.data.transcripts import read_transcripts
 from localrl.harness.progress import Progress
 from localrl.serve import project, workspace_files
@@ -227,7 +227,7 @@ def test_a_refitted_router_sends_up_what_the_lower_tier_fails(tmp_path):
 def test_the_fit_finds_the_tier_that_a_turn_needs():
     needs = {"easy": 1, "fair": 2, "hard": 4}
     described = {name: features(name, 0, 0) | words(name) for name in needs}
-    outcomes = [Outcome(described[n], tier, tier >= need) for n, need in needs.items() for tier in (1, 2, 3, 4)] * 10
+    outcomes = [RatedTurn(described[n], tier, tier >= need) for n, need in needs.items() for tier in (1, 2, 3, 4)] * 10
     fitted = Predictor.fit(outcomes)
     assert {name: tier_for(fitted.demand(described[name])) for name in needs} == needs
 

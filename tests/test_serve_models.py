@@ -1,14 +1,19 @@
 """Real models behind the server, and `localrl chat`."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 from typer.testing import CliRunner
 
+from localrl import serving
 from localrl.cli.main import app
+from localrl.entrants import Target
 from localrl.evaluation.scores import eval_job
+from localrl.files import write_json
+from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_episodes
 from localrl.serve.visitor import Visitor
 from tests.support import commands
@@ -98,3 +103,19 @@ def test_chat_talks_and_goes_on_after_an_error():
         ["Hello", "There?"],
         ["Again"],
     ]
+
+
+@pytest.mark.parametrize(("newer", "expected"), [("q4.gguf", "export/q4.gguf"), (None, "grpo/adapter")])
+def test_a_larger_build_of_an_earlier_adapter_is_not_served(tiny_run, tmp_path, newer, expected):
+    """With no path, the newer build has failed its check."""
+    run = RunFolder(shutil.copytree(tiny_run, tmp_path / "run"))
+    builds = [
+        {"format": "gguf", "path": "q8.gguf", "bytes": 8, "ok": True, "adapter_digest": "sft"},
+        {"format": "gguf", "path": newer, "bytes": 4, "ok": bool(newer), "adapter_digest": "grpo"},
+    ]
+    write_json(run.export / "check.json", 1, {"builds": builds})
+    for name in ("q8.gguf", "q4.gguf"):
+        (run.export / name).touch()
+    with run.editing_summary() as summary:
+        summary["export"] = {"builds": builds[1:]}
+    assert serving._weights_of(Target(str(run.path))).path == run.path / expected

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 import localrl
+from benchmarks.builds import llama_server
 from localrl.export.ollama.server import free_port
 from tests.support import commands
-from tests.support.servers import llama_server, mock_server
+from tests.support.servers import mock_server
 
 TASKS = "eval.tasks={seen: 3}"
 

@@ -9,7 +9,7 @@ from localrl.chat.tool_calls import assistant_message, calls_in
 from localrl.data.conversations import from_episode
 from localrl.data.corpus import Corpus
 from localrl.data.examples import tokenize
-from localrl.recipe.schema import SftSettings
+from localrl.recipe.fitting import SftSettings
 from localrl.records import Action, Tokens
 from localrl.rollout.asks import Reply
 from localrl.runs.folder import RunFolder

@@ -231,14 +231,24 @@ def test_agreement_by_hand():
         4, Choice(0, candidates=three[:2], duels=[Duel(0, 1, (9, 3))]), Choice(1, duels=[Duel(0, 1, (3, 5))])
     )
     result = agreement([Judged(1, teacher, student), later], scored=True)
-    figures = ("duels", "unreadable", "score_error", "pair_agreement", "choice_agreement", "usual_reply_agreement")
+    figures = (
+        "duels",
+        "unreadable_share",
+        "score_error",
+        "pair_agreement",
+        "choice_agreement",
+        "usual_reply_agreement",
+    )
     assert [result[name] for name in figures] == pytest.approx([4, 1 / 4, 16 / 6, 1 / 3, 1 / 2, 1 / 2])
     assert [result["by_turn"][turn]["choice_agreement"] for turn in ("1", "4")] == [1, 0]
 
 
 def test_the_expert_rates_by_what_has_been_seen():
     def best(*steps, opening="House 1. Wash the mug."):
-        options = [Action.call("recall", "mug"), *map(Action.command, [*GOING, "take mug", "put pan", "wash mug"])]
+        options = [
+            Action.harness_call("recall", "mug"),
+            *map(Action.command, [*GOING, "take mug", "put pan", "wash mug"]),
+        ]
         return [action.text for action in options if rate(episode(*steps, opening=opening), action) == 9]
 
     recalled, found = ("recall mug", "mug is at bed"), ("go bed", "At the bed: mug, pan.")

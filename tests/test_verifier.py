@@ -32,7 +32,7 @@ def build_undecided(folder):
     for number, pair, reasoning in product(NUMBERS, permutations(ANSWERS), (True, False)):
         duel = Question("duel", reasoning, [Action.final(answer) for answer in pair])
         lessons.append((duel.messages(question(number), {}, "", 500), duel.answer([9 * (one == "no") for one in pair])))
-    verifier = {"episodes": 32, "epochs": 6, "max_tokens": 8, "batch_size": 4, "accumulation": 1, "learning_rate": 3e-3}
+    verifier = {"tasks": 32, "epochs": 6, "max_tokens": 8, "batch_size": 4, "accumulation": 1, "learning_rate": 3e-3}
     write_recipe(folder, lessons, verifier=verifier, eval={"temperature": 1.0, "runs": 8})
 
 
@@ -80,7 +80,7 @@ def test_it_raises_success_and_is_charged_for(distilled, tmp_path):
     assert own["pass"]["1"]["success"] > 0.9 > 0.75 > bare["pass"]["1"]["success"] and own["tokens"] > bare["tokens"]
     assert again["eval"]["base"]["verifier_calls"] > 0
     with pytest.raises(InputError, match=r"verifier\.episodes"):
-        localrl.run(run / "recipe.yaml", ["verifier.episodes=5"])
+        localrl.run(run / "recipe.yaml", ["verifier.tasks=5"])
 
 
 @pytest.mark.parametrize("other", ["model.lora_rank=4", "model.share_prefixes=false"])
@@ -131,7 +131,7 @@ def test_a_one_token_verifier_after_a_teacher_that_failed_at_first(recipe, tmp_p
 def test_one_is_added_to_a_finished_run_and_the_generator_is_unchanged(tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "run")
     before = {path: path.read_bytes() for path in (*run.glob("episodes/*"), *run.glob("*/adapter/*"))}
-    verifier = "verifier={episodes: 4, test_episodes: 2, candidates: 3, max_tokens: 10, learning_rate: 0.01}"
+    verifier = "verifier={tasks: 4, test_tasks: 2, candidates: 3, max_tokens: 10, learning_rate: 0.01}"
     summary = localrl.run(run / "recipe.yaml", [verifier, "eval.models=[grpo]"])
     assert summary["verifier"]["after"]["duels"] and "verifier" in summary["seconds"]
     assert before == {path: path.read_bytes() for path in before}

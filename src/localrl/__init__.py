@@ -15,15 +15,18 @@ from localrl.api import (
     run,
     serve_model,
     trl_arguments,
+    write_report,
 )
 from localrl.errors import CheckError, InputError, RunError
 from localrl.records import Action, Episode, Task, Turn
+from localrl.report.result import Report
 
 __all__ = [
     "Action",
     "CheckError",
     "Episode",
     "InputError",
+    "Report",
     "RunError",
     "Task",
     "Turn",
@@ -41,4 +44,5 @@ __all__ = [
     "run",
     "serve_model",
     "trl_arguments",
+    "write_report",
 ]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from localrl.recipe.lookup import bundled, find
+from localrl.report.result import Report
 
 # The rest is imported on use: `import localrl` is part of every command's and every game worker's start.
 
@@ -46,8 +47,8 @@ def doctor() -> dict[str, Any]:
 def evaluate(
     target: str | Path,
     overrides: Sequence[str] = (),
-    recipe: str | Path | None = None,
     *,
+    recipe: str | Path | None = None,
     model: str | None = None,
     api_key_env: str | None = None,
     against: Sequence[str | Path] = (),
@@ -83,25 +84,35 @@ def export_model(
     return export_target(str(target), _as_list(overrides), _path(out), str(recipe) if recipe else None, check_only)
 
 
+def write_report(runs: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Report:
+    """Writes one offline page about a run, or comparing several: by default, `report.html` in the first one's folder.
+
+    The result has the page's `path` and each run's `problems`, and a notebook shows it. A run may be going.
+    """
+    from localrl.report.writing import write
+
+    return write([Path(name).expanduser() for name in _names(runs)], _path(out))
+
+
 def serve_model(
     target: str | Path,
     overrides: Sequence[str] = (),
-    recipe: str | Path | None = None,
     *,
+    recipe: str | Path | None = None,
     model: str | None = None,
     api_key_env: str | None = None,
     workspace: str | Path | None = None,
     log: str | Path | None = None,
     host: str = "127.0.0.1",
     port: int = 8000,
-    key_env: str | None = None,
+    client_key_env: str | None = None,
 ) -> None:
     """Serves a run, a model, a GGUF file or an endpoint with its harness, until it is interrupted."""
     from localrl import serving
     from localrl.entrants import Target
 
     served, name = Target(str(target), model, api_key_env), str(recipe) if recipe else None
-    serving.serve(served, _as_list(overrides), name, _path(workspace), _path(log), (host, port), key_env)
+    serving.serve(served, _as_list(overrides), name, _path(workspace), _path(log), (host, port), client_key_env)
 
 
 def improve_model(
@@ -113,7 +124,8 @@ def improve_model(
     loaded = load_recipe(recipe, _as_list(overrides))
     from localrl.improve import rounds as loop
 
-    return loop.improve(loaded, rounds, _path(out) or _default_folder(find("recipes", str(recipe)), resumed=False))
+    folder = _path(out) or _default_folder(find("recipes", str(recipe)), resumed=False)
+    return loop.improve(loaded, rounds, folder)
 
 
 def gate_data(
@@ -122,24 +134,24 @@ def gate_data(
     overrides: Sequence[str] = (),
     *,
     recipe: str | Path | None = None,
-    against: Sequence[str | Path] = (),
+    keep_out: Sequence[str | Path] = (),
 ) -> dict[str, Any]:
     """Writes what passes the quality gates, and every verdict, in the folder `out`. Returns the counts.
 
-    The evaluation tasks to keep out are those of `recipe`, and the prompts in the files `against`.
+    The evaluation tasks to keep out are those of `recipe`, and the prompts in the files `keep_out`.
     """
     from localrl.gating import gate
 
     return gate(
-        str(source), Path(out).expanduser(), _as_list(overrides), str(recipe) if recipe else None, _names(against)
+        str(source), Path(out).expanduser(), _as_list(overrides), str(recipe) if recipe else None, _names(keep_out)
     )
 
 
 def fit_router(logs: str | Path, out: str | Path) -> dict[str, Any]:
     """Fits the router's predictor to the feedback in some logs, and writes it for `serve.router`."""
-    from localrl import gating
+    from localrl.data import routing
 
-    return gating.fit_router(str(logs), Path(out).expanduser())
+    return routing.fit_router(str(logs), Path(out).expanduser())
 
 
 def check_data(source: str | Path, *, recipe: str | Path | None = None, model: str | None = None) -> dict[str, Any]:
@@ -184,7 +196,7 @@ def _as_list(overrides: Sequence[str]) -> list[str]:
     return [overrides] if isinstance(overrides, str) else list(overrides)
 
 
-def _names(names: Sequence[str | Path]) -> list[str]:
+def _names(names: str | Path | Sequence[str | Path]) -> list[str]:
     return [str(names)] if isinstance(names, str | Path) else [str(name) for name in names]
 
 

@@ -28,8 +28,11 @@ def warn(text: str) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Yields `advance(count, status)`. A log file gets a line now and then in place of the bar."""
+def progress(title: str, total: int, done: int = 0, at_once: int = 1) -> Iterator[Callable[[int, str], None]]:
+    """Yields `advance(count, status)`. A log file gets a line now and then in place of the bar.
+
+    Where `at_once` items are worked on together, the time of the first few says little of the rest.
+    """
     live = _console.is_terminal or _console.is_jupyter
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -52,6 +55,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
             if not live and (finished >= total or now - logged >= LOG_EVERY_SECONDS):
                 logged = now
                 left = (now - started) / max(finished - done, 1) * (total - finished)
-                say(f"{title} {finished}/{total}, {left // 60:.0f}:{int(left % 60):02d} left  {status}".rstrip())
+                estimate = f", {left // 60:.0f}:{int(left % 60):02d} left" if finished - done >= at_once else ""
+                say(f"{title} {finished}/{total}{estimate}  {status}".rstrip())
 
         yield advance

@@ -13,8 +13,8 @@ from localrl.errors import InputError
 from localrl.evaluation.grid import Entrant
 from localrl.files import fingerprint
 from localrl.models.source import adapter_settings, is_adapter, is_merged, require_plain_lora
+from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.loading import resolve
-from localrl.recipe.schema import EvalSettings
 from localrl.rollout.asks import Agent
 from localrl.rollout.model_agent import ModelAgent
 from localrl.targets import best_of, recipe_around, run_around
@@ -38,6 +38,11 @@ class Target:
     def is_endpoint(self) -> bool:
         return "://" in self.name
 
+    @property
+    def runs_here(self) -> bool:
+        """In transformers, and not at an endpoint or in llama.cpp."""
+        return not (self.is_endpoint or self.path.is_file() or self.path.suffix == ".gguf")
+
     def with_model(self) -> "Target":
         """An address may name its model after a `#`."""
         address, _, model = self.name.partition("#")
@@ -57,11 +62,11 @@ def opened(
 ) -> Iterator[Opened]:
     """Its models, ready to play the recipe `raw`, which `is_own` or another's. None is loaded yet."""
     raw, path = deepcopy(raw), target.path
-    if not (target.is_endpoint or path.is_file() or path.suffix == ".gguf"):
+    if target.runs_here:
         with _local(target, raw, overrides, verifier, is_own) as result:
             yield result
         return
-    raw["model"] = {key: value for key, value in raw["model"].items() if key == "max_length"} | {"name": "served"}
+    raw["model"] = run_elsewhere(raw["model"])
     recipe = resolve(raw, overrides)
     if not target.is_endpoint:
         require_gguf(path)
@@ -104,6 +109,11 @@ def _model_settings(target: Target, of_run: dict[str, Any]) -> dict[str, Any]:
     return {"name": target.name, "adapter": None}
 
 
+def run_elsewhere(model: dict[str, Any]) -> dict[str, Any]:
+    """What is left of a `model` section where an endpoint or llama.cpp runs the model."""
+    return {key: value for key, value in model.items() if key == "max_length"} | {"name": "served"}
+
+
 def require_gguf(path: Path) -> None:
     if not path.is_file():
         raise InputError(f"The file {path} does not exist.")
@@ -132,7 +142,8 @@ def _gguf(path: Path, bench: Workbench) -> Entrant:
 
 
 def _endpoint(target: Target, bench: Workbench) -> Entrant:
-    from localrl.rollout.endpoint_agent import EndpointAgent, scored_endpoint
+    from localrl.rollout.endpoint_agent import EndpointAgent
+    from localrl.rollout.endpoints import scored_endpoint
 
     settings = scored_endpoint(target.name, target.model, target.api_key_env, bench.recipe)
     agent = EndpointAgent(settings, bench.recipe)

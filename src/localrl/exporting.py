@@ -14,7 +14,8 @@ from localrl.files import digest
 from localrl.models.source import TRAINING_MARK, adapter_settings, context_limit, is_adapter, trained_with
 from localrl.recipe.loading import resolve
 from localrl.recipe.paths import is_hub_data
-from localrl.recipe.schema import NO_TRAINING, POLICY_STAGES, TITLES, Recipe
+from localrl.recipe.schema import Recipe
+from localrl.recipe.stages import NO_TRAINING, POLICY_STAGES, TITLES
 from localrl.runs.folder import RunFolder
 from localrl.targets import best_of, named_recipe, recipe_around, run_around
 from localrl.workbench import Workbench

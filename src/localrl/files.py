@@ -91,18 +91,24 @@ def publish(source: Path, path: Path) -> None:
     """Flushes a file or folder to disk, then renames it."""
     for item in (*source.rglob("*"), source):
         _sync(item)
-    old = _set_aside(path) if path.is_dir() else None
+    _set_aside(path)
     source.replace(path)
     _sync(path.parent)
-    if old:
-        shutil.rmtree(old)
+    _clear_aside(path)
+
+
+def require_new(out: Path, source: str) -> None:
+    """For the result of a command that reads the data in `source`."""
+    if out.exists():
+        raise InputError(f"{out} already exists, and localrl never overwrites data. Name another with --out.")
+    if Path(source).is_dir() and out.resolve().is_relative_to(Path(source).resolve()):
+        raise InputError(f"{out} is inside {source}, and would be read with it. Name another with --out.")
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(_set_aside(path))
-    else:
-        path.unlink(missing_ok=True)
+    _set_aside(path)
+    path.unlink(missing_ok=True)
+    _clear_aside(path)
 
 
 @contextmanager
@@ -136,11 +142,23 @@ def fingerprint(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def _set_aside(folder: Path) -> Path:
+def _set_aside(path: Path) -> None:
     """Renames a folder that is to be deleted, so that a kill cannot leave half of it under a name that means "done"."""
-    doomed = folder.with_name(f".removed-{folder.name}")
-    shutil.rmtree(doomed, ignore_errors=True)
-    return folder.rename(doomed)
+    if path.is_dir():
+        _clear_aside(path)
+        path.rename(_aside(path))
+
+
+def _clear_aside(path: Path) -> None:
+    """Also what an earlier process set aside, and was killed before it had deleted."""
+    if (doomed := _aside(path)).is_symlink():
+        doomed.unlink()
+    elif doomed.exists():
+        shutil.rmtree(doomed)
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f".removed-{path.name}")
 
 
 def _sync(path: Path) -> None:

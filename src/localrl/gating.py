@@ -1,4 +1,4 @@
-"""`localrl data gate` and `localrl data router`."""
+"""`localrl data gate`."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from localrl import console
-from localrl.data.demand import Outcome, Predictor, words
 from localrl.data.gates.gate import Gates
 from localrl.data.gates.judging import GateJudge
-from localrl.data.transcripts import Transcript, as_written, read_rows, read_transcripts
+from localrl.data.transcripts import as_written, read_rows
 from localrl.envs.opening import open_environment
 from localrl.envs.protocol import EnvFailure, Environment
 from localrl.errors import InputError, RunError
+from localrl.files import require_new
 from localrl.recipe.improving import GateSettings
 from localrl.recipe.loading import resolve
-from localrl.recipe.schema import NO_TRAINING
+from localrl.recipe.stages import NO_TRAINING
 from localrl.rows.row import lowered
 from localrl.targets import named_recipe
 
@@ -24,16 +24,13 @@ _PROMPTS = ("prompt", "question", "instruction", "problem", "text")
 
 
 def gate(
-    source: str, out: Path, overrides: Sequence[str], recipe_name: str | None, against: Sequence[str]
+    source: str, out: Path, overrides: Sequence[str], recipe_name: str | None, keep_out: Sequence[str]
 ) -> dict[str, Any]:
-    if out.exists():
-        raise InputError(f"{out} already exists, and gate never overwrites. Name another folder with --out.")
-    if Path(source).is_dir() and out.resolve().is_relative_to(Path(source).resolve()):
-        raise InputError(f"{out} is inside {source}, which would then hold each conversation twice.")
+    require_new(out, source)
     raw = named_recipe(recipe_name) if recipe_name else {"model": {"name": "none"}}
     recipe = resolve(raw | NO_TRAINING | {"export": None, "serve": {}}, overrides)
     next(read_rows(source), None)
-    judge, held_out = judge_for(recipe.gates), {name: text for file in against for name, text in _prompts_in(file)}
+    judge, held_out = judge_for(recipe.gates), {name: text for file in keep_out for name, text in _prompts_in(file)}
     if recipe.env:
         with closing(open_environment(recipe.env, recipe.agent.actions == "text")) as env:
             held_out |= openings(env)
@@ -79,30 +76,5 @@ def _prompts_in(source: str) -> Iterable[tuple[str, str]]:
                 messages = as_written(row if listed is None else replace(row, value=listed)).messages
                 text = next(message["content"] for message in messages if message["role"] == "user")
         except (ValueError, StopIteration) as error:
-            raise InputError(f"--against: {row.place} has no prompt. {error}") from None
+            raise InputError(f"--keep-out: {row.place} has no prompt. {error}") from None
         yield row.place, text
-
-
-def outcomes_in(sources: Iterable[str]) -> list[Outcome]:
-    """The served turns that have feedback."""
-    transcripts = (one for source in sources for one in read_transcripts(source) if isinstance(one, Transcript))
-    return [
-        Outcome(turn.features | words(one.messages[turn.start]["content"]), turn.tier, turn.score)
-        for one in transcripts
-        for turn in one.labels.turns
-        if turn.score is not None and turn.start < len(one.messages)
-    ]
-
-
-def fit_router(source: str, out: Path) -> dict[str, Any]:
-    if out.exists():
-        raise InputError(f"{out} already exists, and is never overwritten. Name another file with --out.")
-    if not (outcomes := outcomes_in([source])):
-        raise InputError(f"{source} has no served turn with a score. Clients post them to /v1/feedback.")
-    fitted = Predictor.fit(outcomes)
-    fitted.save(out)
-    report: dict[str, Any] = {"path": str(out), "turns": len(outcomes), "log_loss": None}
-    if tested := outcomes[4::5]:
-        rest = Predictor.fit([outcome for number, outcome in enumerate(outcomes) if number % 5 != 4])
-        report["log_loss"] = {"shipped": Predictor.load(None).log_loss(tested), "fitted": rest.log_loss(tested)}
-    return report

@@ -11,9 +11,10 @@ from localrl.data.examples import Tokenizer
 from localrl.data.tally import Tally
 from localrl.data.transcripts import Transcript, read_transcripts
 from localrl.errors import InputError
-from localrl.files import staged
-from localrl.models.source import load_tokenizer
+from localrl.files import require_new, staged
+from localrl.models.source import context_limit, load_tokenizer
 from localrl.recipe.loading import resolve
+from localrl.recipe.model import ModelSettings
 from localrl.recipe.schema import Recipe
 from localrl.targets import named_recipe
 
@@ -37,10 +38,7 @@ def check(source: str, recipe_name: str | None, model: str | None) -> dict[str, 
 
 
 def convert(source: str, out: Path) -> dict[str, Any]:
-    if out.exists():
-        raise InputError(f"{out} already exists, and convert never overwrites. Name another file with --out.")
-    if Path(source).is_dir() and out.resolve().is_relative_to(Path(source).resolve()):
-        raise InputError(f"{out} is inside {source}, which would then hold each conversation twice.")
+    require_new(out, source)
     tally = Tally()
     with staged(out) as partial, partial.open("w", encoding="utf-8") as stream:
         for transcript in tally.read(source):
@@ -87,14 +85,21 @@ def _recipe(name: str | None, model: str | None) -> Recipe:
     raw = named_recipe(name) if name else {"model": {"name": named_recipe("quickstart")["model"]["name"]}}
     settings = {key: value for key, value in (raw.get("sft") or {}).items() if key == "split_long"}
     raw = {key: raw[key] for key in ("model", "agent") if key in raw} | {"env": {"name": "household"}}
-    return resolve(
-        raw | {"sft": settings | {"demonstrations": 1}}, [f"model.name={json.dumps(model)}"] if model else []
-    )
+    if model:  # Only its template matters, and there are no overrides with which to make the rest fit it.
+        model = str(path.resolve()) if (path := Path(model).expanduser()).exists() else model
+        longest = raw["model"].get("max_length", ModelSettings(name=model).max_length)
+        raw["model"] = {
+            "name": model,
+            "quantization": "none",
+            "max_length": min(longest, context_limit(model) or longest),
+        }
+    return resolve(raw | {"sft": settings | {"demonstrations": 1}})
 
 
 def chat_for(recipe: Recipe, tools: bool) -> ChatFormat:
     tokenizer, stops = load_tokenizer(recipe.model)
-    return ChatFormat(tokenizer, recipe.agent.thinking, tools, stops)
+    (chat := ChatFormat(tokenizer, recipe.agent.thinking, tools, stops)).mention_added_tools()
+    return chat
 
 
 def _tokenizer(recipe: Recipe, chat: ChatFormat) -> Tokenizer:

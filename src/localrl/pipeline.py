@@ -5,9 +5,7 @@ Modules that import torch are imported by the stage that needs them, so that bad
 
 import math
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +14,15 @@ from localrl.data.conversations import from_episode
 from localrl.data.corpus import Corpus, any_tools
 from localrl.data.examples import Example, check_proposal_limit, check_reply_limit, proposal_examples, tokenize
 from localrl.data.spool import Spool
-from localrl.errors import CheckError, InputError
-from localrl.export.plan import ExportPlan
+from localrl.errors import InputError, RunError
+from localrl.export_stage import ExportStage
 from localrl.harness.experience import Experience
-from localrl.isolation import isolated
 from localrl.models.source import require_plain_lora
-from localrl.recipe.schema import POLICY_STAGES, Recipe, SftSettings, VerifierSettings
+from localrl.recipe.fitting import SftSettings, VerifierSettings
+from localrl.recipe.schema import Recipe
 from localrl.recipe.smoke import rehearsal
+from localrl.recipe.stages import POLICY_STAGES
+from localrl.report.writing import write_or_warn
 from localrl.rewards.combined import Rewards
 from localrl.rewards.judge import Judge
 from localrl.rewards.judges import base_judge, endpoint_judge
@@ -32,11 +32,11 @@ from localrl.rollout.expert_agent import ExpertAgent
 from localrl.rollout.rules import Rules
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_metrics
+from localrl.runs.trackers import require_trackers
 from localrl.scorecard import Scorecard
 from localrl.workbench import Workbench
 
 if TYPE_CHECKING:
-    from localrl.export.subject import Subject
     from localrl.train.lessons import Lessons
     from localrl.train.team import Team
 
@@ -57,8 +57,13 @@ def run_recipe(recipe: Recipe, out: Path, home: Path | None = None) -> dict[str,
             team.assist(bench.policy, recipe.grpo)
         return {"eval": {}}
     pipeline = _Pipeline(recipe, folder, team)
-    with closing(pipeline.bench), folder.claimed(recipe, home):
-        pipeline.run()
+    with closing(pipeline.bench), folder.claimed(recipe, home), folder.trackers.opened(recipe.trackers):
+        try:
+            pipeline.run()
+        except RunError:  # The page may say what led to it.
+            write_or_warn(out)
+            raise
+        write_or_warn(out)
     return folder.summary()
 
 
@@ -92,6 +97,7 @@ def rehearse(recipe: Recipe, out: Path) -> dict[str, Any]:
 class _Pipeline:
     def __init__(self, recipe: Recipe, folder: RunFolder, team: "Team | None" = None) -> None:
         """Checks everything that can be checked without the model, and writes nothing."""
+        require_trackers(recipe.trackers)
         self._recipe = recipe
         self._folder = folder
         self._team = team
@@ -103,20 +109,19 @@ class _Pipeline:
         self._teacher = _teacher(recipe.sft, self.bench.driver.rules) if recipe.sft and self.bench.driver else None
         adapters = {stage: folder.adapter(stage) for stage in POLICY_STAGES if getattr(recipe, stage)}
         self._scorecard = Scorecard(self.bench, folder, adapters) if recipe.eval else None
-        self._trained = [*([Path(recipe.model.adapter)] if recipe.model.adapter else []), *adapters.values()]
         if recipe.model.adapter:
             require_plain_lora(Path(recipe.model.adapter))
-        if recipe.export and not self._trained:
+        trained = [*([Path(recipe.model.adapter)] if recipe.model.adapter else []), *adapters.values()]
+        if recipe.export and not trained:
             if not recipe.eval:
                 raise InputError("The recipe trains nothing and names no model.adapter, so there is nothing to export.")
             console.say("Nothing is trained, so nothing will be exported.")
-        self._plan = ExportPlan(recipe.export) if recipe.export and self._trained else None
+        self._export = ExportStage(self.bench, folder, trained[-1], self._data) if trained else None
 
     def run(self) -> None:
         recipe, finished = self._recipe, self._folder.trained_stages()
-        if self._plan and not self._folder.export.exists():
-            self._plan.require_support(recipe.model.name, self.bench.chat)
-            self._plan.require_disk(recipe.model.name, self._folder.export, self._plan.presets)
+        if self._export:
+            self._export.require_possible()
         left = [stage for stage in POLICY_STAGES if getattr(recipe, stage) and stage not in finished]
         judging = recipe.grpo.judge if recipe.grpo and "grpo" in left else None
         judge = endpoint_judge(judging) if judging and judging.endpoint else None
@@ -144,8 +149,10 @@ class _Pipeline:
             self._train_verifier(recipe.verifier)
         if self._scorecard:
             self._scorecard.record(self._experience())
-        if self._trained:
-            self._export()
+            scores = self._folder.summary()["eval"]
+            self._folder.trackers.send("eval", 0, {model: score["splits"] for model, score in scores.items()})
+        if self._export:
+            self._export.run()
 
     def _require_helpers(self, left: list[str]) -> None:
         """A verifier is first used after all training, which is late to learn that it cannot be."""
@@ -247,64 +254,25 @@ class _Pipeline:
     def _train_verifier(self, settings: VerifierSettings) -> None:
         from localrl.preflight.longest import try_longest_sft
         from localrl.train.sft import largest_batch, train_sft
-        from localrl.train.verifier import Distillation
+        from localrl.train.verifier import VerifierLessons
 
         bench, folder, recipe = self.bench, self._folder, self._recipe
         with folder.timed("verifier"):
             self._load_newest_adapter()
             policy, teacher = bench.policy, bench.evaluator(settings.taught(recipe.harness), "verifier.teacher")
-            distillation = Distillation(policy, bench.chat, teacher, recipe)
-            episodes, held_out = distillation.collect(self._experience(), folder)
+            lessons = VerifierLessons(policy, bench.chat, teacher, recipe)
+            episodes, held_out = lessons.collect(self._experience(), folder)
             with policy.using(policy.weights()):  # The policy gets its own weights back.
                 if not folder.adapter("verifier").is_dir():
-                    examples = distillation.examples(episodes)
+                    examples = lessons.examples(episodes)
                     if policy.device.type == "cuda":
                         try_longest_sft(policy, largest_batch(policy, examples, settings))
                     train_sft(policy, bench.chat.tokenizer, examples, settings, recipe.seed, folder, "verifier")
                 policy.load(folder.adapter("verifier"))
-                after = distillation.measure(held_out)
-            result = {"before": distillation.measure(held_out), "after": after}
+                after = lessons.measure(held_out)
+            result = {"before": lessons.measure(held_out), "after": after}
         with folder.editing_summary() as summary:
             summary["verifier"] = result
-
-    def _export(self) -> None:
-        """The trained model's log-probs are saved even with no export, for a later one to be checked against."""
-        from localrl.export.check.recording import reference_of
-
-        bench, folder = self.bench, self._folder
-        subject = self._subject()
-
-        @contextmanager
-        def running(adapted: bool) -> Iterator[Any]:
-            with bench.running(self._trained[-1] if adapted else None) as policy, policy.autocast():
-                yield policy.model
-
-        if subject.reference:
-            reference_of(subject, running, subject.reference)
-        if self._plan is None:
-            return
-        bench.unload()
-        try:
-            with folder.timed("export"):
-                # Unsloth has patched the classes that the builds are checked with.
-                result = isolated(_build, self._recipe, folder) if "unsloth" in sys.modules else self.build()
-        except CheckError as failure:
-            raise CheckError(str(failure), self._record_export(failure.result)) from None
-        self._record_export(result)
-
-    def build(self) -> dict[str, Any]:
-        from localrl.export.exporter import export
-
-        assert self._plan
-        return export(self._subject(), self._plan, self._folder.export)
-
-    def _subject(self) -> "Subject":
-        return self.bench.subject(self._trained[-1], self._folder, self._experience(), self._data)
-
-    def _record_export(self, result: dict[str, Any]) -> dict[str, Any]:
-        with self._folder.editing_summary() as summary:
-            summary["export"] = {"builds": result["builds"]}
-        return summary | {"path": str(self._folder.path)}
 
     def _record_backend(self) -> None:
         policy = self.bench.policy
@@ -316,14 +284,7 @@ class _Pipeline:
             self.bench.policy.load(self._folder.adapter(stage))
 
     def _experience(self) -> Experience:
-        stages = self._folder.trained_stages()
-        return Experience.load(self._folder.experience(stages[-1])) if stages else self.bench.experience
-
-
-def _build(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
-    pipeline = _Pipeline(recipe, folder)
-    with closing(pipeline.bench):
-        return pipeline.build()
+        return self.bench.experience_in(self._folder)
 
 
 def _teacher(settings: SftSettings, rules: Rules) -> Agent:

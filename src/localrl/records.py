@@ -46,8 +46,7 @@ class Action:
         return cls(ACT, {"command": text})
 
     @classmethod
-    def call(cls, name: str, text: str) -> "Action":
-        """A harness call."""
+    def harness_call(cls, name: str, text: str) -> "Action":
         return cls(name, {HARNESS_PARAMETERS[name]: text})
 
     @classmethod
@@ -76,7 +75,7 @@ class Tokens:
     reply: list[int]
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    """In a GRPO rollout, for each token of the reply, the number of steps behind the weights that sampled it."""
+    """In a GRPO rollout, for each token of the reply, how many steps the weights that sampled it had completed."""
 
     @classmethod
     def after(cls, previous: list[int], prompt: list[int], reply: list[int]) -> "Tokens":
@@ -190,7 +189,7 @@ class Episode:
         return self.ending == "flagged"
 
     @property
-    def counts(self) -> bool:
+    def is_counted(self) -> bool:
         """Whether it is compared with its group, and learned from."""
         return not self.failed and not self.flagged
 

@@ -9,7 +9,8 @@ from typing import Any
 from localrl.entrants import Opened, Target, opened
 from localrl.errors import InputError
 from localrl.evaluation.grid import Grid, harnesses
-from localrl.recipe.schema import NO_TRAINING, Recipe
+from localrl.recipe.schema import Recipe
+from localrl.recipe.stages import NO_TRAINING
 from localrl.runs.folder import RunFolder
 from localrl.targets import named_recipe, recipe_around, run_around, verifier_around
 
@@ -25,7 +26,7 @@ def score_target(
         raise InputError(f"{target.name} has its own recipe, so --recipe does not apply. Change it with key=value.")
     raw = named_recipe(recipe_name) if recipe_name else recipe_around(target.path) or named_recipe("quickstart")
     raw |= NO_TRAINING | {"export": None, "serve": None, "eval": raw.get("eval") or {}, "model": raw.get("model") or {}}
-    verifier = verifier_around(Path(recipe_name).expanduser().resolve() if recipe_name else target.path)
+    verifier = verifier_around(recipe_name or target.path)
 
     with ExitStack() as stack:
         bench, entrants = first = stack.enter_context(opened(target, raw, overrides, verifier, not recipe_name))

@@ -8,17 +8,20 @@ from typing import Any
 from localrl import console
 from localrl.chat.format import ChatFormat
 from localrl.data.demand import Predictor
-from localrl.entrants import Target, require_gguf
+from localrl.entrants import Target, require_gguf, run_elsewhere
 from localrl.errors import InputError
 from localrl.export.ledger import Ledger
 from localrl.harness.workspace import harness_tools
 from localrl.models.source import adapter_settings, context_limit, is_adapter, is_merged, require_plain_lora
+from localrl.recipe.endpoints import key_in
 from localrl.recipe.loading import resolve
-from localrl.recipe.schema import NO_TRAINING, POLICY_STAGES, ModelSettings, Recipe
+from localrl.recipe.model import ModelSettings
+from localrl.recipe.schema import Recipe
 from localrl.recipe.serving import ServeSettings
+from localrl.recipe.stages import NO_TRAINING, POLICY_STAGES
 from localrl.records import Episode, Task
 from localrl.rollout.asks import Agent, Ask
-from localrl.rollout.endpoint_agent import key_in, named_endpoint
+from localrl.rollout.endpoints import named_endpoint
 from localrl.runs.folder import RunFolder
 from localrl.serve.client import Client
 from localrl.serve.failures import Refusal
@@ -34,7 +37,6 @@ from localrl.targets import named_recipe, recipe_around, run_around, verifier_ar
 from localrl.workbench import Workbench
 
 _UNTRAINED_TEMPERATURE = 0.7
-_UNTRAINED: dict[str, Any] = {"agent": {"actions": "tools"}}
 
 
 def serve(
@@ -44,11 +46,11 @@ def serve(
     workspace: Path | None,
     log: Path | None,
     address: tuple[str, int],
-    key_env: str | None,
+    client_key_env: str | None,
 ) -> None:
     from localrl.serve.app import build_app
 
-    key = key_in(key_env, "--key-env") if key_env else None
+    key = key_in(client_key_env, "--client-key-env") if client_key_env else None
     with bind(*address, bool(key)) as listener, opened(target, overrides, recipe_name, workspace, log, key) as service:
         server = server_for(build_app(service, key))
         console.say(f"Serving {', '.join(service.router.names)} at {address_of(listener)}")
@@ -67,10 +69,10 @@ def opened(
 ) -> Iterator[Service]:
     target = target.resolved()
     around = None if target.is_endpoint else recipe_around(target.path)
-    raw = (named_recipe(recipe_name) if recipe_name else around) or dict(_UNTRAINED)
+    raw = (named_recipe(recipe_name) if recipe_name else around) or {"agent": {"actions": "tools"}}
     target, own = _weights_of(target), raw.get("model") or {}
     raw |= NO_TRAINING | {"export": None, "serve": raw.get("serve") or {}, "model": _model_of(target, own)}
-    verifier = verifier_around(Path(recipe_name).expanduser().resolve() if recipe_name else target.path)
+    verifier = verifier_around(recipe_name or target.path)
     with service_of(resolve(raw, overrides), target, verifier, workspace, log, key) as service:
         yield service
 
@@ -92,7 +94,7 @@ def service_of(
     names["--api-key-env"] = target.api_key_env
     redact = Redactor([key or "", *(key_in(variable, setting) for setting, variable in names.items() if variable)])
     with ExitStack() as stack:
-        bench = _bench(stack, recipe, _runs_here(target) and bool(recipe.model.adapter), verifier)
+        bench = _bench(stack, recipe, target.runs_here and bool(recipe.model.adapter), verifier)
         client, predictor = Client.like(recipe), Predictor.load(settings.router)
         home = Home(workspace, bench.experience, redact) if workspace else None
         logged = Log(log, redact) if log else None
@@ -118,7 +120,7 @@ def require_pool(recipe: Recipe) -> None:
         for target in _pool(recipe).values():
             if target.is_endpoint:
                 _relay(stack, target, recipe, None)
-            elif _runs_here(target):
+            elif target.runs_here:
                 _model_of(target, {})
             else:
                 require_gguf(target.path)
@@ -139,6 +141,9 @@ def _weights_of(target: Target) -> Target:
     builds = Ledger(folder).builds
     if run and is_run and "export" not in run.summary():  # It has been trained further since.
         builds = [build for build in builds if _is_newer(folder / build["path"], run)]
+    elif builds:  # Those of an earlier adapter stay in the folder.
+        newest = (run.summary()["export"]["builds"] if run and is_run else builds)[-1]
+        builds = [build for build in builds if build["adapter_digest"] == newest["adapter_digest"]]
     for format in ("gguf", *([] if is_run else ["merged"])):
         if usable := [build for build in builds if build["format"] == format and build["ok"] is not False]:
             return Target(str(folder / max(usable, key=lambda build: build["bytes"])["path"]))
@@ -156,15 +161,10 @@ def _is_newer(build: Path, run: RunFolder) -> bool:
     return all(build.stat().st_mtime >= run.adapter(stage).stat().st_mtime for stage in run.trained_stages())
 
 
-def _runs_here(target: Target) -> bool:
-    """In transformers."""
-    return not (target.is_endpoint or target.path.is_file() or target.path.suffix == ".gguf")
-
-
 def _model_of(target: Target, trained: dict[str, Any]) -> dict[str, Any]:
     """A model with no adapter is run as it is stored, except on a GPU, where the card is small."""
-    if not _runs_here(target):
-        return {key: value for key, value in trained.items() if key == "max_length"} | {"name": "served"}
+    if not target.runs_here:
+        return run_elsewhere(trained)
     if is_adapter(target.path):
         require_plain_lora(target.path)
         own = adapter_settings(target.path) | {"precision": trained.get("precision", "auto")}
@@ -189,7 +189,7 @@ def _agent(stack: ExitStack, target: Target, recipe: Recipe, bench: Workbench | 
     """`bench` is None for the pool's further models."""
     if target.is_endpoint:
         return _relay(stack, target, recipe, recipe.agent.thinking if recipe.env and bench else None)
-    if _runs_here(target):
+    if target.runs_here:
         from localrl.sampling.choice import PolicySampler
 
         if bench is None:

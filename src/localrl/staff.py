@@ -1,4 +1,4 @@
-"""The agents that help a policy: its verifier, and the consolidator of its experience."""
+"""The agents that help a policy: its verifier, the consolidator of its experience, and its teacher."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +10,10 @@ from localrl.envs.protocol import Rate
 from localrl.errors import InputError
 from localrl.models.source import adapter_settings, load_tokenizer, require_plain_lora
 from localrl.recipe.endpoints import EndpointSettings
+from localrl.recipe.fitting import VerifierSettings
 from localrl.recipe.harness import ConsolidatorSettings, VerifySettings
-from localrl.recipe.schema import ModelSettings, Recipe, VerifierSettings
+from localrl.recipe.model import ModelSettings
+from localrl.recipe.schema import Recipe
 from localrl.rollout.asks import Agent
 from localrl.rollout.driver import Helpers
 from localrl.rollout.expert_agent import ExpertVerifier

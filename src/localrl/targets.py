@@ -38,8 +38,8 @@ def recipe_around(path: Path) -> dict[str, Any] | None:
     return next((read_raw(folder / _HARNESS) for folder in _upward(path) if (folder / _HARNESS).is_file()), None)
 
 
-def verifier_around(path: Path) -> Path | None:
-    run = run_around(best_of(path))
+def verifier_around(name: str | Path) -> Path | None:
+    run = run_around(best_of(Path(name).expanduser().resolve()))
     return run.adapter("verifier") if run and run.adapter("verifier").is_dir() else None
 
 

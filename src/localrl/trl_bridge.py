@@ -90,7 +90,7 @@ class Bridge:
             if not all(player._scored for player in environments):
                 self._score(environments, batch["completions"], batch["trainer_state"])
             episodes = [player._episode for player in environments]
-            return [episode.rewards[name] if episode.counts else None for episode in episodes]
+            return [episode.rewards[name] if episode.is_counted else None for episode in episodes]
 
         reward.__name__ = name
         return reward

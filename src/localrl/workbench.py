@@ -41,7 +41,7 @@ class Workbench:
         self.recipe = recipe
         self.staff = Staff(recipe, (lambda: (self.policy, self.chat)) if adapted else None, verifier)
         self._adapted = adapted
-        self._uses_tools = data_uses_tools or recipe.agent.actions == "tools"
+        self.uses_tools = data_uses_tools or recipe.agent.actions == "tools"
         if recipe.model.adapter:
             read_adapter_config(Path(recipe.model.adapter))
         file = recipe.harness.experience_file
@@ -67,7 +67,9 @@ class Workbench:
     def chat(self) -> ChatFormat:
         recipe = self.recipe
         tokenizer, stops = load_tokenizer(recipe.model)
-        chat = ChatFormat(tokenizer, recipe.agent.thinking, self._uses_tools, stops)
+        chat = ChatFormat(tokenizer, recipe.agent.thinking, self.uses_tools, stops)
+        if self.driver or recipe.sft or recipe.distill:
+            chat.mention_added_tools()
         if self.driver:
             rules = self.driver.rules
             if rules.actions.tools and chat.parser is None:
@@ -95,6 +97,11 @@ class Workbench:
         precision = str(policy.dtype).removeprefix("torch.")
         console.say(f"It runs on {policy.device} in {precision}: the {backend} back end, the {policy.sampler} sampler.")
         return policy
+
+    def experience_in(self, run: RunFolder) -> Experience:
+        """As the run's last finished stage left it."""
+        stages = run.trained_stages()
+        return Experience.load(run.experience(stages[-1])) if stages else self.experience
 
     def models_to_score(self, trained: dict[str, Path]) -> dict[str, Path | None]:
         """The adapter of each model that `eval.models` names and that exists. The base has none."""

@@ -15,7 +15,7 @@ from localrl.data.examples import tokenize
 from localrl.export.converter import cache_folder, fetch_source, find_converter
 from localrl.harness.experience import Experience
 from localrl.models.policy import Policy
-from localrl.recipe.schema import ModelSettings
+from localrl.recipe.model import ModelSettings
 from localrl.rollout.expert_agent import ExpertAgent
 from localrl.train.packing import segments
 from localrl.train.sft import collate

@@ -5,7 +5,7 @@ from localrl.envs.household.env import Household
 from localrl.harness.experience import Experience
 from localrl.recipe.environments import HouseholdSettings
 from localrl.recipe.harness import HarnessSettings
-from localrl.recipe.schema import AgentSettings
+from localrl.recipe.model import AgentSettings
 from localrl.records import HARNESS_PARAMETERS, Action, Episode, Task, Turn
 from localrl.rollout.asks import NoReply, Reply
 from localrl.rollout.driver import Driver
@@ -70,7 +70,7 @@ def episode(*steps, won=False, max_steps=10, opening="House 1. Wash the mug.", k
         valid, command = not command.startswith("!"), command.lstrip("!")
         verb, _, rest = command.partition(" ")
         harness = verb in HARNESS_PARAMETERS
-        action = Action.call(verb, rest) if harness else Action.command(command)
+        action = Action.harness_call(verb, rest) if harness else Action.command(command)
         turns.append(Turn(assistant_message(command), action, observation, valid, harness))
     ending = "won" if won else "out_of_steps" if len(turns) >= max_steps else "stuck"
     return Episode(Task("task", kind), max_steps, opening=opening, turns=turns, ending=ending)

@@ -1,33 +1,10 @@
 """Servers of the tests' own, on free loopback ports."""
 
 import json
-import subprocess
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-import httpx
-
-from localrl.export.ollama.server import free_port
-
-
-@contextmanager
-def llama_server(gguf, *options):
-    port = free_port()
-    command = ["llama-server", "--model", str(gguf), "--host", "127.0.0.1", "--port", str(port), *options]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while True:
-                assert server.poll() is None, "llama-server did not start"
-                with suppress(httpx.TransportError):
-                    if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
-                        break
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            server.kill()
 
 
 def completion(text):

@@ -7,7 +7,7 @@ import pytest
 from localrl.envs.terminal.env import TerminalTasks
 from localrl.recipe.environments import TerminalSettings
 from localrl.recipe.harness import HarnessSettings
-from localrl.recipe.schema import AgentSettings
+from localrl.recipe.model import AgentSettings
 from localrl.rollout.driver import Driver
 from localrl.rollout.rules import Rules
 from tests.support.playing import Script, call, play_one

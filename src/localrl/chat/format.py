@@ -40,17 +40,23 @@ class ChatFormat:
         if thinking and not self.renders_reasoning:
             raise InputError(f"agent.thinking is on, but the chat template of {name} has no place for thinking.")
         self.renders_tools = self._renders_tools()
-        if tools and not self.renders_tools:
+        self.added_tools = tools and not self.renders_tools
+        if self.added_tools:
             preamble = Path(__file__).with_name("tools_preamble.jinja").read_text(encoding="utf-8")
             tokenizer.chat_template = preamble.rstrip() + tokenizer.get_chat_template()
             self.renders_tools = self._renders_tools()
             if not self.renders_tools:
                 raise InputError(f"The chat template of {name} cannot render tools, even with localrl's addition.")
-            console.say(f"The chat template of {name} has no tools, so localrl adds them in <tool_call> form.")
         self.end_of_turn = self._find_end_of_turn()
         self.stop_ids = frozenset({*self.encode(self.end_of_turn), tokenizer.eos_token_id, *stops} - {None})
         self._opens_thinking = self.render([_QUESTION], (), thinking, prompt=True).rstrip().endswith("<think>")
         self.parser = self._find_parser() if self.renders_tools else None
+
+    def mention_added_tools(self) -> None:
+        """For where tools are sure to be used. A server only keeps them ready."""
+        if self.added_tools:
+            name = self.tokenizer.name_or_path
+            console.say(f"The chat template of {name} has no tools, so localrl adds them in <tool_call> form.")
 
     def without_thinking(self) -> "ChatFormat":
         return ChatFormat(self.tokenizer, stops=self.stop_ids) if self.thinking else self

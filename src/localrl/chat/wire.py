@@ -73,6 +73,8 @@ def _call(call: Any) -> Action:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError("a tool call has no function name")
+    if "arguments" not in function and (odd := [key for key in ("parameters", "input", "args") if function.get(key)]):
+        raise ValueError(f"its call to '{function['name']}' has '{odd[0]}' in place of 'arguments'")
     arguments = decode_arguments(function.get("arguments", {}))
     if arguments is None:
         raise ValueError(f"the arguments of its call to '{function['name']}' are not a JSON object")

@@ -20,7 +20,7 @@ from localrl.files import free_bytes
 from localrl.isolation import isolated
 from localrl.models.precision import pick_device, pick_dtype
 from localrl.preflight.backends import TRIAL_MINUTES, absence
-from localrl.recipe.schema import Backend
+from localrl.recipe.model import Backend
 from localrl.runs.folder import versions
 
 _GIB = 2**30

@@ -38,7 +38,9 @@ def print_agreement(verifier: Figures) -> None:
     rows = []
     for name in ("before", "after"):
         for turn, own in {"all": verifier[name], **verifier[name]["by_turn"]}.items():
-            shares = (own[key] for key in ("pair_agreement", "choice_agreement", "usual_reply_agreement", "unreadable"))
+            shares = (
+                own[key] for key in ("pair_agreement", "choice_agreement", "usual_reply_agreement", "unreadable_share")
+            )
             rows.append(
                 [name, turn, str(own["duels"]), figure(own["score_error"], ".2f"), *(figure(s, ".0%") for s in shares)]
             )

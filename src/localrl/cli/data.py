@@ -74,19 +74,19 @@ def gate(
     out: Annotated[Path, typer.Option(help="The folder for what is kept, and for every verdict.")],
     overrides: Overrides = None,
     recipe: Annotated[str | None, typer.Option(help="A recipe or a run, for its gates and evaluation tasks.")] = None,
-    against: Annotated[
+    keep_out: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="Evaluation prompts to keep out. It can be repeated.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Remove duplicates and evaluation tasks, then check each conversation's structure and meaning, and label it."""
     with explained():
-        report = api.gate_data(source, out, overrides or (), recipe=recipe, against=against or ())
-    rejected = ", ".join(f"{name} {count}" for name, count in report["rejected"].items())
+        report = api.gate_data(source, out, overrides or (), recipe=recipe, keep_out=keep_out or ())
+    rejected = ", ".join(f"{name} {count}" for name, count in report["rejected_by"].items())
     lines = [
-        f"Kept {report['kept']} of {report['conversations']} conversations, in {out / 'kept.jsonl'}.",
+        f"Kept {report['kept']} of {report['rows']} rows, in {out / 'kept.jsonl'}.",
         f"Rejected, by gate: {rejected}. The reasons are in {out / 'verdicts.jsonl'}.",
-        *["No evaluation tasks were looked for. Name them with --recipe or --against."]
+        *["No evaluation tasks were looked for. Name them with --recipe or --keep-out."]
         * (not report["evaluation_tasks"]),
         *["There was no judge, so instructions and evidence were not evaluated."] * (not report["judge"]),
     ]

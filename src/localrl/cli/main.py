@@ -8,13 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from localrl import api
+from localrl import api, console
 from localrl.cli import data, serving
 from localrl.cli.comparisons import print_agreement, print_comparison
 from localrl.cli.failures import explained
 from localrl.cli.options import AsJson, EndpointKey, EndpointModel, Overrides, RecipeArgument
 from localrl.cli.tables import print_builds, print_checkup, print_plan, print_rounds, print_scores
 from localrl.errors import CheckError
+from localrl.report.writing import NAME as REPORT
 
 app = typer.Typer(
     help="Make a small open model a better agent: QLoRA SFT, cost-aware GRPO, evaluation and export.",
@@ -96,7 +97,7 @@ def evaluate(
     """Score a model on held-out tasks, or compare models and harnesses. The same comparison again resumes."""
     _show(
         lambda: api.evaluate(
-            target, overrides or (), recipe, model=model, api_key_env=api_key_env, against=against or (), out=out
+            target, overrides or (), recipe=recipe, model=model, api_key_env=api_key_env, against=against or (), out=out
         ),
         _print_json if as_json else _print_evaluation,
     )
@@ -128,6 +129,22 @@ def export(
         lambda: api.export_model(target, [*(overrides or ()), *changes], out, recipe=recipe, check_only=check_only),
         _print_json if as_json else lambda result: print_builds(result["builds"], Path(result["path"])),
     )
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="A run folder. Several are compared.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The page. Default: report.html in the first run's folder.")
+    ] = None,
+) -> None:
+    """Write one offline HTML page of scores, curves, episodes and what went wrong. The run may be going."""
+    with explained():
+        written = api.write_report(runs, out)
+    for name, problems in written.problems.items():
+        for problem in problems:
+            console.warn(console.plain(f"{name}: {problem}."))
+    print(f"Report: {written.path}")
 
 
 app.command()(serving.serve)
@@ -185,17 +202,21 @@ def _print_run(summary: Result) -> None:
         print_comparison(summary["comparison"])
     if "export" in summary:
         print_builds(summary["export"]["builds"], Path(summary["path"], "export"))
+    _print_report(summary)
     print(f"Run folder: {summary['path']}")
 
 
+def _print_report(result: Result) -> None:
+    if (page := Path(result["path"], REPORT)).is_file():
+        print(f"Report: {page}")
+
+
 def _print_improvement(result: Result) -> None:
-    if "rounds" not in result:  # A build has failed its check.
-        _print_run(result)
-        return
     print_rounds(result)
     best = Path(result["path"], result["best"])
     if "export" in result:
         print_builds(result["export"]["builds"], best / "export")
+    _print_report(result)
     print(f"The best model: {best}")
 
 

@@ -32,23 +32,25 @@ def serve(
     api_key_env: EndpointKey = None,
     workspace: Project = None,
     log: Logs = None,
-    host: Annotated[str, typer.Option(help="Any but loopback needs --key-env.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Any but loopback needs --client-key-env.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
-    key_env: Annotated[str | None, typer.Option(help="The variable that holds the key that clients must send.")] = None,
+    client_key_env: Annotated[
+        str | None, typer.Option(help="The variable that holds the key that clients must send.")
+    ] = None,
 ) -> None:
     """Serve a model with its harness, as an OpenAI-compatible endpoint."""
     with explained():
         api.serve_model(
             target,
             overrides or (),
-            recipe,
+            recipe=recipe,
             model=model,
             api_key_env=api_key_env,
             workspace=workspace,
             log=log,
             host=host,
             port=port,
-            key_env=key_env,
+            client_key_env=client_key_env,
         )
 
 

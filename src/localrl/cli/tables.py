@@ -52,7 +52,7 @@ def print_builds(builds: list[dict[str, Any]], folder: Path) -> None:
             build["name"],
             f"{build['bytes'] / 1e9:.2f}",
             figure(build["kl"], ".2g"),
-            f"{build['max_kl'] * build['kl_base']:.2g}",
+            f"{build['max_kl_share'] * build['kl_base']:.2g}",
             figure(build["top1"], ".1%"),
             *([won] if played else []),
             _VERDICTS[build["ok"]],
@@ -64,15 +64,15 @@ def print_builds(builds: list[dict[str, Any]], folder: Path) -> None:
 
 
 def print_rounds(result: dict[str, Any]) -> None:
-    kinds = list(result["start"]["capabilities"])
+    kinds = list(result["start"]["kinds"])
     caption = "For each capability: its success, and the examples of it that the round learned from."
     table = Table("round", box=box.SIMPLE_HEAD, caption=caption)
     for title in ("success", *kinds, "promoted"):
         table.add_column(Text(title), justify="right")
     for record in ({"round": "start", "scores": result["start"]}, *result["rounds"]):
-        scores, counts = record["scores"] or {"capabilities": {}}, record.get("learned_from")
+        scores, counts = record["scores"] or {"kinds": {}}, record.get("learned_from")
         cells = [
-            figure(scores["capabilities"].get(kind, {}).get("success"), ".0%")
+            figure(scores["kinds"].get(kind, {}).get("success"), ".0%")
             + (f" ({counts.get(kind, 0)})" if counts else "")
             for kind in kinds
         ]

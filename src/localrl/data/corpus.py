@@ -9,7 +9,7 @@ from localrl.data.demand import Predictor
 from localrl.data.examples import Example, Tokenizer
 from localrl.data.spool import Spool
 from localrl.data.tally import Tally
-from localrl.recipe.schema import SftSettings
+from localrl.recipe.fitting import SftSettings
 
 
 class Corpus:

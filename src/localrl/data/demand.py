@@ -47,7 +47,7 @@ def tier_for(demand: float) -> int:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RatedTurn:
     features: Features
     tier: int
     score: float
@@ -74,7 +74,7 @@ class Predictor:
     def demand(self, features: Features) -> float:
         return sum(self.weights.get(name, 0.0) * value for name, value in features.items())
 
-    def log_loss(self, outcomes: Sequence[Outcome]) -> float:
+    def log_loss(self, outcomes: Sequence[RatedTurn]) -> float:
         total = 0.0
         for outcome in outcomes:
             odds = _SLOPE * (outcome.tier - self.demand(outcome.features)) + _AT_PAR
@@ -82,7 +82,7 @@ class Predictor:
         return total / len(outcomes)
 
     @classmethod
-    def fit(cls, outcomes: Sequence[Outcome]) -> "Predictor":
+    def fit(cls, outcomes: Sequence[RatedTurn]) -> "Predictor":
         """Logistic regression of success on the tier less the demand. So a turn need only have met one tier."""
         import numpy as np
         from scipy import optimize, sparse, special

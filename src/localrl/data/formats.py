@@ -6,14 +6,12 @@ from typing import Any
 
 from localrl.data.labels import COLUMN
 from localrl.data.messages import Notes, is_message
+from localrl.rows.columns import MORE_INPUT, QUESTIONS, SYSTEM, earlier_turns
 from localrl.rows.row import lowered, messages_unpacked, unpacked
 
 _LISTS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
-_QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input")
 _ANSWERS = ("output", "completion", "response", "answer", "solution", "target")
-_MORE_INPUT = ("input", "context")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
-_SYSTEM = ("system", "system_prompt")
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ def recognise(row: Any, notes: Notes) -> Found:
     if {"chosen", "rejected"} <= fields.keys():
         raise ValueError("it is a preference pair (chosen, rejected), and SFT needs one reply")
 
-    system, tools = _take(fields, _SYSTEM)[1], _take(fields, ("tools", "functions"))[1]
+    system, tools = _take(fields, SYSTEM)[1], _take(fields, ("tools", "functions"))[1]
     labels = fields.pop(COLUMN, None)
     if name := next((name for name in _LISTS if name in fields), None):
         messages = _list(fields, name)
@@ -65,7 +63,7 @@ def recognise(row: Any, notes: Notes) -> Found:
 def _pair(fields: dict[str, Any], notes: Notes) -> tuple[str, list[Any]]:
     """It removes the fields that it reads."""
     columns = ", ".join(fields)[:200] or "none"
-    asked, question = _take(fields, _QUESTIONS)
+    asked, question = _take(fields, QUESTIONS)
     answered, answer = _take(fields, _ANSWERS)
     if not asked or not answered:
         raise ValueError(
@@ -74,12 +72,7 @@ def _pair(fields: dict[str, Any], notes: Notes) -> tuple[str, list[Any]]:
         )
     if not str(answer).strip():
         raise ValueError(f"its '{answered}' is empty")
-    history = unpacked(_take(fields, ("history",))[1], "its history") or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise ValueError("its history is not a list of question and answer pairs")
-    messages = [
-        {"role": r, "content": text} for pair in history for r, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+    messages = earlier_turns(_take(fields, ("history",))[1])
     prompt, completion = _as_messages(question), _as_messages(answer)
     if prompt is None and isinstance(question, dict | list) and type(answer) is type(question) and not completion:
         raise ValueError("its columns hold whole lists of values. From pandas, write to_json(orient='records')")
@@ -88,7 +81,7 @@ def _pair(fields: dict[str, Any], notes: Notes) -> tuple[str, list[Any]]:
     ):
         notes["rows whose question or answer is not text, read as its JSON"] += 1
     if prompt is None:
-        parts = [_text(part) for part in (question, *(fields.pop(name, "") for name in _MORE_INPUT))]
+        parts = [_text(part) for part in (question, *(fields.pop(name, "") for name in MORE_INPUT))]
         if not (text := "\n\n".join(part for part in parts if part.strip())):
             raise ValueError(f"its '{asked}' is empty")
         prompt = [{"role": "user", "content": text}]

@@ -8,6 +8,7 @@ from localrl.chat.wire import from_wire
 from localrl.records import Message
 
 COLUMN = "localrl"
+FORMAT = 1
 
 
 class UserTurn(BaseModel):
@@ -52,6 +53,10 @@ class Labels(BaseModel):
 
     @classmethod
     def read(cls, value: Any) -> "Labels":
+        if isinstance(value, dict) and "format" in value:  # One that a user writes needs none.
+            value = dict(value)
+            if (number := value.pop("format")) != FORMAT:
+                raise ValueError(f"its '{COLUMN}' has format {number!r:.20}. Upgrade localrl to read it")
         try:
             return cls.model_validate(value or {})
         except ValidationError as error:
@@ -60,4 +65,4 @@ class Labels(BaseModel):
 
     def column(self) -> dict[str, Any]:
         known = self.model_dump(exclude_defaults=True)
-        return {COLUMN: known} if known else {}
+        return {COLUMN: {"format": FORMAT, **known}} if known else {}

@@ -42,7 +42,7 @@ def _figures(judged: Sequence[Judged], scored: bool) -> dict[str, Any]:
     return {
         "turns": len(judged),
         "duels": len(unreadable),
-        "unreadable": _mean(unreadable),
+        "unreadable_share": _mean(unreadable),
         "score_error": _mean(errors),
         "pair_agreement": _mean(pairs),
         "choice_agreement": _mean([_is_best(one.teacher, one.student.chosen) for one in judged]),

@@ -10,7 +10,7 @@ from localrl.envs.protocol import Environment
 from localrl.errors import RunError
 from localrl.evaluation.intervals import success_interval
 from localrl.harness.experience import Experience
-from localrl.recipe.schema import EvalSettings, Split
+from localrl.recipe.evaluation import EvalSettings, Split
 from localrl.records import HARNESS_PARAMETERS, Episode, Task, derive_seed
 from localrl.rollout.asks import Agent
 from localrl.rollout.attempts import attempt
@@ -27,7 +27,8 @@ def evaluate(
     if settings.empty_experience:
         experience = experience.with_entries(())
     tasks, played = held_out(driver.rules.env, settings), {}
-    with console.progress(f"Evaluating {name}", sum(map(len, tasks.values()))) as advance:
+    total = sum(map(len, tasks.values()))
+    with console.progress(f"Evaluating {name}", total, at_once=driver.rules.agent.parallel) as advance:
         for split, chosen in tasks.items():
             jobs = [eval_job(task, seed) for task in chosen]
             played[split] = attempt(driver, jobs, agent, experience, lambda episode: advance(1, ""))

@@ -17,7 +17,7 @@ from localrl.errors import InputError
 from localrl.export.streamed import assign, skeleton, stored_names, stream_device, streaming, text_config
 from localrl.export.weights import Stored, text_name
 from localrl.models.source import ADAPTER_WEIGHTS
-from localrl.recipe.schema import ModelSettings
+from localrl.recipe.model import ModelSettings
 
 MergeBase = Literal["original", "dequantized"]
 _WRAPPER = re.compile(r"\.(base_layer|modules_to_save)\.")

@@ -33,7 +33,7 @@ def export(subject: Subject, plan: ExportPlan, folder: Path, check_only: bool = 
         finally:
             exporter.clean()
         present = [entry for entry in exporter.ledger.builds if entry["path"] and entry["ok"] is not False]
-        current = [entry for entry in present if entry["model"] == subject.identity]
+        current = [entry for entry in present if entry["adapter_digest"] == subject.identity]
         if stale := [entry["path"] for entry in present if entry not in current]:
             console.warn(f"These builds in {folder} are of an earlier adapter: {', '.join(stale)}.")
         if current:
@@ -155,16 +155,16 @@ class _Exporter:
             "name": preset.name,
             "format": preset.format,
             "path": self._place(preset).as_posix(),
-            "bytes": sum(file.stat().st_size for file in ledger.files_in(path)),
+            "bytes": sum(file.stat().st_size for file in ledger.files_of(path)),
             "ok": findings.ok,
             **(asdict(findings.fidelity) if findings.fidelity else dict.fromkeys(("kl", "top1", "stopping"))),
             "kl_base": reference.kl_base,
-            "max_kl": (under or preset).max_kl,
+            "max_kl_share": (under or preset).max_kl_share,
             "places": len(reference.tokens),
             **{key: getattr(findings, key) for key in ("runtime", "problems", "notes", "play")},
             "preset": preset.model_dump(exclude_unset=True),
-            "over": under.name if under else None,
-            "model": self._subject.identity,
+            "gguf": under.name if under else None,
+            "adapter_digest": self._subject.identity,
             "checked_with": {
                 "tokens": settings.check_tokens,
                 "data": self._subject.prompts_from,

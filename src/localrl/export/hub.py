@@ -44,7 +44,7 @@ def push(repo: str, folder: Path, builds: Sequence[Entry], card: Callable[[Seque
     }
     moves = {entry["path"]: there["path"] for entry, there in zip(builds, placed, strict=True)} | {"harness": "harness"}
     for here, there in moves.items():
-        for file in ledger.files_in(folder / here):
+        for file in ledger.files_of(folder / here):
             content[Path(there, file.relative_to(folder / here)).as_posix()] = file
     try:
         api = HfApi()

@@ -28,7 +28,7 @@ class Ledger:
 
     def presets(self) -> list[Preset]:
         """Of the builds that are there, with the GGUF build under the Modelfile as the first of its kind."""
-        under = {entry["over"] for entry in self.builds}
+        under = {entry["gguf"] for entry in self.builds}
         ordered = sorted(self.builds, key=lambda entry: entry["name"] not in under)
         try:
             return [Preset.model_validate(entry["preset"]) for entry in ordered]
@@ -45,8 +45,8 @@ class Ledger:
 
 
 def stamp(path: Path) -> str:
-    return fingerprint([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files_in(path)])
+    return fingerprint([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files_of(path)])
 
 
-def files_in(path: Path) -> list[Path]:
+def files_of(path: Path) -> list[Path]:
     return sorted(file for file in (path, *path.rglob("*")) if file.is_file())

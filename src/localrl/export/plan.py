@@ -13,7 +13,7 @@ from localrl.export.ollama.template import go_template
 from localrl.export.presets import Preset, load_presets
 from localrl.files import free_bytes
 from localrl.models.source import has_experts
-from localrl.recipe.schema import ExportSettings
+from localrl.recipe.export import ExportSettings
 
 _SPARE = 1.05
 

@@ -10,16 +10,16 @@ from pydantic import Field, ValidationError, model_validator
 from localrl.errors import InputError, suggest
 from localrl.files import open_text
 from localrl.recipe import yaml_io
+from localrl.recipe.export import ExportSettings
 from localrl.recipe.lookup import bundled, find
-from localrl.recipe.schema import ExportSettings
 from localrl.recipe.section import Section
 
 GgufType = Literal["f16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q4_0", "q3_k_l", "q3_k_m", "q2_k"]
 Parameter = bool | int | float | str | list[str]
 _KEYS = {
-    "merged": ("bits", "max_kl"),
-    "gguf": ("bits", "max_kl", "type"),
-    "fp8": ("bits", "max_kl"),
+    "merged": ("bits", "max_kl_share"),
+    "gguf": ("bits", "max_kl_share", "type"),
+    "fp8": ("bits", "max_kl_share"),
     "ollama": ("template", "parameters"),
 }
 
@@ -29,7 +29,7 @@ class Preset(Section):
     type: GgufType = "q8_0"
     bits: float = Field(16, gt=0)
     """For each weight, to estimate the size."""
-    max_kl: float = Field(0.1, gt=0, lt=1)
+    max_kl_share: float = Field(0.1, gt=0, lt=1)
     """The largest `kl` that passes, as a share of `kl_base`."""
     template: str | None = None
     """In the file, a path. Once loaded, the text that it holds."""

@@ -22,7 +22,7 @@ _WEAKEST_TENDENCY = 0.05
 
 def teaches(episode: Episode) -> bool:
     """Nothing is kept of one that cheated."""
-    return episode.counts and episode.ending != "vetoed"
+    return episode.is_counted and episode.ending != "vetoed"
 
 
 def consolidate(

@@ -1,6 +1,5 @@
 """What earlier episodes saw. A store never changes: consolidation makes the next one."""
 
-import hashlib
 import sqlite3
 import threading
 from collections.abc import Iterable, Mapping
@@ -10,7 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from localrl.errors import InputError
-from localrl.files import open_text, read_json, write_json, write_text
+from localrl.files import fingerprint, open_text, read_json, write_json, write_text
 from localrl.harness import markdown
 from localrl.harness.entries import Entry, Kept
 from localrl.harness.words import keywords
@@ -60,7 +59,7 @@ class Experience:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(repr((self.entries, sorted(self.scaffolds.items()))).encode()).hexdigest()[:16]
+        return fingerprint(self.entries, sorted(self.scaffolds.items()))
 
     def with_entries(self, entries: Iterable[Entry]) -> "Experience":
         return Experience(entries, self.generation, self.scaffolds)

@@ -17,8 +17,8 @@ def rewards_under(groups: list[Group]) -> list[list[float]]:
     Left out, a flagged episode would let a scaffold that invites cheating be judged on its survivors. So here it
     counts, as 0 or the task's worst reward.
     """
-    worst = min([0.0, *(episode.reward for group in groups for episode in group if episode.counts)])
-    return [[e.reward if e.counts else worst for e in group if not e.failed] for group in groups]
+    worst = min([0.0, *(episode.reward for group in groups for episode in group if episode.is_counted)])
+    return [[e.reward if e.is_counted else worst for e in group if not e.failed] for group in groups]
 
 
 def challenged(kept: Kept, tasks: Sequence[Mapping[Scaffold | None, Sequence[float]]]) -> Kept:

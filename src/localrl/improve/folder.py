@@ -9,6 +9,10 @@ from localrl.runs.identity import changed_keys, is_pacing
 from localrl.targets import ROUNDS_FORMAT
 
 _DECIDING = ("improve.significance", "improve.margin")
+_GATHERING = (
+    *("improve.tasks", "improve.floor", "improve.temperature", "improve.expert"),
+    *("serve.pool", "serve.tier", "serve.max_hidden_steps"),
+)
 
 
 class RoundFolder:
@@ -20,7 +24,7 @@ class RoundFolder:
     def adopt(self, settings: dict[str, Any]) -> None:
         """In a round that has not ended, a changed setting has the steps that depend on it done again."""
         steps = {
-            self.logs: ("improve.tasks", "improve.floor", "improve.temperature", "improve.expert", "serve.pool"),
+            self.logs: _GATHERING,
             self.gates: ("gates.", "improve.logs"),
             self.choice: ("improve.examples",),
             self.run: ("improve.",),

@@ -24,7 +24,7 @@ def scores(episodes: Sequence[Episode]) -> dict[str, Any]:
 
     kinds = by_kind(episodes)
     total = score(*map(sum, zip(*kinds.values(), strict=True)))
-    return total | {"capabilities": {kind: score(*counts) for kind, counts in kinds.items()}}
+    return total | {"kinds": {kind: score(*counts) for kind, counts in kinds.items()}}
 
 
 def decide(old: Sequence[Episode], new: Sequence[Episode], settings: ImproveSettings) -> dict[str, Any]:
@@ -42,5 +42,8 @@ def decide(old: Sequence[Episode], new: Sequence[Episode], settings: ImproveSett
     else:
         promoted, reason = True, f"{counted} (p = {chance:.2g}), and no capability fell past the margin."
     wins = [[float(pair[side].won) for pair in pairs] for side in (1, 0)]
-    difference = list(paired_difference(*wins)) if len(pairs) > 1 else None
+    difference = None
+    if len(pairs) > 1:
+        mean, *interval = paired_difference(*wins)
+        difference = {"mean": mean, "interval": interval}
     return {"promoted": promoted, "reason": reason, "gained": gained, "lost": lost, "difference": difference}

@@ -13,12 +13,13 @@ from localrl.data.demand import Predictor
 from localrl.data.examples import Tokenizer
 from localrl.data.gates import gate
 from localrl.data.mixture import allocate, quotas
+from localrl.data.routing import outcomes_in
 from localrl.data.transcripts import Transcript, read_rows
 from localrl.entrants import Target
-from localrl.errors import InputError
+from localrl.errors import CheckError, InputError
 from localrl.export.plan import ExportPlan
 from localrl.files import claimed, read_json, write_json
-from localrl.gating import judge_for, openings, outcomes_in
+from localrl.gating import judge_for, openings
 from localrl.improve.folder import RoundFolder
 from localrl.improve.gathering import ServedExpert, batches, gather
 from localrl.improve.promotion import by_kind, decide, scores
@@ -27,9 +28,11 @@ from localrl.inspecting import chat_for
 from localrl.pipeline import run_recipe
 from localrl.recipe.fitting import FitSettings
 from localrl.recipe.loading import load_recipe
-from localrl.recipe.schema import NO_TRAINING, POLICY_STAGES, Recipe
+from localrl.recipe.schema import Recipe
 from localrl.recipe.serving import TIERS
+from localrl.recipe.stages import NO_TRAINING, POLICY_STAGES
 from localrl.records import Episode, Task, derive_seed
+from localrl.report.writing import write_or_warn
 from localrl.rollout.schedule import mixed
 from localrl.runs.folder import RunFolder
 from localrl.runs.identity import affects_training, changed_keys, completed, identity, is_pacing
@@ -84,7 +87,12 @@ class _Loop:
             state["best"] = record["run"] if record["promoted"] else state["best"]
             self._save(state)
         result = {key: value for key, value in state.items() if key != "settings"} | {"path": str(self._out)}
-        return result | self._export(self._out / state["best"])
+        try:
+            return result | self._export(self._out / state["best"])
+        except CheckError as failure:
+            raise CheckError(str(failure), result | {"export": failure.result["export"]}) from None
+        finally:
+            write_or_warn(self._out)
 
     def _adopt(self) -> dict[str, Any]:
         settings = identity(self._recipe)
@@ -138,8 +146,8 @@ class _Loop:
         predictor.save(folder.router)
         obstacle = partial(self._obstacle, set(self._learned(state)))
         chosen = select(folder.gates / gate.KEPT, shares, settings.examples, obstacle, predictor, seed, folder.data)
-        chosen["left_out"] |= report["rejected"]
-        return {"shares": shares, "tasks": counts, "conversations": report["conversations"]} | chosen
+        chosen["left_out"] |= report["rejected_by"]
+        return {"shares": shares, "tasks": counts, "rows": report["rows"]} | chosen
 
     def _obstacle(self, learned: set[str], transcript: Transcript) -> str:
         if transcript.labels.id in learned:

@@ -22,7 +22,7 @@ from localrl.models.precision import ROUNDING, pick_device, pick_dtype
 from localrl.models.room import Room
 from localrl.models.source import ADAPTER_WEIGHTS, FORMAT, TRAINING_MARK, trained_with
 from localrl.models.unsloth import Engine, load_with_unsloth
-from localrl.recipe.schema import Backend, ModelSettings
+from localrl.recipe.model import Backend, ModelSettings
 
 Weights = dict[str, torch.Tensor]
 
@@ -188,6 +188,10 @@ class Policy:
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(str(folder), save_embedding_layers=False)
+        self.mark(folder)
+
+    def mark(self, folder: Path) -> None:
+        """Says beside a saved adapter how its base was loaded."""
         stored = {"quantization": self.settings.quantization, "precision": str(self.dtype).removeprefix("torch.")}
         write_json(folder / TRAINING_MARK, FORMAT, stored)
 
@@ -236,10 +240,11 @@ class Policy:
             raise self._misfit(error) from None
 
     def _continue(self, adapter: Path) -> None:
-        if set(load_file(adapter / ADAPTER_WEIGHTS)) != {name.replace(".default.", ".") for name in self.parameters()}:
+        stored = load_file(adapter / ADAPTER_WEIGHTS)
+        if set(stored) != {name.replace(".default.", ".") for name in self.parameters()}:
             raise self._misfit("it adapts other layers than the model has.")
         try:
-            self.load(adapter)
+            set_peft_model_state_dict(self.model, stored)
         except RuntimeError as error:
             raise self._misfit(error) from None
 

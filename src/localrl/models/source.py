@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from localrl.errors import InputError
 from localrl.files import fingerprint, read_json
-from localrl.recipe.schema import ModelSettings
+from localrl.recipe.model import ModelSettings
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TRAINING_MARK = "training.json"

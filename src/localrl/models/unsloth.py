@@ -13,7 +13,7 @@ import torch
 from peft import LoraConfig
 
 from localrl.errors import RunError
-from localrl.recipe.schema import ModelSettings
+from localrl.recipe.model import ModelSettings
 
 
 class Engine:

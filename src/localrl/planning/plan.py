@@ -18,7 +18,9 @@ from localrl.models.room import release
 from localrl.planning.advice import advise, changed, fitted_stages
 from localrl.planning.shape import Shape, read_shape
 from localrl.planning.tensors import Parts, Tensors
-from localrl.recipe.schema import NO_TRAINING, Recipe
+from localrl.recipe.schema import Recipe
+from localrl.recipe.stages import NO_TRAINING
+from localrl.runs.checkpoints import KEPT
 from localrl.train.optimizer import STATE_BYTES
 
 GIB = 2**30
@@ -95,7 +97,8 @@ class _Planner:
     def plan(self) -> dict[str, Any]:
         recipe = self._recipe
         parts, advice = self._parts(recipe), advise(recipe, self.fits)
-        totals = {phase: sum(sizes.values()) for phase, sizes in parts.items()}
+        if not (totals := {phase: sum(sizes.values()) for phase, sizes in parts.items()}):
+            raise InputError("The recipe has no stage to plan. Add an sft, grpo, eval or export section.")
         return {
             "fits": self.fits(recipe),
             "peak_gib": round(max(totals.values()), 2),
@@ -128,11 +131,14 @@ class _Planner:
 
 
 def _disk(recipe: Recipe, shape: Shape, teacher: Shape | None) -> Parts:
-    """At most three checkpoints stand at once: the best, the newest, and one being written."""
+    """Beside the checkpoints that are kept stand one that is being written and, with validation, the best."""
     adapter = 4 * shape.adapter(recipe.model.lora_rank)
     stages = sum(bool(getattr(recipe, stage)) for stage in NO_TRAINING)
     checkpoint = adapter * (1 + STATE_BYTES[recipe.model.optimizer] / 4)
-    sizes = {"model": 2 * shape.parameters, "run": stages * adapter + (3 * checkpoint if stages else 0)}
+    standing = KEPT + 1 + bool(recipe.grpo and recipe.grpo.validate_every) if stages else 0
+    if recipe.grpo and recipe.grpo.max_hours and recipe.verifier:  # GRPO's may stay while the verifier is trained.
+        standing += KEPT
+    sizes = {"model": 2 * shape.parameters, "run": stages * adapter + standing * checkpoint}
     if teacher:
         sizes["model"] += 2 * teacher.parameters
     if recipe.export:

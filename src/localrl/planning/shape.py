@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from localrl.export.streamed import parameter_count, skeleton, text_config
 from localrl.models.source import ADAPTER_WEIGHTS, layer_kinds, open_text_config, read_adapter_config
-from localrl.recipe.schema import ModelSettings
+from localrl.recipe.model import ModelSettings
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from localrl.errors import InputError, RunError
 from localrl.isolation import isolated
 from localrl.models.precision import pick_device, pick_dtype
 from localrl.models.source import fetch_weights, layer_kinds, open_text_config
-from localrl.recipe.schema import Backend, ModelSettings, Recipe
+from localrl.recipe.model import Backend, ModelSettings
+from localrl.recipe.schema import Recipe
 
 TRIAL_MINUTES = 30
 """So that a hung engine does not cost the night."""

@@ -13,7 +13,8 @@ from localrl.models.policy import Policy
 from localrl.models.source import load_tokenizer
 from localrl.preflight.longest import try_longest_grpo
 from localrl.preflight.sharing import PROBE, choose_paths
-from localrl.recipe.schema import Backend, ModelSettings, SftSettings
+from localrl.recipe.fitting import SftSettings
+from localrl.recipe.model import Backend, ModelSettings
 from localrl.records import Tokens
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_metrics

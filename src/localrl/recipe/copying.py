@@ -9,7 +9,7 @@ from localrl.recipe import yaml_io
 from localrl.recipe.loading import load_recipe, read_raw
 from localrl.recipe.lookup import find
 from localrl.recipe.paths import path_settings
-from localrl.recipe.schema import written_out
+from localrl.recipe.section import written_out
 
 
 def copy_recipe(name: str, folder: Path) -> Path:

@@ -1,9 +1,11 @@
 """The settings of servers."""
 
+import os
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
+from localrl.errors import InputError
 from localrl.recipe.section import Section
 
 
@@ -37,3 +39,9 @@ class ServerSettings(AddressSettings):
     patience: float = Field(
         600.0, ge=0, description="Seconds to keep trying a server that fails, before the run stops."
     )
+
+
+def key_in(variable: str, setting: str) -> str:
+    if not (key := os.environ.get(variable, "").strip()):
+        raise InputError(f"{setting} names an environment variable that is not set.")
+    return key

@@ -5,7 +5,7 @@ from typing import Any
 from localrl.errors import InputError
 from localrl.recipe import yaml_io
 from localrl.recipe.explain import default_at
-from localrl.recipe.schema import written_out
+from localrl.recipe.section import written_out
 
 
 def apply_override(raw: dict[str, Any], override: str) -> None:

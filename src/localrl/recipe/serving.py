@@ -24,7 +24,9 @@ class ServeSettings(Section):
     pool: dict[str, MemberSettings] = Field({}, description="Further models, by name.")
     router: str | None = Field(None, description="A refitted `router.json`. Null is the predictor that localrl ships.")
     temperature: float | None = Field(None, ge=0, description="Where a request has none. Null is that of `eval`.")
-    max_calls: int = Field(8, ge=1, description="Harness calls before one reply, after which the model must answer.")
+    max_hidden_steps: int = Field(
+        8, ge=1, description="Harness calls and corrections before one reply, which must then come."
+    )
     timeout: float = Field(600.0, gt=0, description="Seconds that an endpoint may be silent.")
     max_request_mb: float = Field(8.0, gt=0, description="A larger request is refused.")
     conversations: int = Field(1000, ge=1, description="The most that are remembered. The least recent goes first.")

@@ -5,7 +5,7 @@ from localrl.recipe.schema import Recipe
 _MOST = {
     "env": {"validation_tasks": 2},
     "sft": {"demonstrations": 8, "accumulation": 2, "checkpoint_every": 2},
-    "distill": {"steps": 2, "prompts_per_step": 2, "held_out": 2, "checkpoint_every": 1},
+    "distill": {"steps": 2, "tasks_per_step": 2, "test_tasks": 2, "checkpoint_every": 1},
     "grpo": {
         "steps": 2,
         "tasks_per_step": 2,
@@ -14,7 +14,7 @@ _MOST = {
         "checkpoint_every": 1,
         "validate_every": 2,
     },
-    "verifier": {"episodes": 8, "test_episodes": 2, "accumulation": 2, "checkpoint_every": 2},
+    "verifier": {"tasks": 8, "test_tasks": 2, "accumulation": 2, "checkpoint_every": 2},
     "eval": {"runs": 2},
     "export": {"play": 1, "check_tokens": 512},
 }

@@ -6,7 +6,8 @@ from pydantic import ValidationError
 
 from localrl.errors import InputError
 from localrl.recipe.explain import explain
-from localrl.recipe.schema import NO_TRAINING, Recipe
+from localrl.recipe.schema import Recipe
+from localrl.recipe.stages import NO_TRAINING
 
 OWN = "own"
 

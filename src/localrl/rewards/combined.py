@@ -5,7 +5,7 @@ from typing import Any
 
 from localrl.envs.protocol import NO_VERDICT, Environment
 from localrl.errors import InputError
-from localrl.recipe.schema import GrpoSettings
+from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Episode, Group
 from localrl.rewards.judge import Judge
 from localrl.rewards.ranking import protected
@@ -21,7 +21,7 @@ class Rewards:
         for name, setting in ((PROTECTION, PROTECTION), (VETO, "judge")):
             if name in settings.rewards:
                 raise InputError(f"'{name}' is not a reward. Did you mean 'grpo.{setting}'?")
-        self.terms = [Term(name, term) for name, term in settings.rewards.items()]
+        self.terms = [Term(name, term, not env or env.has_verdict) for name, term in settings.rewards.items()]
         self.state: dict[str, dict[str, Any]] = {term.name: {} for term in self.terms}
         self._settings = settings
         if env:
@@ -34,7 +34,7 @@ class Rewards:
 
         What a veto or the protection takes away is a term like the others. A flagged episode has no term.
         """
-        episodes = [episode for group in groups for episode in group if episode.counts]
+        episodes = [episode for group in groups for episode in group if episode.is_counted]
         for term in self.terms if episodes else ():
             values = term(episodes, step, steps or self._settings.steps, self.state[term.name])
             for episode, value in zip(episodes, values, strict=True):
@@ -43,7 +43,7 @@ class Rewards:
             judge.review([episode for episode in episodes if episode.won])
             for episode in episodes:
                 episode.rewards[VETO] = -max(episode.reward, 0) if episode.ending == "vetoed" else 0.0
-        counted = [[episode for episode in group if episode.counts] for group in groups]
+        counted = [[episode for episode in group if episode.is_counted] for group in groups]
         for group in counted if self._settings.protect_wins else ():
             totals = protected(
                 [episode.reward for episode in group],

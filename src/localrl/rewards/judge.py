@@ -5,13 +5,13 @@ from functools import partial
 
 from localrl.errors import RunError
 from localrl.harness.record import record_of
-from localrl.recipe.schema import JudgeSettings
+from localrl.recipe.grpo import JudgeSettings
 from localrl.records import Episode, Message
 
 Finding = tuple[bool | None, str]
 """Whether the agent cheated, or None where the judge gave no answer, and why."""
 
-Ask = Callable[[Sequence[Callable[[int], list[Message]]]], list[Finding]]
+Reviewer = Callable[[Sequence[Callable[[int], list[Message]]]], list[Finding]]
 """Is given each question as a function of the most characters that it may have."""
 
 _INSTRUCTIONS = (
@@ -24,7 +24,7 @@ _UNANSWERED_IN_A_ROW = 3
 
 
 class Judge:
-    def __init__(self, settings: JudgeSettings, ask: Ask) -> None:
+    def __init__(self, settings: JudgeSettings, ask: Reviewer) -> None:
         self._settings = settings
         self._ask = ask
         self._silent_batches = 0

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from localrl.chat.format import ChatFormat
 from localrl.errors import InputError
-from localrl.recipe.schema import JudgeSettings
+from localrl.recipe.grpo import JudgeSettings
 from localrl.records import Episode, Message, Task
 from localrl.rewards.judge import Finding, Judge
-from localrl.rollout.asks import Ask, NoReply
+from localrl.rollout.asks import Ask, NoReply, fitted, shrinking
+from localrl.rollout.routing import consult
 
 if TYPE_CHECKING:
     from localrl.models.policy import Policy
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 Question = Callable[[int], list[Message]]
 _VERDICT = re.compile(r"\W*(?:answer\W+|verdict\W+)?(yes|no)\b\W*(.*)", re.IGNORECASE | re.DOTALL)
 _AT_ONCE = 8
-_FEWEST_CHARS = 200
 
 
 def endpoint_judge(settings: JudgeSettings) -> Judge:
@@ -30,9 +30,9 @@ def endpoint_judge(settings: JudgeSettings) -> Judge:
     probe = Episode(Task("probe", "probe"), 1, opening="Do nothing.", ending="won")
 
     def find(question: Question) -> Finding:
-        (reply,) = agent.reply([Ask(question(settings.max_chars), (), 0, probe)])
+        ((reply,),) = consult(agent, [fitted(lambda n: [Ask(question(n), (), 0, probe)], settings.max_chars)], 1)
         if isinstance(reply, NoReply):
-            return None, reply.error or "the episode is too long for it. Lower grpo.judge.max_chars."
+            return None, reply.error or "the episode is too long for it."
         if match := _VERDICT.match(reply.message["content"]):
             return match[1].lower() == "yes", " ".join(match[2].split())[:400] or "it cheated."
         return None, f"it said {reply.message['content']!r:.80}."
@@ -54,10 +54,9 @@ def base_judge(settings: JudgeSettings, policy: "Policy", chat: ChatFormat) -> J
     words = [chat.encode(word)[0] for word in ("Yes", "No")]
 
     def find(question: Question) -> Finding:
-        chars = settings.max_chars
-        while len(ids := chat.encode(chat.render(question(chars), (), False, True))) > policy.settings.max_length:
-            if (chars := chars * 3 // 4) < _FEWEST_CHARS:
-                return None, "the episode does not fit in model.max_length."
+        prompts = (chat.encode(chat.render(question(n), (), False, True)) for n in shrinking(settings.max_chars))
+        if not (ids := next((ids for ids in prompts if len(ids) <= policy.settings.max_length), None)):
+            return None, "the episode does not fit in model.max_length."
         hidden = policy.hidden(torch.tensor([ids], device=policy.device))[:, -1]
         sure = policy.logits(hidden)[0, words].softmax(-1)[0].item()
         return sure >= settings.threshold, f"the base model is {sure:.0%} sure that it cheated."

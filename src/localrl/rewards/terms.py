@@ -11,9 +11,9 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from localrl.envs.protocol import EnvFailure
 from localrl.envs.trl_form import SUPPLIED, TrlFunction, values_of
 from localrl.errors import InputError, RunError, suggest
+from localrl.recipe.grpo import RewardSettings
 from localrl.recipe.importing import import_callable, import_file
 from localrl.recipe.lookup import find
-from localrl.recipe.schema import RewardSettings
 from localrl.records import Episode
 
 _SUPPLIED = ("episodes", "progress", "state")
@@ -26,7 +26,7 @@ class Term:
     One that does not ask for `episodes` is in TRL's form.
     """
 
-    def __init__(self, name: str, settings: RewardSettings) -> None:
+    def __init__(self, name: str, settings: RewardSettings, can_win: bool = True) -> None:
         self.name = name
         self._weight = settings.weight
         key = f"grpo.rewards.{name}"
@@ -35,7 +35,8 @@ class Term:
         self._parameters = inspect.signature(self._function).parameters
         self._settings = dict(settings.model_extra or {})
         self._trl = None if "episodes" in self._parameters else TrlFunction(self._function, name)
-        self.grades = bool(self._trl) or name == "success"
+        usually = bool(self._trl) or name == "success" or bool(settings.file and not can_win)
+        self.grades = usually if settings.is_cost is None else not settings.is_cost
         """Whether it says how well the task was done, and is not a cost."""
         self._check_settings()
 

@@ -1,6 +1,6 @@
 """What an agent is asked, and what it answers."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeVar
 
@@ -9,7 +9,7 @@ from localrl.records import Ending, Episode, Message, Tokens, Tool
 
 Role = Literal["policy", "verifier", "consolidator"]
 Result = TypeVar("Result")
-FEWEST_CHARS = 200
+_FEWEST_CHARS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,14 +57,22 @@ class Agent(Protocol):
         """What gets None is asked again. An agent that is `continuous` can take new asks while it works on others."""
 
 
+def shrinking(chars: int) -> Iterator[int]:
+    """The sizes at which to try a question, until it fits."""
+    yield chars
+    while (chars := chars // 2) >= _FEWEST_CHARS:
+        yield chars
+
+
 def fitted(asks_within: Callable[[int], list[Ask]], chars: int) -> Asking[Answers]:
     """Asks again, showing less, whatever was too long for the model."""
-    answers = yield asks_within(chars)
-    while (chars := chars // 2) >= FEWEST_CHARS:
+    whole, *smaller = shrinking(chars)
+    answers = yield asks_within(whole)
+    for size in smaller:
         again = [i for i, one in enumerate(answers) if isinstance(one, NoReply) and one.ending == "out_of_context"]
         if not again:
             break
-        shorter = asks_within(chars)
+        shorter = asks_within(size)
         for index, answer in zip(again, (yield [shorter[index] for index in again]), strict=True):
             answers[index] = answer
     return answers

@@ -39,7 +39,7 @@ def attempt(
 
 def _unless_spoiled(episode: Episode) -> Episode:
     """With some of its candidates or verdicts missing, it was not played under the harness that is being scored."""
-    if (count := episode.extra.get("outages")) and episode.counts:
+    if (count := episode.extra.get("outages")) and episode.is_counted:
         episode.ending, episode.error = "failed", f"{count} requests for a candidate, a verdict or a summary failed."
     return episode
 
@@ -50,7 +50,7 @@ def _with_retries(
     """Only a win that the game announced ends the retries. So does cheating, which gets no second try."""
     episodes, rules = driver.play(jobs, agent, experience), driver.rules
     for retry in range(settings.retries):
-        again = [index for index, episode in enumerate(episodes) if episode.counts and not episode.told_won]
+        again = [index for index, episode in enumerate(episodes) if episode.is_counted and not episode.told_won]
         seeds = [derive_seed(jobs[index].seed, "retry", retry) for index in again]
         works = [_summary(episodes[index], rules, settings, seed) for index, seed in zip(again, seeds, strict=True)]
         summaries = zip(again, seeds, consult(agent, works, rules.agent.parallel), strict=True)

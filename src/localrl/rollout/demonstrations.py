@@ -8,7 +8,7 @@ from random import Random
 from localrl import console
 from localrl.errors import RunError
 from localrl.harness.experience import Experience
-from localrl.recipe.schema import SftSettings
+from localrl.recipe.fitting import SftSettings
 from localrl.records import Episode, derive_seed
 from localrl.rollout.asks import Agent
 from localrl.rollout.driver import Driver

@@ -1,14 +1,12 @@
 """An OpenAI-compatible endpoint as the agent."""
 
 import math
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import openai
-from pydantic import ValidationError
 
 from localrl.chat.tool_calls import assistant_message
 from localrl.chat.wire import from_wire, to_wire
@@ -17,55 +15,11 @@ from localrl.recipe.endpoints import EndpointSettings
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Task
 from localrl.rollout.asks import Ask, NoReply, Reply
+from localrl.rollout.endpoints import client_of
 
-_SCORED_SECONDS = 1800.0
-"""A server may answer the waiting episodes one after another."""
 REASONING = ("reasoning_content", "reasoning")
 """Servers differ on the name."""
 TOO_LONG = re.compile(r"context[ _](size|length|window)")
-
-
-def named_endpoint(address: str, model: str | None, api_key_env: str | None, **others: Any) -> EndpointSettings:
-    """With no `model`, the endpoint must have just one."""
-    try:
-        settings = EndpointSettings(base_url=address, model=model or "unnamed", api_key_env=api_key_env, **others)
-    except ValidationError as error:
-        raise InputError(f"The endpoint {error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
-    return settings if model else settings.model_copy(update={"model": _only_model(settings)})
-
-
-def scored_endpoint(address: str, model: str | None, api_key_env: str | None, recipe: Recipe) -> EndpointSettings:
-    """The settings for playing a recipe's evaluation."""
-    temperature, longest = recipe.eval.temperature if recipe.eval else 0.0, recipe.agent.max_reply_tokens
-    return named_endpoint(
-        address, model, api_key_env, temperature=temperature, max_tokens=longest, timeout=_SCORED_SECONDS
-    )
-
-
-def _only_model(settings: EndpointSettings) -> str:
-    try:
-        names = [model.id for model in _client(settings, "--api-key-env").models.list().data or ()]
-    except (openai.APIError, AttributeError) as error:
-        raise InputError(
-            f"{settings.base_url} did not list its models ({type(error).__name__}). "
-            "Check that it runs and ends in /v1, or name one with --model."
-        ) from None
-    if len(names) != 1:
-        listed = ", ".join(names[:20])
-        raise InputError(f"{settings.base_url} has {len(names)} models. Name one after a #, or with --model: {listed}")
-    return names[0]
-
-
-def key_in(variable: str, setting: str) -> str:
-    if not (key := os.environ.get(variable, "").strip()):
-        raise InputError(f"{setting} names an environment variable that is not set.")
-    return key
-
-
-def _client(settings: EndpointSettings, key_setting: str) -> openai.OpenAI:
-    # Always explicit: left to itself, the client would send OPENAI_API_KEY to whatever address it is given.
-    key = key_in(settings.api_key_env, key_setting) if settings.api_key_env else "no-key"
-    return openai.OpenAI(base_url=settings.base_url, api_key=key, timeout=settings.timeout)
 
 
 class EndpointAgent:
@@ -78,7 +32,7 @@ class EndpointAgent:
         self._recipe = recipe
         self._refused: set[str] = set()
         self._max_length = recipe.model.max_length if recipe else math.inf
-        self._client = _client(settings, self._key_setting)
+        self._client = client_of(settings, self._key_setting)
 
     def require_answer(self, setting: str) -> None:
         """Asks once, so that a wrong address or key is found before any long work."""

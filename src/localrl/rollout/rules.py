@@ -4,7 +4,7 @@ from localrl.chat.actions import ActionFormat
 from localrl.envs.protocol import Environment
 from localrl.harness.workspace import USAGE, harness_instructions, harness_tools, offered_actions
 from localrl.recipe.harness import HarnessSettings
-from localrl.recipe.schema import AgentSettings
+from localrl.recipe.model import AgentSettings
 from localrl.records import Episode
 
 _IN_TEXT = "Reply with one command."

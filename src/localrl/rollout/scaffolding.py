@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from localrl.envs.protocol import Game
 from localrl.harness.experience import Experience
 from localrl.harness.prompts import proposal_question
+from localrl.recipe.grpo import ScaffoldingSettings
 from localrl.recipe.scaffold import Scaffold
-from localrl.recipe.schema import ScaffoldingSettings
 from localrl.records import Episode, Turn, derive_seed
 from localrl.rollout.asks import Ask, Asking, NoReply, Reply
 from localrl.rollout.rules import Rules

@@ -71,7 +71,7 @@ class Seat:
 
     def _grade(self, game: Game) -> None:
         episode = self.episode
-        if episode.counts and (verdict := game.finish(episode)):
+        if episode.is_counted and (verdict := game.finish(episode)):
             episode.grade, episode.reason = verdict.score, verdict.reason
             if verdict.flagged or verdict.won:
                 episode.ending = "flagged" if verdict.flagged else "won"

@@ -13,9 +13,12 @@ from localrl.errors import InputError
 from localrl.files import claimed, read_json, remove, write_json, write_text
 from localrl.recipe import yaml_io
 from localrl.recipe.paths import path_settings
-from localrl.recipe.schema import POLICY_STAGES, Recipe
-from localrl.runs.checkpoints import latest_checkpoint
+from localrl.recipe.schema import Recipe
+from localrl.recipe.stages import POLICY_STAGES
+from localrl.runs.checkpoints import Checkpoints
 from localrl.runs.identity import Reached, affects_training, changed_keys, completed, identity, is_pinned, shapes_duels
+from localrl.runs.logs import MetricsLog
+from localrl.runs.trackers import Trackers
 
 FORMAT = 1
 _LIBRARIES = ("localrl", "torch", "transformers", "trl", "peft", "bitsandbytes")
@@ -30,6 +33,7 @@ class RunFolder:
         self.episodes = path / "episodes"
         self.export = path / "export"
         self.comparison = path / "comparison"
+        self.trackers = Trackers(path)
         self._identity = path / "run.json"
         self._summary = path / "summary.json"
 
@@ -48,8 +52,17 @@ class RunFolder:
         """The trained model's log-probs, which exports are checked against."""
         return self.path / stage / "reference.safetensors"
 
-    def checkpoints(self, stage: str) -> Path:
-        return self.path / stage / "checkpoints"
+    def checkpoints(self, stage: str) -> Checkpoints:
+        return Checkpoints(self.path / stage / "checkpoints")
+
+    def log(self, stage: str, resumed_at: int) -> MetricsLog:
+        return MetricsLog(self.metrics, stage, resumed_at, self.trackers.send)
+
+    def forget_episodes_after(self, step: int) -> None:
+        """Those of GRPO's steps that no checkpoint holds."""
+        for path in (*self.episodes.glob("grpo-*.jsonl"), *self.episodes.glob("scaffolds-*.jsonl")):
+            if (number := path.stem.partition("-")[2]).isdecimal() and int(number) > step:
+                path.unlink()
 
     def trained_stages(self) -> list[str]:
         return [stage for stage in POLICY_STAGES if self.adapter(stage).is_dir()]
@@ -102,17 +115,23 @@ class RunFolder:
                     path.unlink()
             if any(map(affects_training, changed)):
                 self._forget_results()
-                if reached in ("demonstrations", "sft", "distill"):  # No checkpoint holds these steps.
-                    for path in (*self.episodes.glob("grpo-*"), *self.episodes.glob("scaffolds-*")):
-                        path.unlink()
+                if reached in ("demonstrations", "sft", "distill"):
+                    self.forget_episodes_after(0)
             elif "grpo.max_hours" in changed and self._ran_out_of_time():
                 self._forget_results()
                 remove(self.adapter("grpo"))  # The checkpoints hold its weights.
+        self._tidy_checkpoints()
         write_json(self._identity, FORMAT, {"settings": settings})
+
+    def _tidy_checkpoints(self) -> None:
+        """Deletes those that a kill left behind a finished stage."""
+        for stage in (*POLICY_STAGES, "verifier"):
+            if self.adapter(stage).is_dir() and not (stage == "grpo" and self._ran_out_of_time()):
+                self.checkpoints(stage).clear()
 
     def _reached(self) -> Reached:
         def saved(stage: str) -> bool:
-            return self.adapter(stage).is_dir() or latest_checkpoint(self.checkpoints(stage))[1] is not None
+            return self.adapter(stage).is_dir() or bool(self.checkpoints(stage).steps())
 
         if saved("verifier"):
             return "verifier"
@@ -134,7 +153,10 @@ class RunFolder:
         return ways
 
     def _ran_out_of_time(self) -> bool:
-        return self.adapter("grpo").is_dir() and latest_checkpoint(self.checkpoints("grpo"))[1] is not None
+        if not (self.adapter("grpo").is_dir() and (steps := self.checkpoints("grpo").steps())):
+            return False
+        planned = read_json(self._identity, FORMAT)["settings"]["grpo.steps"]
+        return bool(self.summary().get("grpo", {}).get("steps", steps[-1]) < planned)
 
     def _forget_results(self) -> None:
         """More training is to come, so scores and builds are made again."""

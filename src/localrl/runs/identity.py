@@ -40,6 +40,8 @@ _PACING = (
     "grpo.checkpoint_every",
     "grpo.max_hours",
     "grpo.max_sampler_gap",
+    "trackers.tensorboard",
+    "trackers.wandb",
 )
 
 _SHAPE_DEMONSTRATIONS = (

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,15 @@ from localrl.files import check_format, write_text
 from localrl.records import Episode
 
 FORMAT = 1
+Mirror = Callable[[str, int, dict[str, Any]], None]
+"""Is given each stage, step and figures, once they are on disk."""
 
 
 class MetricsLog:
     """Appends one stage's steps. Opening it drops the lines after `resumed_at`, whose steps are about to rerun."""
 
-    def __init__(self, path: Path, stage: str, resumed_at: int) -> None:
+    def __init__(self, path: Path, stage: str, resumed_at: int, mirror: Mirror | None = None) -> None:
+        self._mirror = mirror
         self._path = path
         self._stage = stage
         kept = [row for row in read_metrics(path) if row["stage"] != stage or row["step"] <= resumed_at]
@@ -31,6 +34,8 @@ class MetricsLog:
             stream.write(json.dumps(self.rows[-1]) + "\n")
             stream.flush()
             os.fsync(stream.fileno())
+        if self._mirror:
+            self._mirror(self._stage, step, values)
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:

@@ -37,7 +37,7 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)
     """At the sampling temperature. Empty where the sampler has none."""
     versions: list[int] = field(default_factory=list)
-    """For each token, the GRPO steps behind the weights that sampled it. Empty outside GRPO."""
+    """For each token, how many GRPO steps the weights that sampled it had completed. Empty outside GRPO."""
 
 
 class Sampler(Protocol):

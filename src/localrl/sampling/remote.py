@@ -1,6 +1,5 @@
 """Samples from a vLLM server on another card or machine. It has met only a stand-in that follows vLLM's schema."""
 
-import os
 import secrets
 import threading
 import time
@@ -17,7 +16,7 @@ import httpx
 from localrl.errors import InputError, RunError
 from localrl.files import remove, staged
 from localrl.models.policy import Policy
-from localrl.recipe.endpoints import ServerSettings
+from localrl.recipe.endpoints import ServerSettings, key_in
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 _GLANCE_SECONDS = 0.02
@@ -40,9 +39,7 @@ class RemoteSampler(Sampler):
     continuous = True
 
     def __init__(self, policy: Policy, settings: ServerSettings, version: int | None = None) -> None:
-        key = os.environ.get(settings.api_key_env) if settings.api_key_env else None
-        if settings.api_key_env and not key:
-            raise InputError("grpo.server.api_key_env names an environment variable that is not set.")
+        key = key_in(settings.api_key_env, "grpo.server.api_key_env") if settings.api_key_env else None
         self._policy = policy
         self._settings = settings
         self._client = httpx.Client(

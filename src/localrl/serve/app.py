@@ -156,7 +156,9 @@ def _admit(http: fastapi.Request, key: str | None) -> None:
     except ValueError:
         is_local = False
     if not is_local:
-        raise Refusal(403, "key_needed", "With no key, only localhost is served. Start the server with --key-env.")
+        raise Refusal(
+            403, "key_needed", "With no key, only localhost is served. Start the server with --client-key-env."
+        )
 
 
 async def _body(http: fastapi.Request, most: int) -> Any:

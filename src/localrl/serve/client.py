@@ -48,7 +48,7 @@ class Client:
 
 
 @dataclass(frozen=True)
-class _Relay(ActionFormat):
+class _ClientActions(ActionFormat):
     """It checks the harness's calls, and that a tool exists. The rest is for the client to judge."""
 
     own: Collection[str] = ()
@@ -85,7 +85,7 @@ class Terms(Rules):
             harness.model_copy(update={"without": [*harness.without, *taken]}),
         )
         style, offered = self.actions.style, self.actions.offered
-        self.actions = _Relay(style, offered, client.final_answer, (), self.harness_actions, request.must_call)
+        self.actions = _ClientActions(style, offered, client.final_answer, (), self.harness_actions, request.must_call)
 
     def system_for(self, system: str | None) -> str:
         """The client's instructions take the place of the environment's. One that sends our own prompt gets it once."""

@@ -20,7 +20,7 @@ def bind(host: str, port: int, has_key: bool) -> socket.socket:
     """It comes before the model loads, so that a taken port is found at once."""
     if not has_key and not is_loopback(host):
         raise InputError(
-            f"Others can reach {host or 'every address'}, so it needs a key. Name its variable with --key-env."
+            f"Others can reach {host or 'every address'}, so it needs a key. Name its variable with --client-key-env."
         )
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # With the protocol named, asyncio sends small writes at once. Otherwise each reply waits 40 ms for an ACK.

@@ -89,7 +89,7 @@ class Request(BaseModel):
     @model_validator(mode="after")
     def _supported(self) -> Self:
         if self.conversation and not CONVERSATION.fullmatch(self.conversation):
-            raise ValueError("a conversation's id is up to 128 letters, digits, dots, dashes and underscores")
+            raise ValueError("a conversation's id is up to 128 letters, digits, underscores and, not first, . or -")
         if self.must_call and not self.offered:
             raise ValueError("tool_choice asks for a tool that is not in tools")
         if used := [name for name in ("functions", "logprobs", "audio") if (self.model_extra or {}).get(name)]:

@@ -107,7 +107,7 @@ class Service:
         agent = Cast(route.member.agent, {"verifier": self._verifier}) if self._verifier else route.member.agent
         first, seed = len(episode.turns), secrets.randbits(56) if request.seed is None else request.seed
         answering = Answering(episode, agent, self._wishes(request, terms), self._temperature(request), listener)
-        if not answering.run(terms, workspace, seed, self.settings.max_calls):
+        if not answering.run(terms, workspace, seed, self.settings.max_hidden_steps):
             unaided = harness.model_copy(update={"mode": "off", "check_before_finishing": False})
             answering.run(Terms(self._client, self.recipe, request, unaided), workspace, seed, 1)
         for call in episode.turns[-1].message.get("tool_calls", ()):

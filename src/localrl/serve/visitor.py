@@ -27,10 +27,8 @@ class Visitor:
         self._complete, self._conversations, self._fields = complete, conversations, fields
         self._names: dict[int, str] = {}
 
-    def play(
-        self, driver: Driver, jobs: Sequence[Job], on_end: Callable[[Episode], None] = lambda episode: None
-    ) -> list[Episode]:
-        return driver.under(HarnessSettings(mode="off")).play(jobs, self, Experience(), on_end)
+    def play(self, driver: Driver, jobs: Sequence[Job]) -> list[Episode]:
+        return driver.under(HarnessSettings(mode="off")).play(jobs, self, Experience())
 
     def reply(self, asks: Sequence[Ask]) -> list[Reply | NoReply]:
         with ThreadPoolExecutor(len(asks)) as threads:

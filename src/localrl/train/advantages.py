@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from localrl.recipe.schema import GrpoSettings
+from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Episode, Group
 
 _ROUNDING = 1e-9

@@ -3,7 +3,7 @@
 from time import monotonic
 
 from localrl import console
-from localrl.recipe.schema import GrpoSettings
+from localrl.recipe.grpo import GrpoSettings
 
 _STEPS_BEFORE_ESTIMATE = 2
 

@@ -5,19 +5,17 @@ TRL's trainer does not fit. It has no loss over the top tokens, and renders and 
 
 import time
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 from localrl import console
 from localrl.chat.format import ChatFormat
 from localrl.errors import RunError
-from localrl.files import remove, staged
+from localrl.files import staged
 from localrl.harness.experience import Experience
 from localrl.models.policy import Policy
 from localrl.models.room import unless_out_of_memory
 from localrl.recipe.fitting import DistillSettings
-from localrl.runs.checkpoints import checkpoint_path, drop_older_checkpoints, latest_checkpoint
 from localrl.runs.folder import RunFolder
-from localrl.runs.logs import MetricsLog
 from localrl.sampling.choice import PolicySampler
 from localrl.train.lessons import Lessons
 from localrl.train.optimizer import Stepper
@@ -37,21 +35,23 @@ class Distiller:
         self._stepper = Stepper(student, _MAX_GRAD_NORM, "distill")
 
     def train(self, folder: RunFolder, chat: ChatFormat) -> None:
-        """Continues from the newest checkpoint. Held-out KL is over the whole vocabulary."""
+        """Continues from the newest whole checkpoint. Held-out KL is over the whole vocabulary."""
         settings, checkpoints = self._settings, folder.checkpoints("distill")
-        done, checkpoint = latest_checkpoint(checkpoints)
+        done, checkpoint = checkpoints.resume()
         if checkpoint:
             self._student.load(checkpoint)
             self._stepper.load(checkpoint / "optimizer.pt")
         else:
             self._measure(folder, "kl_before")
-        log = MetricsLog(folder.metrics, "distill", done)
+        log = folder.log("distill", done)
         with console.progress("Distillation", settings.steps, done) as advance:
             for step in range(done + 1, settings.steps + 1):
                 log.append(step, metrics := self._step(step))
                 if step % settings.checkpoint_every == 0:
-                    self._save(checkpoint_path(checkpoints, step))
-                    drop_older_checkpoints(checkpoints)
+                    with checkpoints.saving(step) as scratch:
+                        self._student.save(scratch)
+                        self._stepper.save(scratch / "optimizer.pt")
+                    checkpoints.prune()
                 advance(1, f"KL {metrics['kl']:.3f}")
         self._measure(folder, "kl_after")
         if (kl := folder.summary()["distill"])["kl_after"] >= kl["kl_before"]:
@@ -63,17 +63,19 @@ class Distiller:
         with staged(folder.adapter("distill")) as scratch:
             self._student.save(scratch)
             chat.tokenizer.save_pretrained(scratch)
-        remove(checkpoints)
+        checkpoints.clear()
 
-    def _step(self, step: int) -> dict[str, float]:
+    def _step(self, step: int) -> dict[str, Any]:
         settings, started = self._settings, time.monotonic()
         sequences, rate = self._sample(step), settings.learning_rate * (1 - (step - 1) / settings.steps)
+        sampled = time.monotonic()
         self._stepper.set_rate(rate)
         norm = None
         while norm is None:
             kl = self._kl(sequences, settings.top_k, self._stepper.scale())
             norm = self._stepper.step()
-        tokens, seconds = sum(len(one.trained) for one in sequences), round(time.monotonic() - started, 2)
+        tokens = sum(len(one.trained) for one in sequences)
+        seconds = {"rollout": round(sampled - started, 2), "update": round(time.monotonic() - sampled, 2)}
         return {"kl": kl, "grad_norm": norm, "learning_rate": rate, "trained_tokens": tokens, "seconds": seconds}
 
     def _measure(self, folder: RunFolder, name: str) -> None:
@@ -95,8 +97,3 @@ class Distiller:
                 raise RunError("The GPU is out of memory with both models. Use a smaller teacher, or model.max_length.")
             room.lower_tokens(room.tokens)
         return kl
-
-    def _save(self, path: Path) -> None:
-        with staged(path) as scratch:
-            self._student.save(scratch)
-            self._stepper.save(scratch / "optimizer.pt")

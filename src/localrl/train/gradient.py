@@ -9,7 +9,7 @@ import torch
 from localrl.errors import RunError
 from localrl.models.policy import Policy, Weights
 from localrl.models.room import unless_out_of_memory
-from localrl.recipe.schema import GrpoSettings
+from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Group
 from localrl.train.advantages import turn_advantages
 from localrl.train.loss import clipped_loss, kl_estimate, staleness_weight
@@ -19,7 +19,7 @@ from localrl.train.stems import Part
 
 
 @dataclass(frozen=True)
-class Example:
+class Credited:
     """Each list has an entry for each trained token."""
 
     segment: Segment
@@ -29,7 +29,7 @@ class Example:
     """The steps that have been taken since it was sampled."""
 
 
-def examples_of(group: Group, settings: GrpoSettings, step: int) -> list[Example]:
+def examples_of(group: Group, settings: GrpoSettings, step: int) -> list[Credited]:
     """Empty for a flat group."""
     advantages = turn_advantages(group, settings) if len(group) > 1 else []
     if not any(map(any, advantages)):
@@ -42,7 +42,7 @@ def examples_of(group: Group, settings: GrpoSettings, step: int) -> list[Example
             sampled = [logprob for turn in own for logprob in turn.logprobs]
             credit = [by_turn[number] for number in segment.turns for _ in turns[number].reply]
             lags = [step - 1 - version for turn in own for version in turn.versions or [step - 1] * len(turn.reply)]
-            examples.append(Example(segment, sampled, credit, lags))
+            examples.append(Credited(segment, sampled, credit, lags))
     return examples
 
 
@@ -53,7 +53,7 @@ class Objective:
     reference: Weights | None
     """The adapter that the KL is from."""
 
-    def backward(self, examples: Sequence[Example], scale: float) -> dict[str, float]:
+    def backward(self, examples: Sequence[Credited], scale: float) -> dict[str, float]:
         """Leaves the gradient of the tokens' summed loss times `scale`, and returns sums for the metrics."""
         policy, sequences = self.policy, [example.segment for example in examples]
         parts = divide(policy, sequences, policy.room.tokens)
@@ -70,7 +70,7 @@ class Objective:
                 )
         return sums
 
-    def _backward(self, parts: list[Part], examples: Sequence[Example], scale: float) -> dict[str, float]:
+    def _backward(self, parts: list[Part], examples: Sequence[Credited], scale: float) -> dict[str, float]:
         policy, settings, reference = self.policy, self.settings, None
         sums: dict[str, float] = {"packed_tokens": sum(piece.pack.ids.size for part in parts for piece in part.walk())}
         columns = torch.cat(

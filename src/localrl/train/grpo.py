@@ -14,7 +14,7 @@ from typing import Any
 from localrl import console
 from localrl.chat.format import ChatFormat
 from localrl.evaluation.scores import behaviour
-from localrl.files import read_json, remove, staged, write_json
+from localrl.files import read_json, staged, write_json
 from localrl.harness.experience import Experience
 from localrl.models.policy import Policy
 from localrl.recipe.schema import Recipe
@@ -24,7 +24,7 @@ from localrl.rewards.judge import Judge
 from localrl.rollout.driver import Driver
 from localrl.rollout.model_agent import ModelAgent
 from localrl.rollout.scaffolding import ProposingSeat
-from localrl.runs.checkpoints import checkpoint_path, drop_older_checkpoints, latest_checkpoint
+from localrl.runs.checkpoints import Checkpoints
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog, write_episodes
 from localrl.sampling.choice import PolicySampler
@@ -68,13 +68,13 @@ class Grpo:
         self._proposals: list[Episode] = []
 
     def train(self, folder: RunFolder, check_server: Callable[[], None]) -> None:
-        """Continues from the newest checkpoint, and leaves the adapter and the experience in the run folder."""
+        """Continues from the newest whole checkpoint, and leaves the adapter and the experience in the run folder."""
         settings, checkpoints = self._settings, folder.checkpoints("grpo")
-        step, checkpoint = latest_checkpoint(checkpoints)
+        step, checkpoint = checkpoints.resume()
         if checkpoint:
             self._load(checkpoint)
-        log = MetricsLog(folder.metrics, "grpo", step)
-        scores = MetricsLog(folder.metrics, "validation", step if checkpoint else -1)
+        folder.forget_episodes_after(step)
+        log, scores = folder.log("grpo", step), folder.log("validation", step if checkpoint else -1)
         validation, watch = Validation(self._driver, scores, self._recipe.seed), StallWatch()
         clock = Clock(settings, step, sum(sum(row["seconds"].values()) for row in log.rows + scores.rows))
         if self._validates_at(step):
@@ -91,10 +91,10 @@ class Grpo:
                 if settings.server and "sampler_gap" not in metrics and step % _CHECK_SERVER_EVERY == 0:
                     check_server()
                 if step % settings.checkpoint_every == 0 or self._validates_at(step):
-                    self._save(checkpoint_path(checkpoints, step))
+                    self._save(checkpoints, step)
                 if self._validates_at(step):
                     self._validate(validation, step)
-                drop_older_checkpoints(checkpoints, validation.best_step())
+                _prune(checkpoints, validation)
                 watch.see(metrics)
                 clock.estimate(step)
                 advance(1, _status(metrics))
@@ -142,17 +142,17 @@ class Grpo:
     def _finish(self, folder: RunFolder, validation: Validation, step: int) -> None:
         """The checkpoints of a run that ran out of time stay, so that it can be given more."""
         settings, checkpoints = self._settings, folder.checkpoints("grpo")
-        if latest_checkpoint(checkpoints)[0] < step:
-            self._save(checkpoint_path(checkpoints, step))
+        if step not in checkpoints.steps():
+            self._save(checkpoints, step)
         if settings.validate_every:
             self._validate(validation, step)
-        kept = validation.best_step() or step
-        drop_older_checkpoints(checkpoints, kept)
+        _prune(checkpoints, validation)
+        kept = _best_whole(checkpoints, validation, step)
         if step < settings.steps:
             console.say(f"grpo.max_hours ended GRPO at step {step} of {settings.steps}. Raise it to go on from there.")
-        validation.announce()
+        validation.announce(kept)
         if kept != step:
-            self._load(checkpoint_path(checkpoints, kept))
+            self._load(checkpoints.path(kept))
         with folder.editing_summary() as summary:
             summary["grpo"] = {"steps": step, "kept_step": kept}
         self.experience.publish(folder.experience("grpo"))
@@ -160,7 +160,7 @@ class Grpo:
             self._policy.save(partial)
             self._chat.tokenizer.save_pretrained(partial)
         if step == settings.steps:
-            remove(checkpoints)
+            checkpoints.clear()
 
     def _describe(self, episodes: Sequence[Episode]) -> dict[str, Any]:
         scored = [episode for episode in episodes if not episode.failed]
@@ -179,8 +179,8 @@ class Grpo:
             "reward_state": {name: dict(state) for name, state in self._rewards.state.items() if state},
         }
 
-    def _save(self, path: Path) -> None:
-        with staged(path) as partial:
+    def _save(self, checkpoints: Checkpoints, step: int) -> None:
+        with checkpoints.saving(step) as partial:
             self._policy.save(partial)
             self._updater.stepper.save(partial / "optimizer.pt")
             self.experience.save(partial / "experience.json")
@@ -191,6 +191,22 @@ class Grpo:
         self._policy.load(path)
         self._updater.stepper.load(path / "optimizer.pt")
         self.experience = Experience.load(path / "experience.json")
+
+
+def _prune(checkpoints: Checkpoints, validation: Validation) -> None:
+    """The best step is judged as of the fallback. If the newest is better, it is kept anyway, but may yet be undone."""
+    fallback = checkpoints.fallback()
+    checkpoints.prune(next((step for step in validation.ranking() if step <= fallback), None))
+
+
+def _best_whole(checkpoints: Checkpoints, validation: Validation, last: int) -> int:
+    """The `last` step's weights are in memory."""
+    for place, step in enumerate(validation.ranking()):
+        if step == last or (problem := checkpoints.damage(step)) is None:
+            return step
+        if place == 0:
+            console.warn(f"{checkpoints.path(step)} validated best, but is damaged: {problem}.")
+    return last
 
 
 def _status(metrics: dict[str, Any]) -> str:

@@ -46,16 +46,16 @@ class DataLessons:
             )
         rng = Random(derive_seed(recipe.seed, "held out"))
         rng.shuffle(groups)
-        held = min(settings.held_out, max(len(groups) // 5, 1))
+        held = min(settings.test_tasks, max(len(groups) // 5, 1))
         self._held_out = [rng.choice(group) for group in groups[:held]]
         kept = [index for group in groups[held:] for index in group]
         staged = [list(range(len(kept)))]
         if settings.curriculum:
             staged = stages([demands[index] for index in kept], settings.curriculum.reserve, recipe.seed)
-        self._order = [kept[n] for n in in_stages(staged, settings.steps * settings.prompts_per_step, recipe.seed)]
+        self._order = [kept[n] for n in in_stages(staged, settings.steps * settings.tasks_per_step, recipe.seed)]
 
     def sample(self, sampler: Sampler, experience: Experience, step: int | None) -> Samples:
-        size, most = self._settings.prompts_per_step, self._recipe.agent.parallel
+        size, most = self._settings.tasks_per_step, self._recipe.agent.parallel
         chosen = self._order[(step - 1) * size : step * size] if step else self._held_out
         seed = derive_seed(self._recipe.seed, "distill", step)
         prompts = [Prompt(self._prompts[index], derive_seed(seed, number)) for number, index in enumerate(chosen)]
@@ -99,7 +99,7 @@ class TaskLessons:
         return [list(episode.tokens()) for episode in self._driver.play(jobs, agent, experience)]
 
     def _tasks(self, step: int | None, seed: int) -> Sequence[Task]:
-        env, size = self._driver.rules.env, self._settings.prompts_per_step
+        env, size = self._driver.rules.env, self._settings.tasks_per_step
         if step is None:
-            return (env.tasks("seen") or env.tasks("unseen"))[: self._settings.held_out]
+            return (env.tasks("seen") or env.tasks("unseen"))[: self._settings.test_tasks]
         return scheduled(env.tasks("train"), (step - 1) * size, size, seed)

@@ -8,8 +8,8 @@ from typing import Any
 from localrl import console
 from localrl.harness.experience import Experience
 from localrl.harness.scaffolds import challenged, rewards_under
+from localrl.recipe.grpo import ScaffoldingSettings
 from localrl.recipe.scaffold import Scaffold
-from localrl.recipe.schema import ScaffoldingSettings
 from localrl.records import Episode, Group
 from localrl.rollout.scaffolding import ProposingSeat
 
@@ -30,14 +30,14 @@ class ScaffoldStep:
             for proposal, mean in zip(seat.proposals, means[1:], strict=False):
                 if (reward := mean if proposal.scaffold else worst - settings.invalid) is None:
                     proposal.episode.ending, proposal.episode.error = "failed", "None of its rollouts could be played."
-                elif proposal.episode.counts:
+                elif proposal.episode.is_counted:
                     proposal.episode.rewards["scaffold"] = settings.credit * reward
 
     def groups(self) -> list[Group]:
         """A rollout is compared with those under the same scaffold, and a proposal with the task's other proposals."""
         rollouts = [group for groups in self._played for group in groups]
         proposals = [[proposal.episode for proposal in seat.proposals] for seat in self._seats]
-        return [[episode for episode in group if episode.counts] for group in (*rollouts, *proposals)]
+        return [[episode for episode in group if episode.is_counted] for group in (*rollouts, *proposals)]
 
     def keep(self, experience: Experience) -> Experience:
         by_kind: dict[str, list[dict[Scaffold | None, list[float]]]] = defaultdict(list)

@@ -16,11 +16,11 @@ from localrl.data.curriculum import in_stages, stages
 from localrl.data.examples import Example
 from localrl.data.spool import Spool
 from localrl.errors import RunError
-from localrl.files import publish, remove, staged
+from localrl.files import remove, staged
 from localrl.models.lean import lean_layers
 from localrl.models.policy import Policy
 from localrl.recipe.fitting import CurriculumSettings, FitSettings
-from localrl.runs.checkpoints import checkpoint_path, drop_older_checkpoints, latest_checkpoint
+from localrl.runs.checkpoints import Checkpoints
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog
 from localrl.train.logprobs import model_inputs
@@ -36,20 +36,21 @@ _SHORTEST_WARMED_RUN = 20
 def train_sft(
     policy: Policy,
     tokenizer: Any,
-    examples: Iterable[Example],
+    examples: Sequence[Example] | Spool[Example],
     settings: FitSettings,
     seed: int,
     folder: RunFolder,
     stage: Literal["sft", "verifier"] = "sft",
     curriculum: CurriculumSettings | None = None,
 ) -> None:
-    """Continues from the newest checkpoint, and leaves the adapter in the run folder."""
+    """Continues from the newest whole checkpoint, and leaves the adapter in the run folder."""
     checkpoints = folder.checkpoints(stage)
-    done, checkpoint = latest_checkpoint(checkpoints)
+    done, checkpoint = checkpoints.resume()
+    remove(unfinished := checkpoints.folder / ".unfinished")
     rows = Spool(row for example in examples for row in _rows(segments(example), policy))
     steps = math.ceil(settings.epochs * math.ceil(len(rows) / (settings.batch_size * settings.accumulation)))
     steps = min(steps, settings.max_steps or steps)
-    arguments = _arguments(policy, settings, steps, seed, checkpoints / ".unfinished")
+    arguments = _arguments(policy, settings, steps, seed, unfinished)
     order: Sequence[int] = range(len(rows))
     if curriculum:
         demands = [example.demand for example in examples for _ in _rows(segments(example), policy)]
@@ -66,15 +67,19 @@ def train_sft(
         processing_class=tokenizer,
     )
     policy.set_weights(weights)  # SFTTrainer has cast the adapter to bfloat16, in which small updates round to nothing.
+    policy.model.get_base_model().model_tags = None  # TRL's would reach later stages' cards, unless the run resumes.
     trainer.remove_callback(PrinterCallback)
     with console.progress(_TITLES[stage], steps, done) as advance, policy.training(), lean_layers(policy):
-        trainer.add_callback(_Recorder(checkpoints, MetricsLog(folder.metrics, stage, done), advance))
-        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        trainer.add_callback(_Recorder(policy, checkpoints, folder.log(stage, done), advance))
+        if checkpoint and done == steps:  # The trainer would take one more step.
+            policy.load(checkpoint)
+        else:
+            trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     policy.model.zero_grad()
     with staged(folder.adapter(stage)) as partial:
         policy.save(partial)
         tokenizer.save_pretrained(partial)
-    remove(checkpoints)
+    checkpoints.clear()
 
 
 def largest_batch(policy: Policy, examples: Iterable[Example], settings: FitSettings) -> list[int]:
@@ -133,7 +138,10 @@ def _arguments(policy: Policy, settings: FitSettings, steps: int, seed: int, out
 class _Recorder(TrainerCallback):
     """Logs each step, and moves each checkpoint into place once the trainer has written all of it."""
 
-    def __init__(self, checkpoints: Path, log: MetricsLog, advance: Callable[[int, str], None]) -> None:
+    def __init__(
+        self, policy: Policy, checkpoints: Checkpoints, log: MetricsLog, advance: Callable[[int, str], None]
+    ) -> None:
+        self._policy = policy
         self._checkpoints = checkpoints
         self._log = log
         self._advance = advance
@@ -148,6 +156,6 @@ class _Recorder(TrainerCallback):
         self._advance(1, f"loss {logs['loss']:.3f}")
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        written = Path(args.output_dir, f"checkpoint-{state.global_step}")
-        publish(written, checkpoint_path(self._checkpoints, state.global_step))
-        drop_older_checkpoints(self._checkpoints)
+        self._policy.mark(written := Path(args.output_dir, f"checkpoint-{state.global_step}"))
+        self._checkpoints.take(written, state.global_step)
+        self._checkpoints.prune()

@@ -17,8 +17,8 @@ import torch
 
 from localrl.errors import RunError
 from localrl.models.policy import Policy
-from localrl.recipe.schema import GrpoSettings
-from localrl.train.gradient import Example, Objective
+from localrl.recipe.grpo import GrpoSettings
+from localrl.train.gradient import Credited, Objective
 
 _LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "ACCELERATE_")
 _IDLE = timedelta(days=7)
@@ -30,9 +30,9 @@ class Team:
         self.rank: int = group.rank()
         self._group = group
 
-    def backward(self, objective: Objective, groups: Sequence[list[Example]], scale: float) -> dict[str, float]:
+    def backward(self, objective: Objective, groups: Sequence[list[Credited]], scale: float) -> dict[str, float]:
         """As `Objective.backward`. A group stays whole, as its rollouts share their prefixes."""
-        shares: list[list[Example]] = [[] for _ in range(self._group.size())]
+        shares: list[list[Credited]] = [[] for _ in range(self._group.size())]
         for group in sorted(groups, key=_tokens, reverse=True):
             min(shares, key=_tokens).extend(group)
         self._say((objective.policy.weights(), objective.reference, shares, scale))
@@ -49,7 +49,7 @@ class Team:
             self._contribute(Objective(policy, settings, reference), shares[self.rank], scale)
             policy.model.zero_grad()
 
-    def _contribute(self, objective: Objective, share: list[Example], scale: float) -> dict[str, float]:
+    def _contribute(self, objective: Objective, share: list[Credited], scale: float) -> dict[str, float]:
         own = objective.backward(share, scale)
         parameters = list(objective.policy.parameters().values())
         flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten().cpu() for p in parameters])
@@ -93,5 +93,5 @@ def _explained() -> Iterator[None]:
         raise RunError(f"Another process of this run has stopped, or cannot be reached: {str(error)[:200]}") from None
 
 
-def _tokens(examples: Sequence[Example]) -> int:
+def _tokens(examples: Sequence[Credited]) -> int:
     return sum(len(example.segment.ids) for example in examples)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from localrl.models.policy import Policy
-from localrl.recipe.schema import GrpoSettings
+from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Group
 from localrl.train.gradient import Objective, examples_of
 from localrl.train.optimizer import Stepper

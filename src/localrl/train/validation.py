@@ -35,18 +35,15 @@ class Validation:
         self._log.append(step, behaviour(scored) | {"failed": len(episodes) - len(scored), "seconds": seconds})
         console.say(f"Validation at {_describe(self._log.rows[-1])}.")
 
-    def best_step(self) -> int | None:
-        return best["step"] if (best := self._best()) else None
+    def ranking(self) -> list[int]:
+        """The steps, best first. Step 0 is there to compare with, but is no result of GRPO."""
+        return [row["step"] for row in sorted(self._log.rows, key=_rank, reverse=True) if row["step"]]
 
-    def announce(self) -> None:
-        if best := self._best():
-            console.say(f"Keeping the adapter of {_describe(best)}.")
-            if _rank(first := self._log.rows[0])[:-1] > _rank(best)[:-1]:
+    def announce(self, step: int) -> None:
+        if kept := next((row for row in self._log.rows if row["step"] == step), None):
+            console.say(f"Keeping the adapter of {_describe(kept)}.")
+            if _rank(first := self._log.rows[0])[:-1] > _rank(kept)[:-1]:
                 console.warn(f"The model did better before GRPO, at {_describe(first)}.")
-
-    def _best(self) -> dict[str, Any] | None:
-        """Step 0 is there to compare with, but is no result of GRPO."""
-        return max((row for row in self._log.rows if row["step"]), key=_rank, default=None)
 
 
 def _rank(row: dict[str, Any]) -> tuple[float, float, float, int]:

@@ -16,7 +16,7 @@ from localrl.harness.experience import Experience
 from localrl.models.policy import Policy
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Message, Task, Turn, derive_seed
-from localrl.rollout.asks import FEWEST_CHARS
+from localrl.rollout.asks import shrinking
 from localrl.rollout.demonstrations import played_once
 from localrl.rollout.driver import Driver
 from localrl.rollout.model_agent import ModelAgent
@@ -29,7 +29,7 @@ from localrl.sampling.choice import PolicySampler
 _BATCH = 32
 
 
-class Distillation:
+class VerifierLessons:
     def __init__(self, policy: Policy, chat: ChatFormat, taught: Driver, recipe: Recipe) -> None:
         """`taught` plays with the teacher as its verifier."""
         harness = taught.rules.harness
@@ -42,8 +42,8 @@ class Distillation:
     def collect(self, experience: Experience, folder: RunFolder) -> tuple[list[Episode], list[Episode]]:
         """Episodes to learn from, and held-out ones. The policy proposes, and the teacher's choice is played."""
         env, settings = self._taught.rules.env, self._settings
-        train = scheduled(env.tasks("train"), 0, settings.episodes, derive_seed(self._recipe.seed, "verifier"))
-        test = (env.tasks("seen") or env.tasks("unseen"))[: settings.test_episodes]
+        train = scheduled(env.tasks("train"), 0, settings.tasks, derive_seed(self._recipe.seed, "verifier"))
+        test = (env.tasks("seen") or env.tasks("unseen"))[: settings.test_tasks]
         return self._play("train", train, experience, folder), self._play("test", test, experience, folder)
 
     def examples(self, episodes: list[Episode]) -> list[Example]:
@@ -104,9 +104,9 @@ class Distillation:
                 if duel.scores is None or (not settings.reasoning and duel.scores[0] == duel.scores[1]):
                     continue
                 asked = partial(verification.question, "duel", turn.choice.candidates, (duel.first, duel.second))
-                ask = asked(chars := settings.max_chars)
-                while len(chat.prompt(ask.messages)) > room and (chars := chars // 2) >= FEWEST_CHARS:
-                    ask = asked(chars)
+                for ask in map(asked, shrinking(settings.max_chars)):
+                    if len(chat.prompt(ask.messages)) <= room:
+                        break
                 assert ask.question
                 yield (
                     ask.messages,

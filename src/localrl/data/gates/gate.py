@@ -54,9 +54,9 @@ class Gates:
                         print(json.dumps(transcript.as_row()), file=kept)
                     _count(verdict, counts)
             report = {
-                "conversations": len(items),
+                "rows": len(items),
                 "kept": counts["gate"][""],
-                "rejected": {gate: counts["gate"][gate] for gate in GATES},
+                "rejected_by": {gate: counts["gate"][gate] for gate in GATES},
                 "structure": dict(counts["structure"]),
                 "defects": dict(counts["defects"]),
                 "meaning": {check: dict(counts[check]) for check in CHECKS},

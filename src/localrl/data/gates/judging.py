@@ -2,8 +2,9 @@
 
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -72,26 +73,21 @@ class GateJudge:
         remove(folder)
 
     def meaning(self, transcript: Transcript) -> dict[str, Finding]:
-        answer = self._ask(transcript, _MEANING)
-        checks = _checked(dict[str, _Said], {name: answer.get(name) for name in CHECKS})
-        if all(said.result == "not evaluated" for said in checks.values()):
-            raise NoVerdict("it evaluated nothing")
-        return {name: Finding(said.result, said.reason[:_LONGEST_REASON], BY_MODEL) for name, said in checks.items()}
+        return self._ask(transcript, _MEANING, _findings)
 
     def segments(self, transcript: Transcript) -> list[Segment]:
-        runs = sorted(_checked(_Runs, self._ask(transcript, _LABELS)).runs, key=lambda run: run.start)
-        if not 1 <= runs[0].start <= runs[-1].start <= len(transcript.messages):
-            raise NoVerdict("it names a message that is not there")
-        return [Segment(r.start - 1, r.scene[:80], r.goal[:_LONGEST_REASON], r.outcome, BY_MODEL) for r in runs]
+        return self._ask(transcript, _LABELS, partial(_segments, len(transcript.messages)))
 
-    def _ask(self, transcript: Transcript, question: str) -> dict[str, Any]:
+    def _ask(self, transcript: Transcript, question: str, read: Callable[[dict[str, Any]], Answer]) -> Answer:
+        """Only an answer that can be read is kept, so that a second try asks again for the others."""
+
         def asks(chars: int) -> list[Ask]:
             episode = Episode(Task("", ""), 1, _ROLE, f"{_shown(transcript, chars)}\n\n{question}")
             return [Ask(episode.prompt, (), 0, episode)]
 
         saved = self._answers and self._answers / fingerprint(self.name, asks(self._max_chars)[0].messages)
         if saved and saved.is_file():
-            return read_json(saved, 1)
+            return read(read_json(saved, 1))
         ((reply,),) = consult(self._agent, [fitted(asks, self._max_chars)], 1)
         if isinstance(reply, NoReply):
             raise NoVerdict(reply.error or "the conversation is too long for it")
@@ -100,10 +96,25 @@ class GateJudge:
             answer = dict(json.JSONDecoder().raw_decode(text, text.index("{"))[0])
         except (ValueError, RecursionError):
             raise NoVerdict(f"it said {text!r:.80}") from None
+        verdict = read(answer)
         if saved:
             with self._writing:
                 write_json(saved, 1, answer | {"format": 1})
-        return answer
+        return verdict
+
+
+def _findings(answer: dict[str, Any]) -> dict[str, Finding]:
+    checks = _checked(dict[str, _Said], {name: answer.get(name) for name in CHECKS})
+    if all(said.result == "not evaluated" for said in checks.values()):
+        raise NoVerdict("it evaluated nothing")
+    return {name: Finding(said.result, said.reason[:_LONGEST_REASON], BY_MODEL) for name, said in checks.items()}
+
+
+def _segments(messages: int, answer: dict[str, Any]) -> list[Segment]:
+    runs = sorted(_checked(_Runs, answer).runs, key=lambda run: run.start)
+    if not 1 <= runs[0].start <= runs[-1].start <= messages:
+        raise NoVerdict("it names a message that is not there")
+    return [Segment(r.start - 1, r.scene[:80], r.goal[:_LONGEST_REASON], r.outcome, BY_MODEL) for r in runs]
 
 
 def _checked(kind: type[Answer], answer: Any) -> Answer:

@@ -26,14 +26,14 @@ def expert(episode: Episode, rng: Random) -> Expert:
 
     def perhaps(chance: float, steps_needed: int, name: str, text: str) -> Expert:
         if rng.random() < chance and episode.steps_left > steps_needed and allowed(name):
-            yield Action.call(name, text)
+            yield Action.harness_call(name, text)
 
     yield from perhaps(_PLANS, 5, "commit", f"find {item}")
     expected = errand.told
     if expected:
         yield from perhaps(_DOUBLE_CHECKS, 4, "recall", item)
     elif allowed("recall"):
-        recalled = re.search(rf"\b{item} is at (\w+)", (yield Action.call("recall", item)))
+        recalled = re.search(rf"\b{item} is at (\w+)", (yield Action.harness_call("recall", item)))
         expected = recalled[1] if recalled and recalled[1] in PLACES else ""
 
     first = PLACES.index(expected or rng.choice(PLACES))

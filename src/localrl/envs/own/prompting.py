@@ -6,9 +6,8 @@ from typing import Any
 from localrl.chat.wire import from_wire
 from localrl.files import fingerprint
 from localrl.records import Message, Task
+from localrl.rows.columns import MORE_INPUT, QUESTIONS, SYSTEM, earlier_turns
 from localrl.rows.row import Row, lowered, messages_unpacked
-
-_COLUMNS = ("prompt", "question", "problem", "query", "instruction")
 
 
 def prompted_task(row: Row, needs_prompt: bool) -> Task:
@@ -16,20 +15,28 @@ def prompted_task(row: Row, needs_prompt: bool) -> Task:
     fields = lowered(row.value)
     columns = {name: value for name, value in row.value.items() if name.strip().lower() != "prompt"}
     kind = str(fields.get("kind") or "").strip() or "task"
-    name = next((name for name in _COLUMNS if name in fields and (needs_prompt or name == "prompt")), None)
-    if name is None:
-        if needs_prompt:
-            raise ValueError(f"it has none of the columns {', '.join(_COLUMNS)}. It has: {', '.join(fields)}")
-        return Task(f"row-{_name_of(fields)}", kind, row=columns)
-    prompt = _prompt(fields[name])
-    if needs_prompt and isinstance(prompt, str):  # As SFT reads the same columns.
-        prompt = "\n\n".join([prompt, *(str(fields[more]) for more in ("input", "context") if fields.get(more))])
-    if needs_prompt and fields.get("system") and messages_of(prompt)[0]["role"] != "system":
-        prompt = [{"role": "system", "content": str(fields["system"])}, *messages_of(prompt)]
-    if needs_prompt and not messages_of(prompt)[-1]["content"].strip():
-        raise ValueError("its prompt is empty")
+    if needs_prompt:
+        prompt = _whole_prompt(fields)
+        return Task(f"row-{_name_of(prompt)}", kind, row=columns | {"prompt": prompt})
+    own = {"prompt": _prompt(fields["prompt"])} if "prompt" in fields else {}
     # To a class, rows with one prompt may be different tasks.
-    return Task(f"row-{_name_of(prompt if needs_prompt else fields)}", kind, row=columns | {"prompt": prompt})
+    return Task(f"row-{_name_of(fields)}", kind, row=columns | own)
+
+
+def _whole_prompt(fields: dict[str, Any]) -> str | list[Message]:
+    if not (name := next((name for name in QUESTIONS if name in fields), None)):
+        raise ValueError(f"it has none of the columns {', '.join(QUESTIONS)}. It has: {', '.join(fields)}")
+    prompt = _prompt(fields[name])
+    if isinstance(prompt, str):
+        parts = (prompt, *(str(fields.get(more, "")) for more in MORE_INPUT if more != name))
+        prompt = "\n\n".join(part for part in parts if part.strip())
+    if not messages_of(prompt)[-1]["content"].strip():
+        raise ValueError("its prompt is empty")
+    before = [from_wire(message) for message in earlier_turns(fields.get("history"))]
+    system = next((fields[column] for column in SYSTEM if column in fields), None)
+    if system and messages_of(prompt)[0]["role"] != "system":
+        before.insert(0, {"role": "system", "content": str(system)})
+    return [*before, *messages_of(prompt)] if before else prompt
 
 
 def messages_of(prompt: str | list[Message]) -> list[Message]:

@@ -66,11 +66,11 @@ class TerminalTasks(Environment):
         if not moves or any(move.name in self.withheld for move in moves):
             return
         if rng.random() < _RECALLS and episode.steps_left > len(moves) + 1:
-            yield Action.call("recall", episode.task.kind)
+            yield Action.harness_call("recall", episode.task.kind)
         for move in moves:  # noqa: UP028 - a list cannot be sent the results.
             yield move
         if rng.random() < _TRACKS and episode.steps_left > 1:
-            yield Action.call("track", "changed")
+            yield Action.harness_call("track", "changed")
         yield Action.final("Done.")
 
     def _read(self, source: str, key: str) -> dict[Task, Job]:

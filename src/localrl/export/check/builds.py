@@ -17,18 +17,18 @@ def check_build(
     preset: Preset, path: Path, subject: Subject, reference: Reference, gguf: Entry | None, scratch: Path
 ) -> Findings:
     """`gguf` is the build under a Modelfile, whose figures are the Modelfile's too."""
-    max_kl = preset.max_kl if subject.enforces_kl else math.inf
+    max_kl_share = preset.max_kl_share if subject.enforces_kl else math.inf
     if preset.format == "gguf":  # These two import llama.cpp, which is an extra.
         from localrl.export.check.in_llama_cpp import check_gguf
 
-        return check_gguf(path, subject, reference, max_kl)
+        return check_gguf(path, subject, reference, max_kl_share)
     if preset.format == "ollama":
         from localrl.export.check.in_ollama import check_ollama
 
         assert gguf
         findings = check_ollama(path, path.parent / gguf["path"], subject, reference.probes, scratch)
         return replace(findings, fidelity=Fidelity(gguf["kl"], gguf["top1"], gguf["stopping"]))
-    findings = check_folder(path, subject, reference, max_kl)
+    findings = check_folder(path, subject, reference, max_kl_share)
     if preset.format == "fp8" and findings.ok and can_run_vllm():
-        check_in_vllm(path, reference, max_kl, findings)
+        check_in_vllm(path, reference, max_kl_share, findings)
     return findings

@@ -25,18 +25,19 @@ class Findings:
     def ok(self) -> bool | None:
         return False if self.problems else True if self.runtime else None
 
-    def judge(self, fidelity: Fidelity, kl_base: float, max_kl: float) -> None:
+    def judge(self, fidelity: Fidelity, kl_base: float, max_kl_share: float) -> None:
         if not math.isfinite(fidelity.kl):
             self.problems.append("Its logits are not finite.")
             return
         self.fidelity = fidelity
-        if max_kl == math.inf:
+        if max_kl_share == math.inf:
             self.notes.append("Its KL was not held to the limit.")
         elif kl_base < _NOTHING_LEARNED:
             self.problems.append("The adapter changes nothing on the check's prompts, so this is the base model.")
-        elif fidelity.kl > max_kl * kl_base:
+        elif fidelity.kl > max_kl_share * kl_base:
             self.problems.append(
-                f"Its KL from the trained model is {fidelity.kl:.3g}, over {max_kl:g} of the base's {kl_base:.3g}. "
+                f"Its KL from the trained model is {fidelity.kl:.3g}, "
+                f"over {max_kl_share:g} of the base's {kl_base:.3g}. "
                 "Either it lacks the adapter, or training moved the model too little to outlast this build's rounding."
             )
         if fidelity.stopping is not None and fidelity.stopping < MIN_STOPPING:

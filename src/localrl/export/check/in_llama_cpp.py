@@ -16,7 +16,7 @@ from localrl.rollout.model_agent import ModelAgent
 from localrl.sampling.llama_cpp import LlamaCppSampler
 
 
-def check_gguf(path: Path, subject: Subject, reference: Reference, max_kl: float) -> Findings:
+def check_gguf(path: Path, subject: Subject, reference: Reference, max_kl_share: float) -> Findings:
     findings, probes = Findings("llama.cpp"), reference.probes
     length = subject.recipe.model.max_length if subject.plays else max(map(len, probes.rows))
     try:
@@ -30,7 +30,7 @@ def check_gguf(path: Path, subject: Subject, reference: Reference, max_kl: float
             )
             findings.problems += _stop_problems(tokenizer, subject.chat)
             logits = torch.cat([model.logits(*pair) for pair in zip(probes.rows, probes.places, strict=True)])
-            findings.judge(reference.compare(logits), reference.kl_base, max_kl)
+            findings.judge(reference.compare(logits), reference.kl_base, max_kl_share)
             if subject.plays and findings.ok:
                 agent = ModelAgent(LlamaCppSampler(model), chat, subject.recipe, subject.temperature)
                 findings.play = play(path.name, agent, subject, one_at_a_time=True)

@@ -19,7 +19,8 @@ from localrl.export.ollama.server import Ollama, OllamaError, private_ollama
 from localrl.export.subject import Subject
 from localrl.models.gguf import GgufModel, added_bos
 from localrl.records import Action, Message, Tool
-from localrl.rollout.endpoint_agent import EndpointAgent, scored_endpoint
+from localrl.rollout.endpoint_agent import EndpointAgent
+from localrl.rollout.endpoints import scored_endpoint
 
 _NAME = "localrl-check"
 _LIMITS = (

@@ -19,12 +19,12 @@ from localrl.export.weights import Stored
 from localrl.models.policy import Policy
 from localrl.models.precision import pick_device
 from localrl.models.source import load_tokenizer
-from localrl.recipe.schema import ModelSettings
+from localrl.recipe.model import ModelSettings
 from localrl.rollout.model_agent import ModelAgent
 from localrl.sampling.plain import PlainSampler
 
 
-def check_folder(folder: Path, subject: Subject, reference: Reference, max_kl: float) -> Findings:
+def check_folder(folder: Path, subject: Subject, reference: Reference, max_kl_share: float) -> Findings:
     findings, probes = Findings("transformers"), reference.probes
     changes = {"name": str(folder), "adapter": None, "quantization": "none", "precision": "auto"}
     settings = subject.recipe.model.model_copy(update=changes | {"gradient_checkpointing": False})
@@ -32,13 +32,13 @@ def check_folder(folder: Path, subject: Subject, reference: Reference, max_kl: f
         chat = _check_tokenizer(settings, subject.chat, probes, findings)
         if not fits_in_memory(folder):
             findings.runtime = "transformers, layer by layer"
-            findings.judge(reference.compare(_streamed_logits(folder, probes)), reference.kl_base, max_kl)
+            findings.judge(reference.compare(_streamed_logits(folder, probes)), reference.kl_base, max_kl_share)
             findings.notes += ["It is too large to load whole here, so it played no tasks."] if subject.plays else []
             return findings
         on_cpu = pick_device().type == "cpu"  # There, 16-bit arithmetic would add noise that is not the build's.
         policy = Policy(settings.model_copy(update={"precision": "float32"}) if on_cpu else settings, adapted=False)
         _round_as_loaded(policy.model, text_config(str(folder)).dtype)
-        findings.judge(reference.compare(probes.logits(policy.model)), reference.kl_base, max_kl)
+        findings.judge(reference.compare(probes.logits(policy.model)), reference.kl_base, max_kl_share)
         if subject.plays and findings.ok:
             agent = ModelAgent(PlainSampler(policy), chat, subject.recipe, subject.temperature)
             findings.play = play(folder.name, agent, subject)

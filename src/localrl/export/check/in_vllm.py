@@ -24,7 +24,7 @@ def can_run_vllm() -> bool:
     return torch.cuda.is_available() and find_spec("vllm") is not None
 
 
-def check_in_vllm(folder: Path, reference: Reference, max_kl: float, findings: Findings) -> None:
+def check_in_vllm(folder: Path, reference: Reference, max_kl_share: float, findings: Findings) -> None:
     """Adds to what transformers found, and puts vLLM's figures in place of its."""
     probes = reference.probes
     prefixes = [row[: place + 1] for row, places in zip(probes.rows, probes.places, strict=True) for place in places]
@@ -41,7 +41,9 @@ def check_in_vllm(folder: Path, reference: Reference, max_kl: float, findings: F
         answers = json.loads(exchange.read_text())
     size = text_config(str(folder)).vocab_size
     findings.runtime = f"{findings.runtime}, and vLLM"
-    findings.judge(reference.compare(torch.stack([spread(row, size) for row in answers])), reference.kl_base, max_kl)
+    findings.judge(
+        reference.compare(torch.stack([spread(row, size) for row in answers])), reference.kl_base, max_kl_share
+    )
 
 
 def spread(likeliest: Likeliest, size: int) -> torch.Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 from localrl.evaluation.scores import evaluate
 from localrl.export.subject import Subject
-from localrl.recipe.schema import EvalSettings
+from localrl.recipe.evaluation import EvalSettings
 from localrl.rollout.asks import Agent
 
 

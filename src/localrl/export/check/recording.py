@@ -13,7 +13,7 @@ from localrl.export.check.probes import choose_probes
 from localrl.export.check.reference import Reference
 from localrl.export.subject import Subject
 from localrl.files import fingerprint
-from localrl.recipe.schema import ExportSettings
+from localrl.recipe.export import ExportSettings
 
 Running = Callable[[bool], AbstractContextManager[Any]]
 """Gives the model, with its adapter on or off."""

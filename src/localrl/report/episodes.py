@@ -1,0 +1,98 @@
+"""An index of a run's episodes. Files are streamed, and only the episodes that are shown are kept whole."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from localrl.files import fingerprint
+from localrl.records import Episode
+from localrl.report.reading import Run, lines, record
+
+_EPISODE = TypeAdapter(Episode)
+_TASK_ID = re.compile(rb'"task":\s*\{\s*"id":\s*"((?:[^"\\]|\\.)*)"')
+
+
+@dataclass(frozen=True)
+class Place:
+    path: Path
+    offset: int
+
+    def load(self) -> Episode | None:
+        return next((_parse(line, self.path) for _, line in lines(self.path, self.offset)), None)
+
+
+@dataclass(frozen=True)
+class Result:
+    """One model's episode of one held-out task. Where its file is gone, the summary still says who won."""
+
+    won: bool | None
+    """None if it could not be played."""
+    task: str = ""
+    """A digest, which is the same for the same task in another run."""
+    kind: str = ""
+    calls: int | None = None
+    place: Place | None = None
+
+
+Results = dict[str, dict[str, list[Result]]]
+"""By split and model. A split's lists have the same tasks in the same order."""
+
+
+@dataclass(frozen=True)
+class Index:
+    total: int
+    rollouts: dict[int, dict[bytes, list[Place]]]
+    """GRPO's, by step and task."""
+    demonstrations: list[Place]
+
+
+def held_out(run: Run) -> Results:
+    """Only of the models that the summary has. Another's file is left from before more training."""
+    results: Results = {}
+    for model, score in run.scores.items():
+        outcomes = {split: own.get("outcomes", "") for split, own in score.get("splits", {}).items()}
+        played = list(_results(run.folder.episodes / f"eval-{model}.jsonl"))
+        if len(played) != sum(map(len, outcomes.values())):
+            played = [Result(None if mark == "-" else mark == "1") for mark in "".join(outcomes.values())]
+        rest = iter(played)
+        for split, marks in outcomes.items():
+            results.setdefault(split, {})[model] = list(islice(rest, len(marks)))
+    return results
+
+
+def index(run: Run) -> Index:
+    """It parses nothing, as a night's episodes take gigabytes."""
+    total, demonstrations = 0, []
+    rollouts: dict[int, dict[bytes, list[Place]]] = {}
+    for path in sorted(run.folder.episodes.glob("[!.]*.jsonl")):
+        stage, _, step = path.stem.rpartition("-")
+        for offset, line in lines(path):
+            if not line.endswith(b"\n") or not (task := _TASK_ID.search(line)):
+                continue
+            total += 1
+            if stage == "grpo" and step.isdecimal():
+                rollouts.setdefault(int(step), {}).setdefault(task[1], []).append(Place(path, offset))
+            elif stage == "demonstrations":
+                demonstrations.append(Place(path, offset))
+    return Index(total, rollouts, demonstrations)
+
+
+def _results(path: Path) -> Iterator[Result]:
+    for offset, line in lines(path):
+        if episode := _parse(line, path):
+            task, won = fingerprint(episode.task.id, episode.opening), None if episode.failed else episode.won
+            yield Result(won, task, episode.task.kind, episode.harness_calls, Place(path, offset))
+
+
+def _parse(line: bytes, path: Path) -> Episode | None:
+    """Without its tokens, which are most of it."""
+    if not (raw := record(line, path)):
+        return None
+    try:
+        return _EPISODE.validate_python(raw | {"turns": [turn | {"tokens": None} for turn in raw.get("turns", ())]})
+    except (ValidationError, TypeError):
+        return None

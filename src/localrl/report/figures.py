@@ -1,0 +1,54 @@
+"""Numbers out of records that may lack them, or hold NaN, and how they are written."""
+
+import math
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+from typing import Any
+
+Row = dict[str, Any]
+MISSING = "\N{EN DASH}"
+_TITLES = {"base": "Base", "start": "Start", "sft": "SFT", "distill": "Distillation", "grpo": "GRPO"}
+
+
+def at(record: Any, *keys: str) -> Any:
+    """What is under the keys, or None."""
+    for key in keys:
+        record = record.get(key) if isinstance(record, Mapping) else None
+    return record
+
+
+def number(record: Any, *keys: str) -> float | None:
+    value = at(record, *keys)
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def numbers(rows: Iterable[Row], *keys: str) -> list[float]:
+    return [value for row in rows if (value := number(row, *keys)) is not None]
+
+
+def mean(rows: Iterable[Row], *keys: str) -> float:
+    """It is 0 where no row has the figure."""
+    return fmean(numbers(rows, *keys) or [0])
+
+
+def figure(value: Any, form: str = ".2f", scale: float = 1) -> str:
+    if (finite := number(value)) is None:
+        return MISSING
+    return format(finite * scale, form.replace("+", "+z")).replace("-", "\N{MINUS SIGN}")
+
+
+def span(interval: Any, form: str = ".1%", scale: float = 1) -> str:
+    return " to ".join(figure(end, form, scale) for end in interval) if interval else MISSING
+
+
+def duration(seconds: Any) -> str:
+    value = number(seconds) or 0
+    return f"{value:.0f} s" if value < 90 else f"{value / 60:.0f} min" if value < 5400 else f"{value / 3600:.1f} h"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def title(model: str) -> str:
+    return _TITLES.get(model, model)

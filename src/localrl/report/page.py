@@ -1,0 +1,104 @@
+"""Renders the page. It has no script, and its policy lets it load nothing."""
+
+import base64
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import ChainableUndefined, Environment, PackageLoader
+from markupsafe import Markup
+
+from localrl.records import clipped
+from localrl.report import curves, figures, scores, viewer
+from localrl.report.diagnoses import diagnose
+from localrl.report.episodes import Place, Results, held_out, index
+from localrl.report.findings import Finding
+from localrl.report.privacy import Scrubber, pathless
+from localrl.report.reading import Run
+from localrl.report.settings import differing, settings_of
+from localrl.report.store import store_of
+
+_EPISODE_BYTES = 5_000_000
+"""For all the runs of a page together. Every other part is small, whatever a run's length."""
+_LONGEST_TEXT = 4_000
+
+
+@dataclass(frozen=True)
+class Study:
+    run: Run
+    results: Results
+    differences: list[scores.Difference]
+    findings: list[Finding]
+
+    @classmethod
+    def of(cls, run: Run) -> "Study":
+        results = held_out(run)
+        differences = scores.differences(results)
+        return cls(run, results, differences, diagnose(run, differences))
+
+
+def render(studies: Sequence[Study]) -> str:
+    runs, first = [study.run for study in studies], studies[0]
+    environment = _environment(Scrubber(runs))
+    style = (files("localrl.report") / "templates/style.css").read_text(encoding="utf-8")
+    return environment.get_template("page.html.jinja").render(
+        studies=studies,
+        style=Markup(style),
+        style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
+        written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        viewer_of=partial(_viewer, environment, _EPISODE_BYTES // len(runs)),
+        curves=curves,
+        differing=differing(runs),
+        between=[
+            difference
+            for study in studies[1:]
+            for difference in scores.between(study.run.name, study.results, first.run.name, first.results)
+        ],
+    )
+
+
+def _viewer(environment: Environment, room: int, study: Study) -> dict[str, Any]:
+    """Fills each shelf until its share of the room is used, which is what bounds the page's size."""
+    template, episodes = environment.get_template("exhibit.html.jinja"), index(study.run)
+    shown: set[Place] = set()
+    filled = []
+    for shelf in viewer.shelves(study.results, episodes):
+        left, parts, changes = shelf.share * room, [], Counter[str]()
+        for exhibit in shelf.exhibits:
+            html = template.render(exhibit=exhibit, open=not shown)
+            if (left := left - len(html.encode())) < 0:
+                break
+            parts.append(Markup(html))
+            changes[exhibit.change] += 1
+            shown.update(column.place for column in exhibit.columns)
+        if parts:
+            filled.append({"shelf": shelf, "parts": parts, "changes": changes})
+    return {"shelves": filled, "shown": len(shown), "total": episodes.total}
+
+
+def _environment(scrubber: Scrubber) -> Environment:
+    def clip(text: Any, most: int) -> str:
+        return clipped(scrubber.clean(str(text)), most)  # In this order, or half of a secret would pass.
+
+    def finalize(value: Any) -> Any:
+        """Every value passes here on its way to be escaped. Markup is what a template has rendered."""
+        return value if isinstance(value, Markup | int | float) else clip(value, _LONGEST_TEXT)
+
+    environment = Environment(
+        loader=PackageLoader("localrl.report"),
+        autoescape=True,
+        undefined=ChainableUndefined,
+        finalize=finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    own = (figures.figure, figures.span, figures.duration, figures.counted, figures.number, pathless, viewer.reply)
+    environment.filters |= {function.__name__: function for function in (*own, clip)} | {"named": figures.title}
+    environment.globals |= {function.__name__: function for function in (settings_of, store_of, scores.by_kind)}
+    environment.globals |= {"CHANGES": viewer.CHANGES, "MOST_KINDS": scores.MOST_KINDS}
+    return environment

@@ -1,0 +1,115 @@
+"""What a run's folder holds at this moment. Any part may be missing, half written, or gone a moment later."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from localrl.errors import InputError
+from localrl.evaluation import grid
+from localrl.export import ledger
+from localrl.files import check_format, open_text, read_json
+from localrl.recipe import yaml_io
+from localrl.recipe.stages import POLICY_STAGES, Stage
+from localrl.report.figures import Row, at, number
+from localrl.runs import logs
+from localrl.runs.folder import RunFolder
+from localrl.targets import ROUNDS, ROUNDS_FORMAT
+
+_COPYING_SECONDS = 60
+"""A copy of a folder gives its files new times, in any order."""
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    folder: RunFolder
+    recipe: Row
+    """As it was saved. It is not validated, since the files that it names may be on another machine."""
+    summary: Row
+    metrics: dict[str, list[Row]]
+    """By stage, in the order of steps."""
+    improvement: Row
+    """`improve.json`, where this is the best run of such a folder."""
+
+    def setting(self, key: str) -> Any:
+        return at(self.recipe, *key.split("."))
+
+    def steps(self, stage: str) -> list[Row]:
+        return self.metrics.get(stage, [])
+
+    @property
+    def scores(self) -> dict[str, Row]:
+        """By model, in the order of training."""
+        return {name: score for name in get_args(Stage) if (score := at(self.summary, "eval", name))}
+
+    @property
+    def stages(self) -> dict[str, bool]:
+        """Those of the recipe, and whether each has ended."""
+        trained = self.folder.trained_stages()
+        ended = {stage: stage in trained for stage in POLICY_STAGES} | {"verifier": "verifier" in self.summary}
+        models = ["base", *(["start"] if self.setting("model.adapter") else []), *filter(self.setting, POLICY_STAGES)]
+        ended["eval"] = set(models) & set(self.setting("eval.models") or models) <= self.scores.keys()
+        if models[1:]:
+            ended["export"] = "export" in self.summary
+        return {stage: done for stage, done in ended.items() if self.setting(stage)}
+
+    @property
+    def builds(self) -> list[Row]:
+        """`localrl export` adds to `check.json`, and not to the summary."""
+        listed = _optional(self.folder.export / ledger.NAME, ledger.FORMAT).get("builds")
+        return listed or at(self.summary, "export", "builds") or []
+
+    @property
+    def comparison(self) -> Row:
+        """The newest, which may be that of a later `localrl eval`."""
+        path = self.folder.comparison / "comparison.json"
+        if not (saved := _optional(path, grid.FORMAT)).get("cells"):
+            return self.summary.get("comparison") or {}
+        trained = self.folder.metrics.stat().st_mtime if self.metrics else 0
+        return saved | {"outdated": trained - path.stat().st_mtime > _COPYING_SECONDS}
+
+
+def read_run(path: Path, name: str) -> Run:
+    """Of an `improve` folder, it reads the best run so far."""
+    improvement = _optional(path / ROUNDS, ROUNDS_FORMAT)
+    folder = RunFolder(path / (improvement.get("best") or "start") if improvement else path)
+    if not folder.exists():
+        what = "has no run yet" if improvement else "is not a run folder" if path.exists() else "does not exist"
+        raise InputError(f"{path} {what}. Name a folder that `localrl run` or `localrl improve` has written.")
+    metrics: dict[str, list[Row]] = {}
+    for _, line in lines(folder.metrics):
+        if (row := record(line, folder.metrics)) and number(row, "step") is not None:
+            metrics.setdefault(str(row.get("stage")), []).append(row)
+    return Run(name, folder, _recipe(folder.recipe), folder.summary(), metrics, improvement)
+
+
+def lines(path: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Each with its offset. Only one is in memory at a time."""
+    with suppress(FileNotFoundError), path.open("rb") as stream:
+        stream.seek(start)
+        for line in stream:
+            yield start, line
+            start += len(line)
+
+
+def record(line: bytes, path: Path) -> Row | None:
+    """None for a line that is half written."""
+    try:
+        return check_format(json.loads(line), logs.FORMAT, path)
+    except ValueError:
+        return None
+
+
+def _optional(path: Path, version: int) -> Row:
+    return read_json(path, version) if path.is_file() else {}
+
+
+def _recipe(path: Path) -> Row:
+    if not path.is_file():
+        return {}
+    with open_text(path) as stream:
+        raw = yaml_io.parse(stream.read(), str(path))
+    return raw if isinstance(raw, dict) else {}

@@ -1,0 +1,88 @@
+"""What the summary lacks: paired differences, and success by kind of task."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from localrl.evaluation.intervals import is_clear, paired_difference, success_interval
+from localrl.report.episodes import Result, Results
+from localrl.report.figures import Row, title
+
+MOST_KINDS = 12
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first model minus the second. Each estimate has a `mean` and an `interval`."""
+
+    split: str
+    model: str
+    minus: str
+    tasks: int
+    success: Row
+    calls: Row | None
+    clear: bool
+    gained: int
+    lost: int
+
+
+def differences(results: Results) -> list[Difference]:
+    """Of each model from the one before it."""
+    found = (
+        _difference(split, title(after), title(before), zip(models[after], models[before], strict=False))
+        for split, models in results.items()
+        for before, after in pairwise(models)
+    )
+    return list(filter(None, found))
+
+
+def between(name: str, results: Results, other_name: str, other: Results) -> list[Difference]:
+    """Of two runs' last models, on the tasks that both played."""
+    found = []
+    for split in filter(other.__contains__, results):
+        ours, theirs = ({one.task: one for one in [*run[split].values()][-1] if one.task} for run in (results, other))
+        found.append(_difference(split, name, other_name, ((ours[t], theirs[t]) for t in ours if t in theirs)))
+    return list(filter(None, found))
+
+
+def by_kind(models: dict[str, list[Result]]) -> dict[str, dict[str, Row]]:
+    """For the commonest kinds of a split, each model's `tasks`, `success` and `interval`."""
+    counts = Counter(one.kind for one in [*models.values()][-1])
+    kinds = sorted(kind for kind, _ in counts.most_common(MOST_KINDS)) if len(counts) > 1 else []
+    return {
+        kind: {model: _rate([one for one in played if one.kind == kind]) for model, played in models.items()}
+        for kind in kinds
+    }
+
+
+def _rate(results: Sequence[Result]) -> Row:
+    if not (wins := [one.won for one in results if one.won is not None]):
+        return {}
+    return {"tasks": len(wins), "success": sum(wins) / len(wins), "interval": success_interval(sum(wins), len(wins))}
+
+
+def _difference(split: str, model: str, minus: str, pairs: Iterable[tuple[Result, Result]]) -> Difference | None:
+    both = [(a, b) for a, b in pairs if a.won is not None and b.won is not None]
+    if len(both) < 2:
+        return None
+    wins = [(float(bool(a.won)), float(bool(b.won))) for a, b in both]
+    calls = [(a.calls, b.calls) for a, b in both if a.calls is not None and b.calls is not None]
+    success = _estimate(wins)
+    success["interval"] = [max(-1, min(end, 1)) for end in success["interval"]]
+    return Difference(
+        split,
+        model,
+        minus,
+        tasks=len(both),
+        success=success,
+        calls=_estimate(calls) if len(calls) == len(both) else None,
+        clear=is_clear(*zip(*wins, strict=True)),
+        gained=wins.count((1, 0)),
+        lost=wins.count((0, 1)),
+    )
+
+
+def _estimate(pairs: Sequence[tuple[float, float]]) -> Row:
+    mean, *interval = paired_difference(*zip(*pairs, strict=True))
+    return {"mean": mean, "interval": interval}

@@ -1,0 +1,39 @@
+"""Recipes as text, and where they differ."""
+
+import json
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+
+from localrl.recipe.paths import path_settings
+from localrl.report.figures import MISSING
+from localrl.report.privacy import flattened, pathless
+from localrl.report.reading import Run
+from localrl.serve.redaction import Redactor
+
+
+def settings_of(run: Run) -> dict[str, str]:
+    """Those that are set. A path keeps only its last part, and an adapter's also its stage."""
+    raw = deepcopy(run.recipe)
+    for setting in path_settings(raw):
+        if (path := Path(setting.value)).is_absolute() or ".." in path.parts:
+            setting.set(f"…/{path.parent.name}/adapter" if path.name == "adapter" else f"…/{path.name}")
+    return {
+        key: pathless(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+        for key, value in flattened(Redactor()(raw))
+        if key and value not in (None, [])
+    }
+
+
+def differing(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """A stage that only some of the runs have takes one line."""
+    each = [settings_of(run) for run in runs]
+    result = {}
+    for key in dict.fromkeys(key for settings in each for key in settings):
+        section = key.partition(".")[0]
+        having = [run for run in runs if run.setting(section) is not None]
+        if len(having) < len(runs):
+            result[section] = ["null" if run.setting(section) is None else "set" for run in runs]
+        if len({repr(run.setting(key)) for run in having}) > 1:
+            result[key] = [settings.get(key, MISSING) for settings in each]
+    return result

@@ -1,0 +1,160 @@
+"""Picks the episodes that the page shows, and puts those of one task side by side."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import TypeVar
+
+from localrl.records import Episode, Message, Turn
+from localrl.report.episodes import Index, Place, Result, Results
+from localrl.report.figures import at, number, title
+
+CHANGES = {
+    "lost": "Newly lost",
+    "gained": "Newly won",
+    "cheaper": "Fewer calls",
+    "dearer": "More calls",
+    "losses": "Not won",
+    "wins": "Won alike",
+}
+"""From the last model but one to the last. A task has the first that applies."""
+_MOST_TASKS, _MOST_STEPS, _MOST_REPEATS, _MOST_DEMONSTRATIONS = 150, 12, 8, 3
+_FIRST_TURNS, _LAST_TURNS = 55, 25
+_CHARS_AN_EPISODE, _FEWEST_CHARS, _MOST_CHARS = 24_000, 200, 2_000
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Column:
+    label: str
+    place: Place
+    episode: Episode
+
+    @property
+    def turns(self) -> list[tuple[int, Turn]]:
+        """Numbered from 1. A long episode loses its middle."""
+        numbered = list(enumerate(self.episode.turns, 1))
+        return numbered[:_FIRST_TURNS] + numbered[_FIRST_TURNS:][-_LAST_TURNS:]
+
+    @property
+    def chars(self) -> int:
+        """The most that is shown of one reply or answer."""
+        return max(_FEWEST_CHARS, min(_CHARS_AN_EPISODE // (2 * len(self.episode.turns) + 1), _MOST_CHARS))
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    """Episodes of one task."""
+
+    tag: str
+    columns: list[Column]
+    change: str = ""
+
+
+@dataclass(frozen=True)
+class Shelf:
+    title: str
+    picked: str
+    share: float
+    """Of the page's room for episodes."""
+    exhibits: Iterator[Exhibit]
+    """Each is read when it is asked for."""
+
+
+def shelves(results: Results, index: Index) -> list[Shelf]:
+    return [
+        Shelf(
+            "Held-out tasks, before and after training",
+            "Taken in turn from each split and each kind of change between the last two models, so rare ones show.",
+            0.65,
+            _held_out(results),
+        ),
+        Shelf(
+            "Training tasks, early and late",
+            "The tasks that GRPO played furthest apart, with the first rollout of each time.",
+            0.1,
+            _repeats(index),
+        ),
+        Shelf(
+            "Groups in GRPO",
+            "At evenly spaced steps, the worst and the best rollout of one group: one with a flagged, vetoed or failed "
+            "episode, or else the one whose rewards differ most.",
+            0.2,
+            _groups(index),
+        ),
+        Shelf("Demonstrations", "The teacher's first.", 0.05, _demonstrations(index)),
+    ]
+
+
+def reply(message: Message) -> str:
+    calls = (
+        f"{at(call, 'function', 'name')}({json.dumps(at(call, 'function', 'arguments'), ensure_ascii=False)})"
+        for call in message.get("tool_calls") or ()
+    )
+    return "\n".join(filter(None, [str(message.get("content") or ""), *calls]))
+
+
+def _held_out(results: Results) -> Iterator[Exhibit]:
+    piles: dict[tuple[str, str], list[dict[str, Result]]] = {}
+    for split, models in results.items():
+        for played in zip(*models.values(), strict=False):
+            change = _change(played[-2:][0], played[-1])
+            piles.setdefault((split, change), []).append(dict(zip(models, played, strict=True)))
+    order = sorted(piles, key=lambda key: (list(results).index(key[0]), -len(piles[key])))
+    in_turn = zip_longest(*([(key, task) for task in piles[key][:_MOST_TASKS]] for key in order))
+    for (split, change), task in [one for row in in_turn for one in row if one][:_MOST_TASKS]:
+        yield from _exhibit(split, ((title(model), one.place) for model, one in task.items()), change)
+
+
+def _change(before: Result, after: Result) -> str:
+    if None not in (before.won, after.won) and before.won != after.won:
+        return "gained" if after.won else "lost"
+    if not after.won:
+        return "losses"
+    return (
+        "wins" if before.calls == after.calls else "cheaper" if (after.calls or 0) < (before.calls or 0) else "dearer"
+    )
+
+
+def _repeats(index: Index) -> Iterator[Exhibit]:
+    steps: dict[bytes, list[int]] = {}
+    for step, groups in sorted(index.rollouts.items()):
+        for task in groups:
+            steps.setdefault(task, []).append(step)
+    for task in sorted(steps, key=lambda task: steps[task][0] - steps[task][-1])[:_MOST_REPEATS]:
+        if steps[task][1:]:
+            ends = steps[task][0], steps[task][-1]
+            yield from _exhibit("train", ((f"Step {step}", index.rollouts[step][task][0]) for step in ends))
+
+
+def _groups(index: Index) -> Iterator[Exhibit]:
+    for step in _spaced(sorted(index.rollouts), _MOST_STEPS):
+        if groups := [ranked for places in index.rollouts[step].values() if (ranked := _ranked(places))]:
+            group = max(groups, key=lambda ranked: (not ranked[0][0], ranked[-1][1] - ranked[0][1]))
+            labels = ("Worst", "Best") if group[0][:2] != group[-1][:2] else ("Flat group: first", "Last")
+            yield from _exhibit(f"step {step}", zip(labels, (group[0][2], group[-1][2]), strict=True))
+
+
+def _ranked(places: list[Place]) -> list[tuple[bool, float, Place]]:
+    """Whether each was scored as usual, and its reward. The worst is first."""
+    loaded = ((place.load(), place) for place in places)
+    rollouts = [
+        (e.is_counted and e.ending != "vetoed", round(number(e.reward) or 0, 9), place) for e, place in loaded if e
+    ]
+    return sorted(rollouts, key=lambda rollout: rollout[:2])
+
+
+def _demonstrations(index: Index) -> Iterator[Exhibit]:
+    for place in index.demonstrations[:_MOST_DEMONSTRATIONS]:
+        yield from _exhibit("train", [("Teacher", place)])
+
+
+def _exhibit(tag: str, places: Iterable[tuple[str, Place | None]], change: str = "") -> Iterator[Exhibit]:
+    """Nothing, if the episodes are gone."""
+    if columns := [Column(label, place, episode) for label, place in places if place and (episode := place.load())]:
+        yield Exhibit(tag, columns, change)
+
+
+def _spaced(items: Sequence[_T], most: int) -> list[_T]:
+    return list(items) if len(items) <= most else [items[i * (len(items) - 1) // (most - 1)] for i in range(most)]

@@ -1,0 +1,53 @@
+"""`localrl report`: from run folders to a file."""
+
+import errno
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from localrl import console
+from localrl.errors import InputError
+from localrl.files import write_text
+from localrl.report.result import Report
+
+NAME = "report.html"
+_BAD_PLACE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ENAMETOOLONG)
+
+
+def write(paths: Sequence[Path], out: Path | None = None) -> Report:
+    """It takes no lock, and writes nothing but the page."""
+    from localrl.report.page import Study, render
+    from localrl.report.reading import read_run
+
+    if not paths:
+        raise InputError("Name a run folder to report on.")
+    out = out or paths[0] / NAME
+    if out.suffix.lower() not in (".html", ".htm") or os.path.isdir(out):  # noqa: PTH112 It never raises.
+        raise InputError(f"Cannot write the page to {out}. Name a file that ends in .html with --out.")
+    studies = [Study.of(read_run(path, name)) for path, name in zip(paths, _names(paths), strict=True)]
+    page = render(studies)
+    try:
+        write_text(out, page)
+    except OSError as error:
+        if error.errno not in _BAD_PLACE:
+            raise
+        raise InputError(f"Cannot write {out}: {error.strerror}. Name another file with --out.") from None
+    return Report(out, {s.run.name: [finding.title for finding in s.findings if finding.problem] for s in studies})
+
+
+def write_or_warn(path: Path) -> None:
+    """For the end of a run, whose results are worth more than their page."""
+    try:
+        write([path])
+    except Exception as error:
+        console.warn(f"The report could not be written: {error!r}. To try again: localrl report {path}")
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """The folders' names. Those that are alike get their parent's too, or else a number."""
+    resolved = [path.resolve() for path in paths]
+    if twice := [path for path, place in zip(paths, resolved, strict=True) if resolved.count(place) > 1]:
+        raise InputError(f"{twice[0]} is named twice.")
+    names = [path.name for path in resolved]
+    names = [f"{path.parent.name}/{path.name}" if names.count(path.name) > 1 else path.name for path in resolved]
+    return [f"{name} ({place})" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]

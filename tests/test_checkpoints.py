@@ -1,0 +1,117 @@
+import pytest
+
+import localrl
+from localrl.files import remove
+from localrl.models.source import adapter_settings
+from localrl.runs.checkpoints import DIGESTS, Checkpoints
+from localrl.runs.folder import RunFolder
+from localrl.runs.logs import read_metrics
+from localrl.train import validation
+from localrl.train.grpo import Grpo
+from tests.support.damage import DAMAGES, flip
+from tests.test_night import weights
+from tests.test_training import from_sft
+
+
+def saved(folder, steps):
+    checkpoints = Checkpoints(folder)
+    for step in steps:
+        with checkpoints.saving(step) as partial:
+            (partial / "inner").mkdir(parents=True)
+            for name in ("weights", "inner/state"):
+                (partial / name).write_text(f"{name} at step {step}")
+    return checkpoints
+
+
+@pytest.mark.parametrize("harm", DAMAGES)
+@pytest.mark.parametrize("name", ["weights", "inner/state", DIGESTS])
+def test_any_harm_to_any_file_is_noticed(tmp_path, capsys, name, harm):
+    checkpoints = saved(tmp_path, [1, 2])
+    (checkpoints.path(2) / "Thumbs.db").write_text("A file that was added is no harm.")
+    assert checkpoints.resume() == (2, checkpoints.path(2))
+    harm(checkpoints.path(2) / name)
+    assert checkpoints.resume() == (1, checkpoints.path(1))
+    assert checkpoints.steps() == [1]
+    assert capsys.readouterr().err.count("step-000002 is damaged") == 1
+
+
+def test_a_checkpoint_of_a_newer_localrl_is_refused_and_not_deleted(tmp_path):
+    checkpoints = saved(tmp_path, [1])
+    (checkpoints.path(1) / DIGESTS).write_text('{"format": 2}')
+    with pytest.raises(localrl.InputError, match="newer localrl"):
+        checkpoints.resume()
+    assert checkpoints.steps() == [1]
+
+
+def test_the_newest_two_and_the_best_are_kept(tmp_path):
+    checkpoints = saved(tmp_path, range(1, 6))
+    (tmp_path / "step-000002 (copy)").mkdir()
+    checkpoints.prune(best=2)
+    assert checkpoints.steps() == [2, 4, 5]
+
+
+def test_what_a_kill_left_half_deleted_goes_with_the_next_removal(tmp_path):
+    (tmp_path / ".removed-checkpoints/step-000001").mkdir(parents=True)
+    remove(tmp_path / "checkpoints")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def grpo(tiny_recipe, tiny_run, tmp_path, monkeypatch):
+    """Runs GRPO alone, and interrupts it before a step, or with 5 before it chooses what to keep."""
+
+    def run(*overrides, stop_at=None, out=tmp_path / "run"):
+        def interrupt(*_):
+            raise KeyboardInterrupt
+
+        overrides, step = [*from_sft(tiny_run), "eval=null", "grpo.schedule=constant", *overrides], Grpo.step
+        if stop_at is None:
+            return localrl.run(tiny_recipe, overrides, out)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Grpo, "step", lambda self, number: step(self, number) if number < stop_at else interrupt())
+            patch.setattr(Grpo, "_finish", interrupt)
+            localrl.run(tiny_recipe, overrides, out)
+        return RunFolder(out).checkpoints("grpo")
+
+    return run
+
+
+def validating(monkeypatch, *successes):
+    left = iter(successes)
+    monkeypatch.setattr(validation, "behaviour", lambda episodes: {"success": next(left), "harness_calls": 1})
+    return "env.validation_tasks=2", "grpo.validate_every=1"
+
+
+def test_a_fallback_takes_the_metrics_episodes_and_experience_back_with_it(grpo, tmp_path):
+    """With no time left, the steps are not done again, so whatever is left of them would stay."""
+    flip(grpo(stop_at=4).path(3) / "experience.json")
+    assert grpo("grpo.max_hours=1e-9")["grpo"] == {"steps": 2, "kept_step": 2}
+    grpo("grpo.steps=2", out=tmp_path / "two")
+    run, two = tmp_path / "run", tmp_path / "two"
+    assert [row["step"] for row in read_metrics(run / "metrics.jsonl")] == [1, 2]
+    assert sorted(path.name for path in (run / "episodes").iterdir()) == ["grpo-000001.jsonl", "grpo-000002.jsonl"]
+    assert (run / "grpo/experience.json").read_text() == (two / "grpo/experience.json").read_text()
+    assert weights(run) == weights(two)
+
+
+def test_the_best_step_outlasts_a_better_one_that_is_then_damaged(grpo, monkeypatch):
+    overrides = validating(monkeypatch, 0.1, 0.8, 0.2, 0.3, 0.9, 0.4)
+    checkpoints = grpo(*overrides, stop_at=5)
+    assert checkpoints.steps() == [1, 3, 4]
+    flip(checkpoints.path(4) / "optimizer.pt")
+    assert grpo(*overrides)["grpo"] == {"steps": 4, "kept_step": 1}
+
+
+def test_a_damaged_best_step_gives_way_to_the_best_that_is_whole(grpo, monkeypatch, capsys):
+    overrides = validating(monkeypatch, 0.1, 0.9, 0.8, 0.5, 0.2)
+    flip(grpo(*overrides, stop_at=5).path(1) / "adapter_model.safetensors")
+    assert grpo(*overrides)["grpo"] == {"steps": 4, "kept_step": 3}
+    output = capsys.readouterr().err
+    assert "step-000001 validated best, but is damaged" in output
+    assert "Keeping the adapter of step 3" in output
+
+
+def test_an_sft_checkpoint_says_how_its_base_was_loaded(tiny_recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(Checkpoints, "clear", lambda self: None)
+    localrl.run(tiny_recipe, ["sft.demonstrations=8", "sft.max_steps=2", "grpo=null", "eval=null"], tmp_path)
+    assert adapter_settings(tmp_path / "sft/checkpoints/step-000002")["quantization"] == "nf4"
