@@ -1,3 +1,4 @@
+import math
 import random
 from collections import Counter
 
@@ -65,6 +66,17 @@ def test_a_frozen_copy_samples_as_the_model_did_whatever_the_trainer_does_next(
         (sample,) = complete(sampler, [Prompt(PROBE, 0)], Decoding(1.0, 6, frozenset()))
     policy.set_weights(weights)
     assert sample.logprobs == pytest.approx(reference_logprobs(policy, PROBE, sample.ids).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("most", [1, 60, math.inf])
+def test_contexts_that_are_gathered_in_groups_give_the_models_own_logprobs(random_models, monkeypatch, most):
+    monkeypatch.setattr(paged, "_MOST_WASTE", 0)
+    monkeypatch.setattr(paged, "_MOST_GATHERED_ON_A_CPU", most)
+    policy = tuned_policy(random_models["llama"])
+    prompts = [Prompt(PROBE[:kept] + [7 + seed] * (9 - seed), seed) for seed, kept in enumerate((20, 3, 12, 20, 1))]
+    samples = complete(PolicySampler(policy), prompts, Decoding(1.0, 4, frozenset()))
+    for prompt, sample in zip(prompts, samples, strict=True):
+        assert sample.logprobs == pytest.approx(reference_logprobs(policy, prompt.ids, sample.ids).tolist(), abs=1e-4)
 
 
 def test_a_prompt_joins_and_the_weights_change_in_the_middle_of_a_reply(random_models):

@@ -4,6 +4,7 @@ The model sees new tokens as one unpadded row. Only attention regroups them, int
 each read their own path through the pool.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ GROWTH = 1.125
 """The pool grows to this much of what is needed, so that it is not copied for every token."""
 _MOST_WASTE = 12
 """Single tokens read the whole pool under a mask, while it is at most this many times as long as their contexts."""
+_MOST_GATHERED_ON_A_CPU = 2048
+"""Slots that are copied at once. More would leave its caches, where a GPU gains from few, large kernels."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Pool:
     def compute(self, runs: Sequence[Run]) -> torch.Tensor:
         """Stores the runs' keys and values, and returns each one's last hidden state. A run may follow another."""
         policy = self._policy
-        order = sorted(range(len(runs)), key=lambda index: len(runs[index].ids) > 1)
+        order = sorted(range(len(runs)), key=lambda index: (len(runs[index].ids), len(runs[index].path)))
         runs = [runs[index] for index in order]
         ids = torch.tensor([[token for run in runs for token in run.ids]], device=policy.device)
         positions = torch.tensor(
@@ -61,22 +64,37 @@ class Pool:
 
 
 class _Plan:
-    """The indices of one forward pass, which all layers share. Runs of one token come first."""
+    """The indices of one forward pass, which all layers share. The runs are in order of length."""
 
     def __init__(self, pool: Pool, runs: Sequence[Run], policy: Policy) -> None:
         self.pool = pool
         self.slots = max(int(np.asarray(run.path).max()) for run in runs) + 1
         self.written = torch.tensor([slot for run in runs for slot in run.path[-len(run.ids) :]], device=policy.device)
         count = sum(len(run.ids) == 1 for run in runs)
-        single, longer = runs[:count], runs[count:]
+        most = _MOST_GATHERED_ON_A_CPU if policy.device.type == "cpu" else math.inf
+        single, longer = _grouped(runs[:count], most), _grouped(runs[count:], most)
         self.readers: list[tuple[slice, _InPlace | _Gathered]] = []
-        if single:
-            is_small = self.slots <= _MOST_WASTE * max(len(run.path) for run in single)
-            self.readers.append(
-                (slice(count), _InPlace(single, self.slots, policy) if is_small else _Gathered(single, policy))
-            )
-        if longer:
-            self.readers.append((slice(count, None), _Gathered(longer, policy)))
+        start = 0
+        if single and count * self.slots <= _MOST_WASTE * sum(map(_gathered_slots, single)):
+            self.readers.append((slice(count), _InPlace(runs[:count], self.slots, policy)))
+            start, single = count, []
+        for group in (*single, *longer):
+            stop = start + sum(len(run.ids) for run in group)
+            self.readers.append((slice(start, stop), _Gathered(group, policy)))
+            start = stop
+
+
+def _grouped(runs: Sequence[Run], most: float) -> list[list[Run]]:
+    groups: list[list[Run]] = []
+    for run in runs:
+        if not groups or _gathered_slots([*groups[-1], run]) > most:
+            groups.append([])
+        groups[-1].append(run)
+    return groups
+
+
+def _gathered_slots(runs: Sequence[Run]) -> int:
+    return len(runs) * max(len(run.path) for run in runs)
 
 
 class _InPlace:
