@@ -1,6 +1,6 @@
 # SmolLM2-135M on the real ALFWorld games, in about two hours of one CPU core.
 #
-#   pip install '.[alfworld]'    # the games are fetched on first use
+#   pip install '.[gguf,alfworld]'    # the games are fetched on first use
 #   localrl run alfworld-135m
 
 seed: 0

@@ -1,3 +1,6 @@
+import errno
+from unittest.mock import Mock
+
 import pytest
 
 import localrl
@@ -33,6 +36,14 @@ def test_any_harm_to_any_file_is_noticed(tmp_path, capsys, name, harm):
     assert checkpoints.resume() == (1, checkpoints.path(1))
     assert checkpoints.steps() == [1]
     assert capsys.readouterr().err.count("step-000002 is damaged") == 1
+
+
+def test_a_drive_that_fails_to_read_costs_no_checkpoint(tmp_path, monkeypatch):
+    checkpoints = saved(tmp_path, [1, 2])
+    monkeypatch.setattr("localrl.runs.checkpoints.digest", Mock(side_effect=OSError(errno.EIO, "Input/output error")))
+    with pytest.raises(OSError, match="Input/output"):
+        checkpoints.resume()
+    assert checkpoints.steps() == [1, 2]
 
 
 def test_a_checkpoint_of_a_newer_localrl_is_refused_and_not_deleted(tmp_path):

@@ -289,13 +289,22 @@ def test_init_writes_an_example_that_runs(apprentice, tmp_path, name, file):
     "row",
     [
         {"question": "Which?", "instruction": "Choose.", "input": "Tea or milk."},
-        {"input": "Tea?", "context": "It is late.", "system_prompt": "Be kind."},
+        {"input": "Tea?", "context": ["It is late."], "system_prompt": "Be kind."},
         {"instruction": "And now?", "history": [["Tea?", "Yes."]], "system": "Be kind."},
     ],
 )
 def test_a_row_gives_sft_and_grpo_the_same_prompt(row):
     row = Row(Path("rows.jsonl"), 1, row | {"output": "Tea."})
     assert messages_of(prompted_task(row, True).row["prompt"]) == transcript_of(row).messages[:-1]
+
+
+def test_an_instruction_never_hides_the_question():
+    def prompt_of(**row):
+        return prompted_task(Row(Path("rows.jsonl"), 1, row), True).row["prompt"]
+
+    assert prompt_of(question="2 + 2?", instruction="Give a number.") == "Give a number.\n\n2 + 2?"
+    with pytest.raises(ValueError, match="both an 'instruction' and a 'prompt'"):
+        prompt_of(prompt="2 + 2?", instruction="Give a number.")
 
 
 def test_a_call_in_a_prompt_never_loses_its_arguments():

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shutil
 import socket
@@ -373,4 +374,14 @@ def test_a_run_that_fails_leaves_a_page_too(tiny_recipe, tmp_path, monkeypatch):
 
     monkeypatch.setattr(pipeline._Pipeline, "run", fail)
     assert localrl("run", tiny_recipe, "--out", tmp_path).exit_code == 1
-    assert "was stopped" in (tmp_path / "report.html").read_text()
+    assert "The server is down." in (tmp_path / "report.html").read_text()
+    monkeypatch.setattr(pipeline._Pipeline, "run", lambda self: None)
+    assert "error" not in run(tiny_recipe, out=tmp_path)
+
+
+def test_builds_of_an_earlier_adapter_are_marked(copy):
+    (path := copy / "export/check.json").parent.mkdir()
+    path.write_text(json.dumps({"format": 1, "builds": [{"name": one, "adapter_digest": one} for one in "ab"]}))
+    assert write_report(copy).path.read_text().count("of an earlier adapter") == 1
+    os.utime(path, (0, 0))
+    assert write_report(copy).path.read_text().count("of an earlier adapter") == 2

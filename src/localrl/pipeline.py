@@ -14,7 +14,7 @@ from localrl.data.conversations import from_episode
 from localrl.data.corpus import Corpus, any_tools
 from localrl.data.examples import Example, check_proposal_limit, check_reply_limit, proposal_examples, tokenize
 from localrl.data.spool import Spool
-from localrl.errors import InputError, RunError
+from localrl.errors import CheckError, InputError, RunError
 from localrl.export_stage import ExportStage
 from localrl.harness.experience import Experience
 from localrl.models.source import require_plain_lora
@@ -60,7 +60,9 @@ def run_recipe(recipe: Recipe, out: Path, home: Path | None = None) -> dict[str,
     with closing(pipeline.bench), folder.claimed(recipe, home), folder.trackers.opened(recipe.trackers):
         try:
             pipeline.run()
-        except RunError:  # The page may say what led to it.
+        except RunError as error:
+            if not isinstance(error, CheckError):  # The builds have their own verdicts.
+                folder.record_error(str(error))
             write_or_warn(out)
             raise
         write_or_warn(out)

@@ -1,12 +1,11 @@
 """Recognises a row's format, and finds its messages and tools."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
 from localrl.data.labels import COLUMN
 from localrl.data.messages import Notes, is_message
-from localrl.rows.columns import MORE_INPUT, QUESTIONS, SYSTEM, earlier_turns
+from localrl.rows.columns import QUESTIONS, SYSTEM, as_text, earlier_turns, whole_question
 from localrl.rows.row import lowered, messages_unpacked, unpacked
 
 _LISTS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
@@ -81,14 +80,15 @@ def _pair(fields: dict[str, Any], notes: Notes) -> tuple[str, list[Any]]:
     ):
         notes["rows whose question or answer is not text, read as its JSON"] += 1
     if prompt is None:
-        parts = [_text(part) for part in (question, *(fields.pop(name, "") for name in MORE_INPUT))]
-        if not (text := "\n\n".join(part for part in parts if part.strip())):
+        if not (text := whole_question(asked, question, fields)):
             raise ValueError(f"its '{asked}' is empty")
         prompt = [{"role": "user", "content": text}]
     else:  # As in TRL, only the completion is learned.
         prompt = [message | {"weight": 0} for message in prompt]
     if completion is None:
-        completion = [{"role": "assistant", "content": _text(answer), "reasoning_content": _take(fields, _THOUGHTS)[1]}]
+        completion = [
+            {"role": "assistant", "content": as_text(answer), "reasoning_content": _take(fields, _THOUGHTS)[1]}
+        ]
     return "alpaca" if asked in ("instruction", "input") else "prompt-completion", messages + prompt + completion
 
 
@@ -136,10 +136,6 @@ def _as_messages(value: Any) -> list[Any] | None:
     value = [value] if is_message(value) else messages_unpacked(value)
     is_messages = value and isinstance(value, list) and all(isinstance(m, dict) and "role" in lowered(m) for m in value)
     return value if is_messages else None
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _list(fields: dict[str, Any], name: str) -> list[Any]:

@@ -17,12 +17,14 @@ _MOST = {
     "verifier": {"tasks": 8, "test_tasks": 2, "accumulation": 2, "checkpoint_every": 2},
     "eval": {"runs": 2},
     "export": {"play": 1, "check_tokens": 512},
+    "trackers": {},
 }
 _SET: dict[str, dict[str, object]] = {
     "sft": {"max_steps": 4},
     "verifier": {"max_steps": 2},
     # So little training does not outlast rounding, and its result is nothing to publish.
     "export": {"enforce_kl": False, "ollama_name": None, "hub_repo": None},
+    "trackers": {"wandb": None},
 }
 _MOST_TASKS = 2
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from localrl.report.figures import Row, at, counted, number, numbers, title
 from localrl.report.findings import Finding, share_of_episodes, share_of_replies, steps_of
 from localrl.report.learning import collapse, flat_groups
+from localrl.report.privacy import pathless
 from localrl.report.reading import Run
 from localrl.report.scores import Difference
 
@@ -20,6 +21,7 @@ def diagnose(run: Run, differences: Sequence[Difference]) -> list[Finding]:
         for finding in _in_play(run, where, rows):
             recent.setdefault(finding.title, finding)
     found = [
+        *_stopped(run),
         *_not_finite(run),
         *collapse(run),
         *recent.values(),
@@ -76,6 +78,11 @@ def _in_play(run: Run, where: str, rows: list[Row]) -> Iterator[Finding]:
             "Each has its `error`, below and in the run's episodes folder."
             + (" If games are slow, raise `env.timeout`." if run.setting("env.timeout") else ""),
         )
+
+
+def _stopped(run: Run) -> Iterator[Finding]:
+    if error := run.summary.get("error"):
+        yield Finding("The run stopped on an error", pathless(error), "Once that is mended, the same command resumes.")
 
 
 def _not_finite(run: Run) -> Iterator[Finding]:

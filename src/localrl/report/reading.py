@@ -58,9 +58,14 @@ class Run:
 
     @property
     def builds(self) -> list[Row]:
-        """`localrl export` adds to `check.json`, and not to the summary."""
+        """`localrl export` adds to `check.json`, and not to the summary. An earlier adapter's are `outdated`."""
         listed = _optional(self.folder.export / ledger.NAME, ledger.FORMAT).get("builds")
-        return listed or at(self.summary, "export", "builds") or []
+        builds = listed or at(self.summary, "export", "builds") or []
+        retrained = bool(listed) and self._is_older_than_training(self.folder.export / ledger.NAME)
+        return [
+            build | {"outdated": retrained or build.get("adapter_digest") != builds[-1].get("adapter_digest")}
+            for build in builds
+        ]
 
     @property
     def comparison(self) -> Row:
@@ -68,8 +73,10 @@ class Run:
         path = self.folder.comparison / "comparison.json"
         if not (saved := _optional(path, grid.FORMAT)).get("cells"):
             return self.summary.get("comparison") or {}
-        trained = self.folder.metrics.stat().st_mtime if self.metrics else 0
-        return saved | {"outdated": trained - path.stat().st_mtime > _COPYING_SECONDS}
+        return saved | {"outdated": self._is_older_than_training(path)}
+
+    def _is_older_than_training(self, path: Path) -> bool:
+        return bool(self.metrics) and self.folder.metrics.stat().st_mtime - path.stat().st_mtime > _COPYING_SECONDS
 
 
 def read_run(path: Path, name: str) -> Run:

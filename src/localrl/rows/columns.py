@@ -1,13 +1,26 @@
 """The columns that make a row's prompt. SFT and the environments must read them alike."""
 
+import json
 from typing import Any
 
 from localrl.records import Message
 from localrl.rows.row import unpacked
 
 QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input")
-MORE_INPUT = ("input", "context")
 SYSTEM = ("system", "system_prompt")
+_MORE_INPUT = ("input", "context")
+_INSTRUCTED = ("question", "query", "problem")
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def whole_question(name: str, question: Any, others: dict[str, Any]) -> str:
+    """The column `name`, and then those of the `others` that complete it, which it removes."""
+    more = (*(_INSTRUCTED if name == "instruction" else ()), *_MORE_INPUT)
+    parts = map(as_text, (question, *(others.pop(column, "") for column in more)))
+    return "\n\n".join(part for part in parts if part.strip())
 
 
 def earlier_turns(history: Any) -> list[Message]:

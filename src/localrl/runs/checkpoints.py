@@ -42,7 +42,7 @@ class Checkpoints:
         return done, self.path(done) if done else None
 
     def damage(self, step: int) -> str | None:
-        """What is wrong with a checkpoint, if anything."""
+        """What is wrong with a checkpoint, if anything. A drive that fails to read may recover, so that raises."""
         folder, name = self.path(step), DIGESTS
         try:
             content = json.loads((folder / name).read_bytes())
@@ -50,11 +50,9 @@ class Checkpoints:
             for name, expected in dict(content["files"]).items():
                 if digest(folder / name) != expected:
                     return f"{name} is not as it was written"
-        except PermissionError:  # That is no reason to give a checkpoint up.
-            raise
         except FileNotFoundError:
             return f"{name} is missing"
-        except (OSError, ValueError, KeyError, TypeError):
+        except (IsADirectoryError, NotADirectoryError, ValueError, KeyError, TypeError):
             return f"{name} cannot be read"
         return None
 

@@ -78,6 +78,11 @@ class RunFolder:
         yield summary
         write_json(self._summary, FORMAT, summary)
 
+    def record_error(self, message: str) -> None:
+        """It stands in the summary until the run is started again."""
+        with self.editing_summary() as summary:
+            summary["error"] = message
+
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
         """Adds the block's time to the stage's, so that a resumed stage counts every part that ended cleanly."""
@@ -120,6 +125,9 @@ class RunFolder:
             elif "grpo.max_hours" in changed and self._ran_out_of_time():
                 self._forget_results()
                 remove(self.adapter("grpo"))  # The checkpoints hold its weights.
+        if "error" in self.summary():
+            with self.editing_summary() as summary:
+                del summary["error"]
         self._tidy_checkpoints()
         write_json(self._identity, FORMAT, {"settings": settings})
 

@@ -6,7 +6,7 @@ from typing import Any
 from localrl.chat.wire import from_wire
 from localrl.files import fingerprint
 from localrl.records import Message, Task
-from localrl.rows.columns import MORE_INPUT, QUESTIONS, SYSTEM, earlier_turns
+from localrl.rows.columns import QUESTIONS, SYSTEM, earlier_turns, whole_question
 from localrl.rows.row import Row, lowered, messages_unpacked
 
 
@@ -26,10 +26,11 @@ def prompted_task(row: Row, needs_prompt: bool) -> Task:
 def _whole_prompt(fields: dict[str, Any]) -> str | list[Message]:
     if not (name := next((name for name in QUESTIONS if name in fields), None)):
         raise ValueError(f"it has none of the columns {', '.join(QUESTIONS)}. It has: {', '.join(fields)}")
+    if name == "instruction" and "prompt" in fields:
+        raise ValueError("it has both an 'instruction' and a 'prompt'. Remove or rename the one that is not asked")
     prompt = _prompt(fields[name])
     if isinstance(prompt, str):
-        parts = (prompt, *(str(fields.get(more, "")) for more in MORE_INPUT if more != name))
-        prompt = "\n\n".join(part for part in parts if part.strip())
+        prompt = whole_question(name, prompt, {column: value for column, value in fields.items() if column != name})
     if not messages_of(prompt)[-1]["content"].strip():
         raise ValueError("its prompt is empty")
     before = [from_wire(message) for message in earlier_turns(fields.get("history"))]
