@@ -184,7 +184,7 @@ def test_too_little_disk_is_refused_before_any_work(run, tiny_recipe, tmp_path, 
 
 def test_bad_input_is_named(run, tmp_path):
     presets = {
-        "key": "format: gguf\nmaxkl: 0.1",
+        "key": "format: gguf\nmaxkl_share: 0.1",
         "odd": "format: fp8\ntype: q8_0",
         "q8": "format: gguf\nmax_kl_share: 0.5",
     }

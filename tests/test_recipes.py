@@ -16,7 +16,8 @@ MINIMAL = "model:\n  name: some/model\nenv:\n  name: household\nharness:\n  mode
 @pytest.mark.parametrize("name", localrl.recipes())
 def test_every_bundled_recipe_loads_with_its_rewards(name):
     recipe = load_recipe(name)
-    assert set(Rewards(recipe.grpo).state) == set(recipe.grpo.rewards) if recipe.grpo else recipe.verifier
+    assert recipe.grpo or recipe.verifier or recipe.distill or recipe.improve
+    assert not recipe.grpo or set(Rewards(recipe.grpo).state) == set(recipe.grpo.rewards)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -79,7 +79,7 @@ def test_it_raises_success_and_is_charged_for(distilled, tmp_path):
     assert again["verifier"] == summary["verifier"] and bare["pass"] == summary["comparison"]["cells"][0]["pass"]
     assert own["pass"]["1"]["success"] > 0.9 > 0.75 > bare["pass"]["1"]["success"] and own["tokens"] > bare["tokens"]
     assert again["eval"]["base"]["verifier_calls"] > 0
-    with pytest.raises(InputError, match=r"verifier\.episodes"):
+    with pytest.raises(InputError, match=r"verifier\.tasks"):
         localrl.run(run / "recipe.yaml", ["verifier.tasks=5"])
 
 

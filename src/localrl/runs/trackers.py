@@ -14,7 +14,13 @@ from localrl.recipe.tracking import TrackerSettings
 
 FORMAT = 1
 Figures = dict[str, float]
-_DISCREET: dict[str, Any] = {"console": "off", "quiet": True, "save_code": False, "x_disable_machine_info": True}
+_DISCREET: dict[str, Any] = {
+    "console": "off",
+    "quiet": True,
+    "save_code": False,
+    "host": "localrl",
+    "x_disable_machine_info": True,
+}
 
 
 class _Tracker(Protocol):
