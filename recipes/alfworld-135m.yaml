@@ -1,4 +1,4 @@
-# SmolLM2-135M on the real ALFWorld games, in about two hours of one CPU core.
+# SmolLM2-135M on the real ALFWorld games, on a CPU.
 #
 #   pip install '.[gguf,alfworld]'    # the games are fetched on first use
 #   localrl run alfworld-135m
@@ -21,15 +21,16 @@ agent:
   max_invalid: 3
 
 sft:
-  demonstrations: 360
-  epochs: 1.5
+  demonstrations: 360 # All of them go into experience.
+  max_steps: 160
   accumulation: 1
   learning_rate: 1e-3
 
 grpo:
-  steps: 14
+  steps: 10
   tasks_per_step: 4
   group_size: 6
+  temperature: 0.6 # At 1, so small a model wanders, and a step takes nearly twice as long.
   learning_rate: 1.5e-4
   schedule: linear
   rewards:

@@ -43,13 +43,11 @@ def chart(title: str, note: str, series: Sequence[Series], *, rate: bool = False
         note += " Neighbouring steps are averaged."
     drawn = _piled(own) if stack else own
     steps, values = (sorted(axis) for axis in zip(*(point for one in drawn for point in one.points), strict=True))
-    first: float
-    last: float
     first, last = (steps[0], steps[-1]) if steps[0] < steps[-1] else (steps[0] - 1, steps[0] + 1)
     levels = [0, 0.25, 0.5, 0.75, 1] if rate else ticks(min(values[0], 0), max(values[-1], 0))
 
     def x(step: float) -> float:
-        return round(100 * (step - first) / (last - first), 2)
+        return round(100 * (step - float(first)) / float(last - first), 2)
 
     def y(value: float) -> float:
         return round(100 * (levels[-1] - value) / (levels[-1] - levels[0]), 2)
