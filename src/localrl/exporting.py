@@ -11,7 +11,7 @@ from localrl.errors import InputError
 from localrl.export.ledger import Ledger
 from localrl.export.plan import ExportPlan
 from localrl.files import digest
-from localrl.models.source import TRAINING_MARK, adapter_settings, context_limit, is_adapter, trained_with
+from localrl.models.source import TRAINING_MARK, adapter_settings, fitting_length, is_adapter, trained_with
 from localrl.recipe.loading import resolve
 from localrl.recipe.paths import is_hub_data
 from localrl.recipe.schema import Recipe
@@ -75,5 +75,5 @@ def _recipe(adapter: Path, run: RunFolder | None, recipe_name: str | None, overr
         console.say("The adapter is taken to be trained on its base as stored. For QLoRA, add model.quantization=nf4.")
     if "max_length" in raw["model"]:
         return recipe
-    length = min(recipe.model.max_length, context_limit(recipe.model.name) or recipe.model.max_length)
+    length = fitting_length(recipe.model.name, recipe.model.max_length)
     return recipe.model_copy(update={"model": recipe.model.model_copy(update={"max_length": length})})

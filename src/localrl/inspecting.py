@@ -12,7 +12,7 @@ from localrl.data.tally import Tally
 from localrl.data.transcripts import Transcript, read_transcripts
 from localrl.errors import InputError
 from localrl.files import require_new, staged
-from localrl.models.source import context_limit, load_tokenizer
+from localrl.models.source import fitting_length, load_tokenizer
 from localrl.recipe.loading import resolve
 from localrl.recipe.model import ModelSettings
 from localrl.recipe.schema import Recipe
@@ -88,11 +88,7 @@ def _recipe(name: str | None, model: str | None) -> Recipe:
     if model:  # Only its template matters, and there are no overrides with which to make the rest fit it.
         model = str(path.resolve()) if (path := Path(model).expanduser()).exists() else model
         longest = raw["model"].get("max_length", ModelSettings(name=model).max_length)
-        raw["model"] = {
-            "name": model,
-            "quantization": "none",
-            "max_length": min(longest, context_limit(model) or longest),
-        }
+        raw["model"] = {"name": model, "quantization": "none", "max_length": fitting_length(model, longest)}
     return resolve(raw | {"sft": settings | {"demonstrations": 1}})
 
 

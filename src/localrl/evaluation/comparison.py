@@ -6,7 +6,7 @@ from itertools import combinations
 from statistics import fmean
 from typing import Any
 
-from localrl.evaluation.intervals import is_clear, paired_difference, pass_at, rate_interval
+from localrl.evaluation.intervals import is_clear, pass_at, rate_interval, stored_difference
 
 Figures = dict[str, Any]
 _COSTS = ("harness_calls", "steps", "tokens", "verifier_calls", "unreadable")
@@ -84,8 +84,7 @@ def _difference(cell: Cell, other: Cell) -> Figures:
         if len(shared) < 2 or (name == "tokens" and not (any(first) and any(second))):
             result[name] = None
             continue
-        mean, *interval = paired_difference(first, second)
-        result[name] = {"mean": mean, "interval": interval}
+        result[name] = stored_difference(first, second)
         result["clear"] |= name == "success" and is_clear(first, second)
     return result
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import comb, sqrt
 from statistics import fmean, pvariance, stdev
+from typing import Any
 
 from scipy import stats
 
@@ -39,6 +40,12 @@ def paired_difference(first: Sequence[float], second: Sequence[float]) -> tuple[
     mean, count = fmean(differences), len(differences)
     half = float(stats.t.ppf(0.975, count - 1)) * stdev(differences) / count**0.5
     return mean, mean - half, mean + half
+
+
+def stored_difference(first: Sequence[float], second: Sequence[float]) -> dict[str, Any]:
+    """The same, in the form that results have."""
+    mean, *interval = paired_difference(first, second)
+    return {"mean": mean, "interval": interval}
 
 
 def is_clear(first: Sequence[float], second: Sequence[float]) -> bool:

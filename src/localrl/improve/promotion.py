@@ -6,7 +6,7 @@ from typing import Any
 
 from scipy import stats
 
-from localrl.evaluation.intervals import paired_difference, success_interval
+from localrl.evaluation.intervals import stored_difference, success_interval
 from localrl.recipe.improving import ImproveSettings
 from localrl.records import Episode
 
@@ -42,8 +42,5 @@ def decide(old: Sequence[Episode], new: Sequence[Episode], settings: ImproveSett
     else:
         promoted, reason = True, f"{counted} (p = {chance:.2g}), and no capability fell past the margin."
     wins = [[float(pair[side].won) for pair in pairs] for side in (1, 0)]
-    difference = None
-    if len(pairs) > 1:
-        mean, *interval = paired_difference(*wins)
-        difference = {"mean": mean, "interval": interval}
+    difference = stored_difference(*wins) if len(pairs) > 1 else None
     return {"promoted": promoted, "reason": reason, "gained": gained, "lost": lost, "difference": difference}

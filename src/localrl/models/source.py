@@ -117,6 +117,11 @@ def fetch_weights(model: str) -> None:
             snapshot_download(model, allow_patterns="model*.safetensors")
 
 
+def fitting_length(model: str, wanted: int) -> int:
+    """The length, or else the longest that the model takes."""
+    return min(wanted, context_limit(model) or wanted)
+
+
 def context_limit(model: str) -> int | None:
     return getattr(open_text_config(model), "max_position_embeddings", None)
 

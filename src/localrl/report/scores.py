@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from localrl.evaluation.intervals import is_clear, paired_difference, success_interval
+from localrl.evaluation.intervals import is_clear, stored_difference, success_interval
 from localrl.report.episodes import Result, Results
 from localrl.report.figures import Row, title
 
@@ -84,5 +84,4 @@ def _difference(split: str, model: str, minus: str, pairs: Iterable[tuple[Result
 
 
 def _estimate(pairs: Sequence[tuple[float, float]]) -> Row:
-    mean, *interval = paired_difference(*zip(*pairs, strict=True))
-    return {"mean": mean, "interval": interval}
+    return stored_difference(*zip(*pairs, strict=True))
