@@ -131,6 +131,13 @@ def test_cut_off_and_empty_replies_are_invalid_and_a_run_of_them_ends_the_episod
     assert [turn.valid for turn in episode.turns] == [False, True, False, False, False]
 
 
+def test_harness_calls_neither_break_nor_lengthen_a_run_of_invalid_actions():
+    script = Script("fly", "go desk", "fly", "recall x", "commit a b", "fly", "fly", "go bed")
+    episode = play_one(household_driver(agent={"max_invalid": 3}), script)
+    assert episode.ending == "stuck"
+    assert [turn.valid for turn in episode.turns] == [False, True, False, True, True, False, False]
+
+
 def test_a_crashed_game_costs_its_episode_and_a_run_of_crashes_stops_the_run(monkeypatch):
     driver = household_driver()
     start, good = driver.rules.env.start, driver.rules.env.tasks("train")[0]

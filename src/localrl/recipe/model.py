@@ -38,7 +38,9 @@ class AgentSettings(Section):
     actions: Literal["text", "tools"] = Field("text", description="A line of text, or the model's own tool calls.")
     thinking: bool = Field(False, description="Let the model think before it acts. Its template must support it.")
     max_reply_tokens: int = Field(128, ge=1, description="A longer reply is cut off and counts as invalid.")
-    max_invalid: int = Field(5, ge=1, description="This many invalid actions in a row end an episode.")
+    max_invalid: int = Field(
+        5, ge=1, description="This many invalid actions in a row end an episode. Harness calls do not break the row."
+    )
     parallel: int = Field(32, ge=1, description="Episodes that are played at once.")
     wait_for_games: bool | None = Field(
         None,

@@ -77,6 +77,8 @@ def _ending(episode: Episode, outcome: Outcome, max_invalid: int) -> Ending | No
         return "won" if outcome.won else "lost"
     if len(episode.turns) >= episode.max_steps:
         return "out_of_steps"
-    if sum(not turn.valid for turn in episode.turns[-max_invalid:]) == max_invalid:
+    # A harness call is always answered. If that broke a run of invalid actions, GRPO would learn to stall with calls.
+    attempts = [turn for turn in episode.turns if not turn.harness]
+    if sum(not turn.valid for turn in attempts[-max_invalid:]) == max_invalid:
         return "stuck"
     return None
