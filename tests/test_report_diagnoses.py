@@ -131,6 +131,18 @@ def test_held_out_scores_that_are_clearly_worse_or_nothing(findings):
     assert list(findings(eval=scores(grpo=LOST))) == ["The trained model won nothing"]
 
 
+@pytest.mark.parametrize(
+    ("model", "least", "won_more", "found"),
+    [("GRPO", 0.5, False, True), ("GRPO", -0.5, False, False), ("GRPO", 0.5, True, False), ("SFT", 0.5, False, False)],
+)
+def test_grpo_that_calls_clearly_more_and_wins_no_more(findings, model, least, won_more, found):
+    calls = {"mean": 2.0, "interval": [least, 4 - least]}
+    difference = Difference("seen", model, "base", 40, {"mean": 0.2}, calls, won_more, gained=9, lost=1)
+    said = findings(eval=scores(), differences=[difference])
+    assert list(said) == ["GRPO raised the harness calls"] * found
+    assert all("2.00 more calls" in text for text in said.values())
+
+
 def test_the_advice_names_settings_that_exist():
     root = Path(__file__).parents[1]
     sources = "".join((root / f"src/localrl/report/{name}.py").read_text() for name in ("diagnoses", "learning"))

@@ -114,6 +114,14 @@ def _held_out(run: Run, differences: Sequence[Difference]) -> Iterator[Finding]:
                 f"Of {one.tasks} {one.split} tasks, it lost {one.lost} that {one.minus} won, and gained {one.gained}.",
                 f"In a new run, lower `{stages[one.model]}.learning_rate`. The newly lost tasks are below.",
             )
+        if stages.get(one.model) == "grpo" and one.calls and one.calls["interval"][0] > 0 and not one.clear:
+            yield Finding(
+                "GRPO raised the harness calls",
+                f"On {one.tasks} {one.split} tasks, it made {one.calls['mean']:.2f} more calls an episode than "
+                f"{one.minus}, for no clear gain in success.",
+                "Look at the lost episodes below, where calls are free by default. If they loop, lower "
+                "`agent.max_invalid` or add the reward `useless_calls`. Otherwise raise the price of `harness_cost`.",
+            )
     before, after = (number(run.summary, "distill", key) for key in ("kl_before", "kl_after"))
     if before is not None and after is not None and after >= before:
         yield Finding(
