@@ -1,4 +1,4 @@
-# SmolLM2-135M on the real ALFWorld games, on a CPU.
+# SmolLM2-135M on the real ALFWorld games. On 2 CPU cores, it trains for about 100 minutes, and scores for an hour.
 #
 #   pip install '.[gguf,alfworld]'    # the games are fetched on first use
 #   localrl run alfworld-135m
