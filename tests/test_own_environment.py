@@ -238,6 +238,14 @@ def test_held_out_rows_do_not_depend_on_their_order_and_copies_stay_together(ben
     assert held_out(range(20)) == held_out([*reversed(range(20)), *range(20)])
 
 
+def test_copies_of_a_row_add_weight_in_training_and_are_held_out_once(bench_of):
+    rows = "prompt,answer\n" + "".join(f"Say {n}.,{n}\n" for n in range(20)) * 3
+    env = bench_of("", {"name": "prompts"}, "env.held_out=0.25", "env.validation_tasks=4", rows=rows).driver.rules.env
+    seen, validation, train = (env.tasks(split) for split in ("seen", "validation", "train"))
+    assert (len(seen), len(validation), len(train)) == (5, 4, 3 * 11)
+    assert len({*seen, *validation, *train}) == 20
+
+
 @given(st.integers(-(10**7), 10**7), st.sampled_from(["{}", "So 1 + 2 gives {:,}.", "\\boxed{{{}}} or 5", "#### {}.0"]))
 def test_a_number_is_found_however_it_is_written(number, form):
     assert answers_match(form.format(number), f"Work.\n#### {number}")

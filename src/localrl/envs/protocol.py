@@ -74,10 +74,15 @@ def perceive_result(observation: str) -> Percept:
 
 
 def tasks_of(split: str, pool: Callable[[str], list[Task]], set_aside: int) -> list[Task]:
-    """Validation takes the first training tasks, so that choosing a checkpoint never sees those of evaluation."""
-    if split == "validation":
-        return pool("train")[:set_aside]
-    return pool(split)[set_aside if split == "train" else 0 :]
+    """Validation takes the first training tasks, so that choosing a checkpoint never sees those of evaluation.
+
+    A task that is held out comes once, as its copies would pass for further evidence. In training they add weight.
+    """
+    if split not in ("train", "validation"):
+        return list(dict.fromkeys(pool(split)))
+    tasks = pool("train")
+    aside = dict.fromkeys(list(dict.fromkeys(tasks))[:set_aside])
+    return list(aside) if split == "validation" else [task for task in tasks if task not in aside]
 
 
 class Game(Protocol):

@@ -116,8 +116,7 @@ class Grid:
         recipe, driver = column.recipe, entrant.driver(column.recipe.harness)
         assert recipe.eval
         key = fingerprint(entrant.identity, of_play(recipe, self._verifier), column.experience.digest)
-        # A repeated row would pass for a further run of its task.
-        splits = {split: list(dict.fromkeys(tasks)) for split, tasks in held_out(driver.rules.env, recipe.eval).items()}
+        splits = held_out(driver.rules.env, recipe.eval)
         runs = range(recipe.eval.runs)
         with console.progress(f"{entrant.name}, {column.name}", len(runs) * sum(map(len, splits.values()))) as advance:
 
