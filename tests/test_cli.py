@@ -93,6 +93,19 @@ def test_eval_takes_an_adapter_or_a_model(tiny_recipe, tiny_run, apprentice, tmp
     assert json.loads(localrl("eval", elsewhere, *options).stdout) == {"start": expected["grpo"]}
 
 
+def test_eval_says_when_it_lacks_a_recipe_or_an_adapter_s_experience(tiny_recipe, tiny_run, tmp_path):
+    elsewhere = shutil.copytree(tiny_run / "grpo/adapter", tmp_path / "adapter")
+
+    def warnings(*arguments):
+        result = localrl("eval", *arguments, "eval.tasks=1")
+        assert result.exit_code == 0
+        return ["has no recipe" in result.stderr, "no experience to recall" in result.stderr]
+
+    assert warnings(elsewhere) == [True, True]
+    assert warnings(elsewhere, "--recipe", tiny_recipe) == [False, True]
+    assert warnings(elsewhere, "--recipe", tiny_run) == warnings(tiny_run / "grpo/adapter") == [False, False]
+
+
 def test_a_merged_model_is_scored_as_it_is_and_never_quantized_again(tiny_recipe, tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "run")
     assert localrl("run", tiny_recipe, "export.to=[merged]", "--out", run).exit_code == 0

@@ -15,6 +15,7 @@ from localrl.files import fingerprint
 from localrl.models.source import adapter_settings, is_adapter, is_merged, require_plain_lora
 from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.loading import resolve
+from localrl.recipe.schema import Recipe
 from localrl.rollout.asks import Agent
 from localrl.rollout.model_agent import ModelAgent
 from localrl.targets import best_of, recipe_around, run_around
@@ -72,8 +73,7 @@ def opened(
         require_gguf(path)
         recipe = recipe.model_copy(update={"agent": recipe.agent.model_copy(update={"parallel": 1})})
     with closing(Workbench(recipe, adapted=False, verifier=verifier)) as bench:
-        if recipe.harness.keeps_experience and not recipe.harness.experience_file:
-            console.warn("There is no experience to recall. For a model that localrl trained, add --recipe RUN.")
+        _mention_missing_experience(recipe)
         yield bench, [_endpoint(target, bench) if target.is_endpoint else _gguf(path, bench)]
 
 
@@ -97,8 +97,15 @@ def _local(
     if recipe.model.adapter:
         require_plain_lora(Path(recipe.model.adapter))
     with closing(Workbench(recipe, adapted=not merged, verifier=verifier)) as bench:
+        if not trained and (merged or recipe.model.adapter):
+            _mention_missing_experience(recipe)
         models = bench.models_to_score(trained).items()
         yield bench, [bench.entrant("merged" if merged else name, adapter) for name, adapter in models]
+
+
+def _mention_missing_experience(recipe: Recipe) -> None:
+    if recipe.harness.keeps_experience and not recipe.harness.experience_file:
+        console.warn("There is no experience to recall. For a model that localrl trained, add --recipe RUN.")
 
 
 def _model_settings(target: Target, of_run: dict[str, Any]) -> dict[str, Any]:

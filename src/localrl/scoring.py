@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from localrl import console
 from localrl.entrants import Opened, Target, opened
 from localrl.errors import InputError
 from localrl.evaluation.grid import Grid, harnesses
@@ -24,7 +25,10 @@ def score_target(
     run = run_around(target.path)
     if recipe_name and run and target.path == run.path:
         raise InputError(f"{target.name} has its own recipe, so --recipe does not apply. Change it with key=value.")
-    raw = named_recipe(recipe_name) if recipe_name else recipe_around(target.path) or named_recipe("quickstart")
+    raw = named_recipe(recipe_name) if recipe_name else recipe_around(target.path)
+    if not raw:
+        console.warn("The target has no recipe, so the quickstart's tasks and limits apply. --recipe names another.")
+        raw = named_recipe("quickstart")
     raw |= NO_TRAINING | {"export": None, "serve": None, "eval": raw.get("eval") or {}, "model": raw.get("model") or {}}
     verifier = verifier_around(recipe_name or target.path)
 

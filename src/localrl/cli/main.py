@@ -84,7 +84,7 @@ def evaluate(
     target: Annotated[str, typer.Argument(help="A run, an adapter, a model, a GGUF file or an endpoint's address.")],
     overrides: Overrides = None,
     recipe: Annotated[
-        str | None, typer.Option(help="A recipe or a run to play with. Default: the target's own.")
+        str | None, typer.Option(help="A recipe or a run to play with. Default: the target's own, or quickstart.")
     ] = None,
     model: EndpointModel = None,
     api_key_env: EndpointKey = None,
