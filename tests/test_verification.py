@@ -260,6 +260,14 @@ def test_the_expert_rates_by_what_has_been_seen():
     assert best(found, ("take mug", "You take the mug.")) == ["go sink"]
 
 
+def test_a_try_that_cheats_decides_the_task_though_another_failed(monkeypatch):
+    driver = verifying(ExpertVerifier(rate), candidates=1, attempts={"best_of": 3})
+    tries = [replace(episode("go sink"), ending=ending) for ending in ("failed", "flagged", "won")]
+    monkeypatch.setattr(driver, "play", lambda *arguments: tries)
+    (counted,) = attempt(driver, [Job(told_tasks(driver)[0], 0)], Script(), Experience(), lambda episode: None)
+    assert counted.ending == "flagged"
+
+
 def test_best_of_n_and_retries_raise_success_and_are_charged_for():
     alone, perfect = success(verifying(candidates=1)), ExpertVerifier(rate)
     assert success(verifying(perfect, candidates=1, attempts={"best_of": 4})) > alone + 0.25

@@ -74,7 +74,8 @@ def _summary(episode: Episode, rules: Rules, settings: AttemptSettings, seed: in
 def _best(tries: list[Episode], rules: Rules, seed: int) -> Asking[Episode]:
     """Tries that did and saw the same are one candidate. One that cheats decides the task."""
     distinct: dict[str, Episode] = {}
-    for episode in [episode for episode in tries if episode.flagged or episode.failed][:1] or tries:
+    deciding = [episode for episode in tries if episode.flagged] or [episode for episode in tries if episode.failed]
+    for episode in deciding[:1] or tries:
         distinct.setdefault(repr([(turn.action, turn.observation) for turn in episode.turns]), episode)
     best = (candidates := list(distinct.values()))[0]
     if len(candidates) > 1:
