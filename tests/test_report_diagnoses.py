@@ -11,8 +11,9 @@ from localrl.recipe.loading import load_recipe
 from localrl.report.charts import Series, chart, ticks
 from localrl.report.collapse import find_fall
 from localrl.report.diagnoses import diagnose
+from localrl.report.episodes import Result
 from localrl.report.reading import read_run
-from localrl.report.scores import Difference
+from localrl.report.scores import Difference, differences
 
 HEALTHY = {"episodes": 36, "success": 0.8, "reward": 0.5, "harness_calls": 2, "steps": 6, "flat_groups": 0.3}
 HEALTHY |= {"cut_off": 0, "invalid": 0.1, "failed": 0, "endings": {"won": 29, "out_of_steps": 7}}
@@ -132,15 +133,32 @@ def test_held_out_scores_that_are_clearly_worse_or_nothing(findings):
 
 
 @pytest.mark.parametrize(
-    ("model", "least", "won_more", "found"),
-    [("GRPO", 0.5, False, True), ("GRPO", -0.5, False, False), ("GRPO", 0.5, True, False), ("SFT", 0.5, False, False)],
+    ("models", "tasks", "more", "won_more", "found"),
+    [
+        (("sft", "grpo"), 40, 2, False, True),
+        (("sft", "grpo"), 2, 2, False, False),
+        (("sft", "grpo"), 40, -1, False, False),
+        (("sft", "grpo"), 40, 2, True, False),
+        (("base", "sft"), 40, 2, False, False),
+        (("base", "grpo"), 40, 2, False, False),
+    ],
+    ids=["more", "too few tasks", "fewer", "for a gain", "by SFT", "by SFT or GRPO"],
 )
-def test_grpo_that_calls_clearly_more_and_wins_no_more(findings, model, least, won_more, found):
-    calls = {"mean": 2.0, "interval": [least, 4 - least]}
-    difference = Difference("seen", model, "base", 40, {"mean": 0.2}, calls, won_more, gained=9, lost=1)
-    said = findings(eval=scores(), differences=[difference])
+def test_grpo_that_calls_clearly_more_and_wins_no_more(findings, models, tasks, more, won_more, found):
+    before, after = [Result(False, calls=3)] * tasks, [Result(won_more, calls=3 + more)] * tasks
+    split = dict(zip(models, (before, after), strict=True))
+    said = findings(eval=scores(), differences=differences({"seen": split, "unseen": split}))
     assert list(said) == ["GRPO raised the harness calls"] * found
-    assert all("2.00 more calls" in text for text in said.values())
+    assert all("40 seen tasks, it made 2.00 more calls" in text for text in said.values())
+
+
+def test_the_share_of_cut_off_replies_weighs_each_split_by_its_replies(findings):
+    def found(seen, unseen):
+        splits = {"seen": HEALTHY | {"episodes": 120} | seen, "unseen": HEALTHY | {"episodes": 24} | unseen}
+        return findings(eval={"grpo": {"splits": splits}}, overrides=["eval.models=[grpo]"])
+
+    assert found({"steps": 5}, {"steps": 8, "cut_off": 2}) == {}  # 48 of 792.
+    assert "15% of the replies" in found({"steps": 5, "cut_off": 1}, {"steps": 8})["Replies are cut off"]  # 120 of 792.
 
 
 def test_the_advice_names_settings_that_exist():

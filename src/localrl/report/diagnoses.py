@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from localrl.report.figures import Row, at, counted, number, numbers, title
 from localrl.report.findings import Finding, share_of_episodes, share_of_replies, steps_of
@@ -27,6 +28,7 @@ def diagnose(run: Run, differences: Sequence[Difference]) -> list[Finding]:
         *recent.values(),
         *flat_groups(run),
         *_held_out(run, differences),
+        *islice(_more_calls(run, differences), 1),
         *_builds(run),
     ]
     return sorted(found, key=lambda finding: not finding.problem)
@@ -114,14 +116,6 @@ def _held_out(run: Run, differences: Sequence[Difference]) -> Iterator[Finding]:
                 f"Of {one.tasks} {one.split} tasks, it lost {one.lost} that {one.minus} won, and gained {one.gained}.",
                 f"In a new run, lower `{stages[one.model]}.learning_rate`. The newly lost tasks are below.",
             )
-        if stages.get(one.model) == "grpo" and one.calls and one.calls["interval"][0] > 0 and not one.clear:
-            yield Finding(
-                "GRPO raised the harness calls",
-                f"On {one.tasks} {one.split} tasks, it made {one.calls['mean']:.2f} more calls an episode than "
-                f"{one.minus}, for no clear gain in success.",
-                "Look at the lost episodes below, where calls are free by default. If they loop, lower "
-                "`agent.max_invalid` or add the reward `useless_calls`. Otherwise raise the price of `harness_cost`.",
-            )
     before, after = (number(run.summary, "distill", key) for key in ("kl_before", "kl_after"))
     if before is not None and after is not None and after >= before:
         yield Finding(
@@ -138,6 +132,27 @@ def _held_out(run: Run, differences: Sequence[Difference]) -> Iterator[Finding]:
                 "The trained model won nothing",
                 f"{title(name)} won none of {counted(int(sum(numbers(splits, 'episodes'))), 'held-out task')}.",
                 "Train on more `sft.demonstrations`, or for more `sft.epochs`.",
+            )
+
+
+def _more_calls(run: Run, differences: Sequence[Difference]) -> Iterator[Finding]:
+    """Only against the model that GRPO began with: calls that SFT taught are not its doing."""
+    began_with = next((stage for stage in ("distill", "sft") if run.setting(stage)), None)
+    began_with = began_with or ("start" if run.setting("model.adapter") else "base")
+    for one in differences:
+        is_grpo = (one.model, one.minus) == (title("grpo"), title(began_with))
+        if is_grpo and one.calls and one.calls_clear and one.calls["mean"] > 0 and not one.clear:
+            in_wins = (
+                "lower `grpo.rewards.call_budget.calls`"
+                if "call_budget" in (run.setting("grpo.rewards") or ())
+                else "raise `grpo.rewards.harness_cost.price`"
+            )
+            yield Finding(
+                "GRPO raised the harness calls",
+                f"On {one.tasks} {one.split} tasks, it made {one.calls['mean']:.2f} more calls an episode than "
+                f"{one.minus}, for no clear gain in success.",
+                f"In a new run, {in_wins}. If the calls are in the lost episodes below, where they are free by "
+                "default, add or raise `grpo.rewards.useless_calls.price`.",
             )
 
 

@@ -16,7 +16,9 @@ class Finding:
 
 
 def share_of_replies(rows: list[Row], key: str) -> float:
-    return mean(rows, key) / (mean(rows, "steps") or 1)
+    """A row holds means over its episodes."""
+    some, replies = (sum(mean([row], name) * mean([row], "episodes") for row in rows) for name in (key, "steps"))
+    return some / (replies or 1)
 
 
 def share_of_episodes(rows: list[Row], *endings: str) -> float:

@@ -25,6 +25,7 @@ class Difference:
     clear: bool
     gained: int
     lost: int
+    calls_clear: bool = False
 
 
 def differences(results: Results) -> list[Difference]:
@@ -80,6 +81,7 @@ def _difference(split: str, model: str, minus: str, pairs: Iterable[tuple[Result
         clear=is_clear(*zip(*wins, strict=True)),
         gained=wins.count((1, 0)),
         lost=wins.count((0, 1)),
+        calls_clear=len(calls) == len(both) and is_clear(*zip(*calls, strict=True)),
     )
 
 
