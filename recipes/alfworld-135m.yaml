@@ -27,7 +27,7 @@ sft:
   learning_rate: 1e-3
 
 grpo:
-  steps: 10
+  steps: 30
   tasks_per_step: 4
   group_size: 6
   temperature: 0.6 # At 1, so small a model wanders, and a step takes nearly twice as long.
@@ -37,6 +37,7 @@ grpo:
     success: {}
     harness_cost: {price: 0.05}
     invalid_actions: {price: 0.01}
+    useless_calls: {price: 0.01} # Or a lost model would do better to repeat a call than to try an action.
 
 eval:
   tasks: 140 # All the seen games, and all 134 unseen ones.

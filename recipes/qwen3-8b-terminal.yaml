@@ -40,6 +40,7 @@ grpo:
     success: {}
     harness_cost: {price: 0.05}
     invalid_actions: {price: 0.02}
+    useless_calls: {price: 0.02} # Or a lost model would do better to repeat a call than to try an action.
 
 eval:
   tasks: 100

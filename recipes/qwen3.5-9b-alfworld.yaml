@@ -46,6 +46,7 @@ grpo:
     success: {}
     harness_cost: {price: 0.05}
     invalid_actions: {price: 0.01}
+    useless_calls: {price: 0.01} # Or a lost model would do better to repeat a call than to try an action.
 
 eval:
   tasks: 140 # All the seen games, and all 134 unseen ones.

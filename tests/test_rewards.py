@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from localrl import InputError, RunError
 from localrl.recipe.grpo import GrpoSettings
+from localrl.recipe.loading import load_recipe
 from localrl.rewards.combined import Rewards
 from localrl.rewards.ranking import protected
 from localrl.train.advantages import centred, turn_advantages
@@ -50,6 +51,17 @@ def test_only_useless_calls_are_charged_as_useless():
     played = episode("recall a", "recall a", "track", won=True)
     played.turns[1].useless = True
     assert scored([played], rewards={"useless_calls": {"price": 0.3}}) == [-0.3]
+
+
+@pytest.mark.parametrize("name", ["alfworld-135m", "qwen3-8b-alfworld", "qwen3-8b-terminal"])
+def test_in_the_bundled_recipes_a_lost_model_gains_nothing_by_repeating_a_call(name):
+    stalls, stuck = episode(*["recall a"] * 10), episode("!go a", "!go b", "!go c")
+    tries = episode(*["go a", "go b", "go c", "go d", "!take a"] * 2)
+    for turn in stalls.turns[1:]:
+        turn.useless = True
+    Rewards(load_recipe(name).grpo).score([[stalls, stuck, tries]], step=1)
+    assert stalls.reward == pytest.approx(stuck.reward)
+    assert stalls.reward < tries.reward
 
 
 def test_the_budgets_price_settles_where_the_policy_meets_it():
