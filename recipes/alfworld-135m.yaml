@@ -27,7 +27,7 @@ sft:
   learning_rate: 1e-3
 
 grpo:
-  steps: 30
+  steps: 10
   tasks_per_step: 4
   group_size: 6
   temperature: 0.6 # At 1, so small a model wanders, and a step takes nearly twice as long.
