@@ -368,6 +368,15 @@ def test_a_page_that_cannot_be_written_does_not_fail_the_run(tiny_recipe, copy, 
     assert "warning: The report could not be written: ZeroDivisionError" in result.stderr
 
 
+def test_a_run_warns_that_grpo_made_the_model_worse(tiny_recipe, copy):
+    assert "made the model worse" not in localrl("run", tiny_recipe, "--out", copy).stderr
+    for model, ending in (("sft", "won"), ("grpo", "lost")):
+        path = copy / f"episodes/eval-{model}.jsonl"
+        save(path, [episode | {"ending": ending} for episode in rows(path)])
+    result = localrl("run", tiny_recipe, "--out", copy)
+    assert (result.exit_code, "warning: GRPO made the model worse." in result.stderr) == (0, True)
+
+
 def test_a_run_that_fails_leaves_a_page_too(tiny_recipe, tmp_path, monkeypatch):
     def fail(self):
         raise RunError("The server is down.")

@@ -24,7 +24,8 @@ def run(
     folder = Path(out).expanduser() if out else _default_folder(find("recipes", str(recipe)))
     if smoke and not out:
         folder = Path(f"{folder if folder.name else folder.resolve()}-smoke")
-    return (rehearse if smoke else run_recipe)(loaded, folder) | {"path": str(folder)}
+    summary = rehearse(loaded, folder) if smoke else run_recipe(loaded, folder, name_problems=True)
+    return summary | {"path": str(folder)}
 
 
 def plan(recipe: str | Path, overrides: Sequence[str] = (), vram: float | None = None) -> dict[str, Any]:

@@ -46,8 +46,11 @@ _PROCESSES = int(os.environ.get("WORLD_SIZE") or 1)
 """Read once, as joining the others clears it."""
 
 
-def run_recipe(recipe: Recipe, out: Path, home: Path | None = None) -> dict[str, Any]:
-    """Returns the summary. `home` is a folder of several runs that this is one of."""
+def run_recipe(recipe: Recipe, out: Path, home: Path | None = None, *, name_problems: bool = False) -> dict[str, Any]:
+    """Returns the summary. `home` is a folder of several runs that this is one of.
+
+    `name_problems` warns of what the report finds wrong, which is no news in a rehearsal or a check.
+    """
     if not any(getattr(recipe, name) for name in (*POLICY_STAGES, "verifier", "eval", "export")):
         raise InputError("The recipe has no stage to run. Add an sft, grpo, eval or export section.")
     folder, team = RunFolder(out), _team(recipe)
@@ -65,7 +68,7 @@ def run_recipe(recipe: Recipe, out: Path, home: Path | None = None) -> dict[str,
                 folder.record_error(str(error))
             write_or_warn(out)
             raise
-        write_or_warn(out)
+        write_or_warn(out, name_problems)
     return folder.summary()
 
 

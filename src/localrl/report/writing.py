@@ -35,12 +35,15 @@ def write(paths: Sequence[Path], out: Path | None = None) -> Report:
     return Report(out, {s.run.name: [finding.title for finding in s.findings if finding.problem] for s in studies})
 
 
-def write_or_warn(path: Path) -> None:
+def write_or_warn(path: Path, name_problems: bool = False) -> None:
     """For the end of a run, whose results are worth more than their page."""
     try:
-        write([path])
+        (problems,) = write([path]).problems.values()
     except Exception as error:
         console.warn(f"The report could not be written: {error!r}. To try again: localrl report {path}")
+        return
+    for problem in problems if name_problems else ():
+        console.warn(console.plain(f"{problem}. The report has the evidence, and what to change."))
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
