@@ -1,4 +1,4 @@
-# SmolLM2-135M on the real ALFWorld games. On 2 CPU cores, it trains for about 100 minutes, and scores for an hour.
+# SmolLM2-135M on the real ALFWorld games. On 2 CPU cores with bfloat16, it takes an hour, and on older ones nearly three.
 #
 #   pip install '.[gguf,alfworld]'    # the games are fetched on first use
 #   localrl run alfworld-135m
@@ -31,7 +31,7 @@ grpo:
   tasks_per_step: 4
   group_size: 6
   temperature: 0.6 # At 1, so small a model wanders, and a step takes nearly twice as long.
-  learning_rate: 1.5e-4
+  learning_rate: 3e-5 # With so few episodes a step, 1.5e-4 made the model worse.
   schedule: linear
   rewards:
     success: {}
