@@ -18,11 +18,13 @@ from localrl.recipe.loading import load_recipe
 from localrl.rollout.model_agent import ModelAgent
 from localrl.runs.logs import read_episodes
 from localrl.sampling.choice import PolicySampler
+from localrl.train import rollouts
 from localrl.train.loss import staleness_weight
 from localrl.train.update import Updater
 from localrl.workbench import Workbench
 from tests.support.commands import in_new_process
 from tests.support.models import gradient, relative_error, tuned_policy
+from tests.support.turns import TakingTurns
 from tests.test_gradients import branching_groups
 from tests.test_resume import KILL, SABOTAGE
 from tests.test_training import from_sft, grpo_steps
@@ -32,6 +34,14 @@ def adapter(run):
     return torch.cat(
         [weight.flatten() for weight in load_file(run / "grpo/adapter/adapter_model.safetensors").values()]
     )
+
+
+def lags_by_episode(run):
+    return [
+        {step["step"] - 1 - version for tokens in episode.tokens() for version in tokens.versions}
+        for step in grpo_steps(run)
+        for episode in read_episodes(run / f"episodes/grpo-{step['step']:06d}.jsonl")
+    ]
 
 
 def test_the_staleness_weight_at_its_boundaries():
@@ -66,23 +76,26 @@ def test_with_no_lag_the_loop_trains_the_synchronous_adapter(tiny_recipe, tiny_r
     assert relative_error(adapter(tmp_path / "threaded"), adapter(tmp_path / "in turn")) < 1e-3
 
 
-def test_with_lag_it_learns_within_its_bound_and_resumes_after_a_kill(tiny_recipe, tiny_run, tmp_path):
+def test_with_lag_it_learns_and_updates_reach_episodes_under_way(tiny_recipe, tiny_run, tmp_path, monkeypatch):
+    """Left to the machine's timing, every update can fall between episodes, and no two runs sample alike."""
+    monkeypatch.setattr(rollouts, "_Background", TakingTurns)
     overrides = [*from_sft(tiny_run), "eval=null", "grpo.steps=32", "grpo.tasks_per_step=6", "grpo.kl=0"]
     overrides += ["grpo.rewards={success: {}, harness_cost: {price: 0.15}}", "grpo.learning_rate=2e-3"]
     overrides += ["grpo.schedule=constant", "grpo.asynchronous.ahead=2"]
+    localrl.run(tiny_recipe, overrides, tmp_path)
+    steps, lags = grpo_steps(tmp_path), lags_by_episode(tmp_path)
+    assert fmean(step["reward"] for step in steps[-8:]) > fmean(step["reward"] for step in steps[:8]) + 0.1
+    assert set().union(*lags) == {0, 1, 2}
+    assert any(len(of_one_episode) > 1 for of_one_episode in lags)
+
+
+def test_running_freely_it_keeps_within_its_lag_and_resumes_after_a_kill(tiny_recipe, tiny_run, tmp_path):
+    overrides = [*from_sft(tiny_run), "eval=null", "grpo.steps=12", "grpo.asynchronous.ahead=2"]
     prelude = SABOTAGE.format(where=".partial-step-000005", how=KILL)
     assert in_new_process("run", tiny_recipe, *overrides, "--out", tmp_path, prelude=prelude).returncode == -9
     localrl.run(tiny_recipe, overrides, tmp_path)
-    steps = grpo_steps(tmp_path)
-    assert [step["step"] for step in steps] == list(range(1, 33))
-    assert fmean(step["reward"] for step in steps[-8:]) > fmean(step["reward"] for step in steps[:8]) + 0.1
-    lags = [
-        {number - 1 - version for tokens in episode.tokens() for version in tokens.versions}
-        for number in range(1, 33)
-        for episode in read_episodes(tmp_path / f"episodes/grpo-{number:06d}.jsonl")
-    ]
-    assert {0, 1} <= set().union(*lags) <= {0, 1, 2}
-    assert any(len(of_one_episode) > 1 for of_one_episode in lags)
+    assert [step["step"] for step in grpo_steps(tmp_path)] == list(range(1, 13))
+    assert {0, 1} <= set().union(*lags_by_episode(tmp_path)) <= {0, 1, 2}
 
 
 def test_a_failure_in_the_rollout_thread_stops_the_run(tiny_recipe, tmp_path, monkeypatch):

@@ -1,0 +1,31 @@
+"""An asynchronous run that repeats, as its two threads take turns."""
+
+from localrl.train import rollouts
+
+
+class TakingTurns(rollouts._Background):
+    """Plays only while the trainer waits for a batch. The update then finds later batches where they were left."""
+
+    def __init__(self, sampler, table):
+        self._awaited = set()
+        super().__init__(sampler, _Gated(table, lambda: not self._ended >= self._awaited))
+
+    def wait_for(self, seats):
+        with self._changed:
+            self._awaited = set(seats)
+            self._changed.notify_all()
+            super().wait_for(seats)
+            self._awaited = set()
+
+
+class _Gated:
+    """A table that seems empty unless `is_open()`."""
+
+    def __init__(self, table, is_open):
+        self._table, self._is_open = table, is_open
+
+    def __bool__(self):
+        return self._is_open() and bool(self._table)
+
+    def __getattr__(self, name):
+        return getattr(self._table, name)
