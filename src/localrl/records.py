@@ -123,6 +123,12 @@ class Turn:
     """What the harness showed before this reply alone: a nudge, and the workspace in `always_on` mode."""
     tokens: Tokens | None = None
     choice: Choice | None = None
+    reward: float = 0.0
+    """The part of the episode's reward that was given for this turn, such as the price of a call."""
+    value: float | None = None
+    """For a call in a win, where it was measured: the log-probability that the next actions lose without it."""
+    needless: bool = False
+    """A call in a win that hindsight found to be worth less than its price."""
 
     @property
     def messages(self) -> list[Message]:
