@@ -1,0 +1,58 @@
+"""A returns desk. The right answer depends on both the kind of item and its state, and no prompt gives the rule."""
+
+import random
+
+ITEMS = {
+    "food": ("cheese", "bread", "coffee", "chocolate", "honey", "rice"),
+    "electronics": ("laptop", "phone", "camera", "printer", "radio", "tablet"),
+    "clothes": ("jacket", "shirt", "dress", "scarf", "sweater", "coat"),
+}
+STATES = {
+    "damaged": ("damaged", "crushed", "ruined"),
+    "unopened": ("unopened", "sealed", "untouched"),
+    "used": ("used", "opened", "tried"),
+}
+RULE = {
+    "food": {"damaged": "refund", "unopened": "refuse", "used": "refuse"},
+    "electronics": {"damaged": "replace", "unopened": "refund", "used": "refuse"},
+    "clothes": {"damaged": "replace", "unopened": "refund", "used": "replace"},
+}
+
+
+class Environment:
+    """Look the order up, then settle it."""
+
+    def reset(self, **kwargs):
+        kind, state = random.choice(list(ITEMS)), random.choice(list(STATES))
+        self.record = f"{random.choice(ITEMS[kind])}, {random.choice(STATES[state])}"
+        self.right, self.chosen, self.done = RULE[kind][state], None, False
+        return f"I am returning order {random.randint(100, 999)}."
+
+    def look_up(self):
+        """See the item and its state."""
+        return self.record
+
+    def refund(self):
+        """Pay back."""
+        return self._settle("refund")
+
+    def replace(self):
+        """Send another."""
+        return self._settle("replace")
+
+    def refuse(self):
+        """Say no."""
+        return self._settle("refuse")
+
+    def get_reward(self):
+        return float(self.chosen == self.right)
+
+    def _settle(self, choice):
+        self.chosen, self.done = choice, True
+        return "Closed."
+
+
+def teacher(task):
+    """It shows the form of the calls, and settles at random."""
+    yield "look_up", {}
+    yield random.Random(task).choice(["refund", "replace", "refuse"]), {}
