@@ -294,7 +294,7 @@ class _Pipeline:
 
 def _teacher(settings: SftSettings, rules: Rules) -> Agent:
     if settings.teacher is None:
-        return ExpertAgent(rules)
+        return ExpertAgent(rules, mistakes=True)
     from localrl.rollout.endpoint_agent import EndpointAgent
 
     return EndpointAgent(settings.teacher, key_setting="sft.teacher.api_key_env")

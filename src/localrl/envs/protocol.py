@@ -22,6 +22,10 @@ Expert = Generator[Action, str, None]
 """Yields actions and is sent their results. Unless it replays a task's solution, it sees only what a model would."""
 
 
+class Mistake(Action):
+    """An action that an expert knows the game will refuse. It is there to show what to do next, and is not imitated."""
+
+
 class EnvFailure(Exception):
     """The game crashed or hung. That costs the episode, and is not held against the model."""
 
@@ -51,6 +55,8 @@ class Percept:
     goal: str = ""
     scope: str = ""
     """A name for a world that stays the same between episodes, such as one house."""
+    places: list[str] = field(default_factory=list)
+    """All the places that there are to search, where the text lists them."""
     at: str = ""
     contents: dict[str, list[str]] = field(default_factory=dict)
     """Everything that is at a place."""

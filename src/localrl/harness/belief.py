@@ -1,9 +1,10 @@
 """What this episode has observed so far."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from localrl.envs.protocol import HAND, Percept
-from localrl.harness.words import keywords, mentions
+from localrl.harness.words import keywords, kind_of, mentions
 from localrl.records import Action
 
 _MOST_FACTS = 20
@@ -21,6 +22,8 @@ class Belief:
     moved: list[str] = field(default_factory=list)
     as_found: dict[str, list[str]] = field(default_factory=dict)
     """Each visited place's items, before the agent moved any. This is what experience learns from."""
+    places: list[str] = field(default_factory=list)
+    """All the places that there are to search, where the task has listed them."""
 
     def begin(self, opening: Percept) -> "Belief":
         """A task, or a further turn of a served conversation."""
@@ -33,7 +36,7 @@ class Belief:
         for subject, fact in (result | percept.facts).items():
             self.facts.pop(subject, None)  # The newest come last.
             self.facts[subject] = fact
-        self.at = percept.at or self.at
+        self.at, self.places = percept.at or self.at, percept.places or self.places
         for place, items in percept.contents.items():
             self.as_found.setdefault(place, [item for item in items if item not in self.moved])
             self.where = {item: where for item, where in self.where.items() if where != place}
@@ -48,14 +51,24 @@ class Belief:
         lines = [self._describe_item(item) for item in self.where if mentions(query, item)]
         lines += [self._describe_place(place) for place in self.as_found if mentions(query, place)]
         lines += self._describe_facts(query)
-        searched = f" at {', '.join(self.as_found)}" if self.as_found else ""
-        return "\n".join(lines) or f"{query}: not seen{searched}"
+        searched = f" at {', '.join(self.as_found)}" if self.as_found and not self.places else ""
+        return "\n".join([*(lines or [f"{query}: not seen{searched}"]), *self._describe_unsearched(self.places)])
+
+    def leads(self, query: str, kinds: Sequence[str]) -> list[str]:
+        """What this episode adds to a hint: the items seen and left lying, and the unsearched places of these kinds."""
+        lying = [item for item in self.where if mentions(query, item) and item not in self.moved]
+        hinted = [place for kind in dict.fromkeys(kinds) for place in self.places if kind_of(place) == kind]
+        return [*map(self._describe_item, lying), *self._describe_unsearched(hinted)]
 
     def summary(self) -> str:
         lines = [f"You are at {self.at}"] if self.at else []
         lines += [self._describe_item(item) for item in self.where if item in self.moved or item in self.states]
-        lines += [self._describe_place(place) for place in self.as_found]
+        lines += [self._describe_place(place) for place in self.as_found] + self._describe_unsearched(self.places)
         return "\n".join(lines + self._describe_facts("")) or "Nothing seen yet."
+
+    def _describe_unsearched(self, places: Sequence[str]) -> list[str]:
+        left = [place for place in places if place not in self.as_found]
+        return [f"Not searched: {', '.join(left)}"] if left else []
 
     def _describe_facts(self, query: str) -> list[str]:
         lines = [f"{subject}: {fact}" for subject, fact in self.facts.items()]

@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -73,12 +73,15 @@ class Experience:
     def scaffold_for(self, kind: str) -> Scaffold | None:
         return self.kept_for(kind).scaffold
 
-    def recall(self, query: str, scope: str, limit: int) -> list[Found]:
-        """Lines that share a word with the query: hints first, then the best matches of the rest."""
+    def recall(self, query: str, scope: str, limit: int, places: Collection[str] = ()) -> list[Found]:
+        """Lines that share a word with the query: hints first, then the best matches of the rest.
+
+        With `places`, the kinds of place that there are here, a hint about any other is left out.
+        """
         found = [entry for entry in self.search(query, scope) if entry.kind != "solution"]
         hints: dict[tuple[str, str], list[Entry]] = {}
         for entry in found:
-            if entry.kind == "hint":
+            if entry.kind == "hint" and (entry.place in places or not places):
                 hints.setdefault((entry.scope, entry.subject), []).append(entry)
         return [*map(_hint_line, hints.values()), *((e.text, [e]) for e in found if e.kind != "hint")][:limit]
 

@@ -9,6 +9,7 @@ from localrl.harness.belief import Belief
 from localrl.harness.entries import Entry
 from localrl.harness.experience import Experience
 from localrl.harness.progress import Progress
+from localrl.harness.words import kind_of
 from localrl.recipe.harness import HarnessSettings
 from localrl.records import HARNESS_PARAMETERS, Action, Task, Tool, Turn
 
@@ -99,10 +100,13 @@ class Workspace:
         return self.belief.track(query)
 
     def _recall(self, query: str) -> str:
-        query = query or self.belief.goal
-        found = self._experience.recall(query, self.belief.scope, self._settings.results)
-        self._remember([entry for _, entries in found for entry in entries])
-        return "\n".join(line for line, _ in found) or f"{query}: unknown"
+        belief, query = self.belief, query or self.belief.goal
+        here = {kind_of(place) for place in belief.places} if self._settings.belief else set()
+        found = self._experience.recall(query, belief.scope, self._settings.results, here)
+        entries = [entry for _, entries in found for entry in entries]
+        self._remember(entries)
+        leads = belief.leads(query, [entry.place for entry in entries if entry.kind == "hint"]) if here else []
+        return "\n".join([*([line for line, _ in found] or [f"{query}: unknown"]), *leads])
 
     def _remember(self, entries: list[Entry]) -> None:
         self.recalled += [entry.id for entry in entries if entry.id not in self.recalled]

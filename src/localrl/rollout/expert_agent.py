@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 
 from localrl.chat.tool_calls import assistant_message
-from localrl.envs.protocol import Expert
+from localrl.envs.protocol import Expert, Mistake
 from localrl.harness.verifier.questions import TOP
 from localrl.records import FINAL, HARNESS_PARAMETERS, Action, Episode
 from localrl.rollout.asks import Ask, NoReply, Reply
@@ -12,8 +12,10 @@ from localrl.rollout.rules import Rules
 
 
 class ExpertAgent:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, mistakes: bool = False) -> None:
+        """With `mistakes`, it makes those that the expert plants, unless one would end the episode."""
         self._rules = rules
+        self._mistakes = mistakes and rules.agent.max_invalid > 2
         self._experts: dict[int, Expert] = {}
 
     def reply(self, asks: Sequence[Ask]) -> list[Reply | NoReply]:
@@ -32,12 +34,16 @@ class ExpertAgent:
             return Reply(turns[-1].message)
         try:
             action = expert.send(turns[-1].observation) if turns else next(expert)
-            # A call that is not on offer is not made. The expert learns only what is on display anyway.
-            while action.name in HARNESS_PARAMETERS and action.name not in self._rules.harness_actions:
+            while not self._makes(action):  # The expert then learns only what is on display anyway.
                 action = expert.send(ask.shown.get("experience", "") if action.name == "recall" else "")
         except StopIteration:
             return NoReply("lost")
         return Reply(self._rules.actions.write(action))
+
+    def _makes(self, action: Action) -> bool:
+        if isinstance(action, Mistake):
+            return self._mistakes
+        return action.name not in HARNESS_PARAMETERS or action.name in self._rules.harness_actions
 
 
 class ExpertVerifier:

@@ -1,11 +1,14 @@
-"""A scripted teacher for ALFWorld. It searches the room as a player must, helped by what it can recall."""
+"""A scripted teacher for ALFWorld. It searches the room as a player must, helped by what it can recall.
+
+It plants the mistakes that small models make most, so that they learn to go on after "Nothing happens".
+"""
 
 import re
 from collections.abc import Generator
 from random import Random
 
 from localrl.envs.alfworld.text import THING, perceive
-from localrl.envs.protocol import Expert
+from localrl.envs.protocol import Expert, Mistake
 from localrl.records import Action, Episode
 
 _TREATMENTS = {
@@ -16,11 +19,15 @@ _TREATMENTS = {
 _SEARCHED_LAST = ("cabinet", "drawer", "fridge", "microwave", "safe", "stoveburner", "toaster")
 _PLANS = 0.7
 _DOUBLE_CHECKS = 0.35
+_IMAGINES = 0.12
+"""The chance that it takes an item from a place that has none."""
+_MISNUMBERS = 0.06
+_STEPS_TO_SPARE = 15
+"""With fewer left, it makes no mistake."""
 
 
 def expert(episode: Episode, rng: Random) -> Expert:
-    goal = perceive(episode.opening).goal
-    player = _Player(re.findall(THING, episode.opening.partition("Your task")[0]), rng)
+    goal, player = perceive(episode.opening).goal, _Player(episode, rng)
     if match := re.fullmatch(r"(?:look at|examine the) (\w+) (?:under|with) the (\w+)", goal):
         if (yield from player.fetch(match[1])) and (lamp := (yield from player.find(match[2]))):
             yield Action.command(f"use {lamp}")
@@ -35,44 +42,40 @@ def _kind(thing: str) -> str:
     return thing.partition(" ")[0]
 
 
+def _unsearched(answer: str) -> list[str]:
+    return re.findall(THING, answer.partition("Not searched:")[2])
+
+
 class _Player:
-    def __init__(self, places: list[str], rng: Random) -> None:
-        self._places = sorted(places, key=lambda place: (_kind(place), int(place.split()[1])))
+    def __init__(self, episode: Episode, rng: Random) -> None:
+        self._episode = episode
+        self._places = perceive(episode.opening).places
         self._rng = rng
-        self._at = ""
+        self._at = self._delivered = ""
         self._closed = False
         self._seen: dict[str, list[str]] = {}  # Less what it has taken, and without what it has delivered.
-        self._recalled: dict[str, list[str]] = {}
 
     def find(self, kind: str) -> Generator[Action, str, str]:
         """Walks to an item of this kind and names it, or returns "" when there is none."""
         yield from self._plan(f"find {kind}")
-        if kind not in self._recalled:
-            answer = yield Action.harness_call("recall", kind)
-            hint = re.search(rf"\b{kind} is often at (.*)", answer)
-            self._recalled[kind] = hint[1].split(", ") if hint else []
-        likely = self._recalled[kind]
-
-        def promise(place: str) -> tuple[bool, int, bool]:
-            rank = likely.index(_kind(place)) if _kind(place) in likely else len(likely)
-            return place not in self._seen, rank, _kind(place) in _SEARCHED_LAST
-
-        for place in sorted(self._places, key=promise):
-            if place in self._seen:
-                if not self._item_at(place, kind):
-                    continue
-                yield Action.harness_call("track", kind)
-            yield from self._enter(place)
-            if item := self._item_at(place, kind):
-                if _kind(place) not in likely:
-                    likely.append(_kind(place))
-                    yield Action.harness_call("note", f"{kind} is at {_kind(place)}")
-                return item
-        return ""
+        if item := self._item_at(self._at, kind):
+            return item
+        hinted = _unsearched((yield Action.harness_call("recall", kind)))
+        seen = [place for place in self._seen if self._item_at(place, kind)]
+        if item := (yield from self._search(seen + hinted, kind)):
+            return item
+        left = _unsearched((yield Action.harness_call("track", kind))) or self._places
+        rest = [place for place in left if place not in self._seen and place not in hinted]
+        if item := (yield from self._search(sorted(rest, key=lambda place: _kind(place) in _SEARCHED_LAST), kind)):
+            yield Action.harness_call("note", f"{kind} is at {_kind(self._at)}")
+        return item
 
     def fetch(self, kind: str) -> Generator[Action, str, str]:
         item = yield from self.find(kind)
         if item:
+            absent = [name for number in (1, 2, 3) if (name := f"{kind} {number}") not in self._seen[self._at]]
+            if absent:
+                yield from self._slip(_MISNUMBERS, f"take {self._rng.choice(absent)} from {self._at}")
             yield Action.command(f"take {item} from {self._at}")
             self._seen[self._at].remove(item)
         return item
@@ -81,22 +84,33 @@ class _Player:
         for pattern, (verb, appliance) in _TREATMENTS.items():
             if re.search(pattern, goal):
                 yield from self._plan(f"{verb} {item}")
-                yield from self._go(self._first(appliance))
+                yield from self._go(f"{appliance} 1")
                 yield Action.command(f"{verb} {item} with {self._at}")
                 if self._rng.random() < _DOUBLE_CHECKS:
                     yield Action.harness_call("track", item)
 
     def deliver(self, item: str, kind: str) -> Expert:
         yield from self._plan(f"put {item} in {kind}")
-        yield from self._enter(self._first(kind))
+        yield from self._enter(f"{kind} 1")
         yield Action.command(f"move {item} to {self._at}")
+        self._delivered = self._at
 
     def _plan(self, subgoal: str) -> Expert:
         if self._rng.random() < _PLANS:
             yield Action.harness_call("commit", subgoal)
 
-    def _first(self, kind: str) -> str:
-        return next((place for place in self._places if _kind(place) == kind), f"{kind} 1")
+    def _slip(self, chance: float, command: str) -> Expert:
+        if self._rng.random() < chance and self._episode.steps_left > _STEPS_TO_SPARE:
+            yield Mistake.command(command)
+
+    def _search(self, places: list[str], kind: str) -> Generator[Action, str, str]:
+        for place in places:
+            yield from self._enter(place)
+            if item := self._item_at(place, kind):
+                return item
+            if self._seen.get(place) and place != self._delivered:
+                yield from self._slip(_IMAGINES, f"take {kind} {self._rng.choice((1, 1, 2))} from {place}")
+        return ""
 
     def _item_at(self, place: str, kind: str) -> str:
         return next((item for item in self._seen.get(place, ()) if _kind(item) == kind), "")

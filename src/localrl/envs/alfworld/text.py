@@ -18,6 +18,7 @@ def perceive(observation: str) -> Percept:
     percept = Percept()
     if match := re.search(r"Your task is to: (.*)", observation):
         percept.goal = match[1].strip(". ")
+        percept.places = re.findall(THING, observation[: match.start()])
     if match := re.search(rf"The ({THING}) is closed\.", observation):
         percept.at = match[1]
     if match := re.search(rf"(?:On the ({THING}),|The ({THING}) is open\. In it,) you see ([^.]*)\.", observation):
