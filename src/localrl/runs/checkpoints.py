@@ -10,6 +10,7 @@ from localrl.files import check_format, digest, files_in, publish, remove, stage
 
 FORMAT = 1
 DIGESTS = "digests.json"
+GRPO_STATE = "state.json"
 KEPT = 2
 """The newest, and one to fall back to."""
 
@@ -76,6 +77,12 @@ class Checkpoints:
         for step in self.steps()[:-KEPT]:
             if step != best:
                 remove(self.path(step))
+
+    def keep_only(self, *kept: int) -> None:
+        for step in set(self.steps()) - set(kept):
+            remove(self.path(step))
+        for half_removed in self.folder.glob(".removed-step-*"):
+            remove(self.folder / half_removed.name.removeprefix(".removed-"))
 
     def clear(self) -> None:
         remove(self.folder)

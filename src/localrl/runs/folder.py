@@ -1,6 +1,7 @@
 """The run folder: where things are, who holds it, and which recipe it belongs to."""
 
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,9 +16,9 @@ from localrl.recipe import yaml_io
 from localrl.recipe.paths import path_settings
 from localrl.recipe.schema import Recipe
 from localrl.recipe.stages import POLICY_STAGES
-from localrl.runs.checkpoints import Checkpoints
+from localrl.runs.checkpoints import GRPO_STATE, Checkpoints
 from localrl.runs.identity import Reached, affects_training, changed_keys, completed, identity, is_pinned, shapes_duels
-from localrl.runs.logs import MetricsLog
+from localrl.runs.logs import MetricsLog, read_metrics
 from localrl.runs.trackers import Trackers
 
 FORMAT = 1
@@ -63,6 +64,14 @@ class RunFolder:
         for path in (*self.episodes.glob("grpo-*.jsonl"), *self.episodes.glob("scaffolds-*.jsonl")):
             if (number := path.stem.partition("-")[2]).isdecimal() and int(number) > step:
                 path.unlink()
+
+    def tidy_checkpoints(self) -> None:
+        """Deletes those of finished stages, but for GRPO's last and best, from which it can be given more steps."""
+        for stage in (*POLICY_STAGES, "verifier"):
+            if stage != "grpo" and self.adapter(stage).is_dir():
+                self.checkpoints(stage).clear()
+        if self.adapter("grpo").is_dir() and (ended := self.summary().get("grpo")):
+            self.checkpoints("grpo").keep_only(ended["steps"], ended["kept_step"])
 
     def trained_stages(self) -> list[str]:
         return [stage for stage in POLICY_STAGES if self.adapter(stage).is_dir()]
@@ -111,31 +120,41 @@ class RunFolder:
         if self.exists() and (reached != "nothing" or any(self.episodes.glob("verifier-*"))):
             old = completed(read_json(self._identity, FORMAT)["settings"], recipe)
             changed = changed_keys(old, settings)
-            if refused := [key for key in changed if is_pinned(key, reached)]:
+            longer = reached == "grpo" and settings.get("grpo.steps", 0) > old["grpo.steps"]
+            if refused := [key for key in changed if is_pinned(key, reached) and not (longer and key == "grpo.steps")]:
                 lines = "".join(f"\n  {key}: {old.get(key)} -> {settings.get(key)}" for key in refused[:10])
                 raise InputError(f"{self.path} holds a run of a different recipe:{lines}\n{self._ways_on()}")
             console.say(f"Resuming {self.path}" + (f", with new values for {', '.join(changed)}." if changed else "."))
             if any(map(shapes_duels, changed)):
                 for path in self.episodes.glob("verifier-*"):  # Other candidates, or another teacher.
                     path.unlink()
-            if any(map(affects_training, changed)):
+            if longer or ("grpo.max_hours" in changed and self._ran_out_of_time()):
+                self._reopen_grpo(old["grpo.steps"])
+            elif any(map(affects_training, changed)):
                 self._forget_results()
                 if reached in ("demonstrations", "sft", "distill"):
                     self.forget_episodes_after(0)
-            elif "grpo.max_hours" in changed and self._ran_out_of_time():
-                self._forget_results()
-                remove(self.adapter("grpo"))  # The checkpoints hold its weights.
         if "error" in self.summary():
             with self.editing_summary() as summary:
                 del summary["error"]
-        self._tidy_checkpoints()
+        self.tidy_checkpoints()
         write_json(self._identity, FORMAT, {"settings": settings})
 
-    def _tidy_checkpoints(self) -> None:
-        """Deletes those that a kill left behind a finished stage."""
-        for stage in (*POLICY_STAGES, "verifier"):
-            if self.adapter(stage).is_dir() and not (stage == "grpo" and self._ran_out_of_time()):
-                self.checkpoints(stage).clear()
+    def _reopen_grpo(self, planned: int) -> None:
+        """Takes back its adapter, once a checkpoint holds the weights. Where none does, the optimizer starts afresh."""
+        self._forget_results()
+        if not self.adapter("grpo").is_dir():
+            return
+        checkpoints, ended = self.checkpoints("grpo"), self.summary().get("grpo", {})
+        last = ended.get("steps", planned)
+        states = [row["reward_state"] for row in read_metrics(self.metrics) if "reward_state" in row]
+        for step in sorted({ended.get("kept_step", last), last}):
+            if checkpoints.damage(step):
+                with checkpoints.saving(step) as partial:
+                    shutil.copytree(self.adapter("grpo"), partial)
+                    shutil.copyfile(self.experience("grpo"), partial / "experience.json")
+                    write_json(partial / GRPO_STATE, FORMAT, {"rewards": states[-1] if states else {}})
+        remove(self.adapter("grpo"))
 
     def _reached(self) -> Reached:
         def saved(stage: str) -> bool:
@@ -161,10 +180,10 @@ class RunFolder:
         return ways
 
     def _ran_out_of_time(self) -> bool:
-        if not (self.adapter("grpo").is_dir() and (steps := self.checkpoints("grpo").steps())):
+        if not (self.adapter("grpo").is_dir() and (ended := self.summary().get("grpo"))):
             return False
         planned = read_json(self._identity, FORMAT)["settings"]["grpo.steps"]
-        return bool(self.summary().get("grpo", {}).get("steps", steps[-1]) < planned)
+        return bool(ended["steps"] < planned)
 
     def _forget_results(self) -> None:
         """More training is to come, so scores and builds are made again."""
