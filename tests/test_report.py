@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import socket
+from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
@@ -17,7 +18,9 @@ from scipy import stats
 from localrl import RunError, pipeline, run, write_report
 from localrl.recipe import yaml_io
 from localrl.report import page as rendering
+from localrl.report import viewer
 from tests.support.commands import in_new_process, localrl
+from tests.test_report_results import build, quickstart, write_run
 
 KEY = "sk-proj-0123456789abcdefghijklmnop"
 SAYS_IF_TORCH_LOADED = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))"
@@ -34,7 +37,7 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Whatever a test does with a page, the page must ask for nothing but itself, and log no error."""
-    context, opened, events = browser.new_context(), [], []
+    context, opened, events = browser.new_context(has_touch=True), [], []
     context.on("request", lambda request: events.append(request.url))
     context.on("console", lambda message: events.append(message.text))
 
@@ -53,6 +56,12 @@ def visit(browser):
 @pytest.fixture
 def copy(tiny_run, tmp_path):
     return shutil.copytree(tiny_run, tmp_path / "copy")
+
+
+@pytest.fixture
+def written(tmp_path):
+    """A run with the quickstart's results, which takes no training."""
+    return write_run(tmp_path / "quickstart", quickstart(), [build("merged"), build("gguf-q8_0")])
 
 
 def rows(path):
@@ -138,6 +147,67 @@ def test_it_fits_a_phone_and_follows_the_dark_setting(tiny_run, visit):
     assert page.evaluate(brightness) > 200
     page.emulate_media(color_scheme="dark")
     assert page.evaluate(brightness) < 50
+
+
+def test_a_phones_first_screen_has_both_splits_and_the_verdict(written, visit):
+    page = visit(write_report(written), width=390)
+    assert page.locator(".tile h3").all_inner_texts() == ["GRPO, 120 seen tasks", "GRPO, 24 unseen tasks"]
+    assert page.locator(".pair b").all_inner_texts() == ["100%", "1.00", "33.3%", "1.12"]
+    verdict = page.locator(".verdict")
+    assert "much worse on unseen" in verdict.inner_text()
+    assert verdict.bounding_box()["y"] + verdict.bounding_box()["height"] < 844
+
+
+def test_a_tap_on_a_chart_gives_that_steps_figures(written, visit):
+    page = visit(write_report(written), width=390)
+    plot, tips = page.locator("figure", has_text="Needless calls").locator(".plot"), page.locator(".tip:visible")
+    assert tips.count() == 0
+    plot.tap()
+    assert tips.all_inner_texts() == ["Step 11\nneedless calls: 0.364"]
+    plot.tap(position={"x": 2, "y": 20})
+    assert tips.all_inner_texts() == ["Step 2\nneedless calls: 2"]
+
+
+@pytest.mark.parametrize("width", [390, 1200])
+def test_a_table_says_so_just_when_it_hides_columns(written, visit, width):
+    states = """all => all.map(frame => [
+        frame.scrollWidth > frame.clientWidth + 1, frame.firstElementChild.offsetTop - frame.offsetTop > 20])"""
+    hides, says = zip(*visit(write_report(written), width).locator(".table:visible").evaluate_all(states), strict=True)
+    assert hides == says and any(hides) == (width == 390)
+
+
+def test_wasted_calls_are_counted_marked_and_filtered(written, visit):
+    page = visit(write_report(written))
+    assert [row for row in table(page, "waste") if row[1] != "Base"] == [
+        ["seen", "SFT", "360", "28", "56", "not measured"],
+        ["seen", "GRPO", "120", "0", "28", "2"],
+        ["unseen", "SFT", "72", "0", "not known", "not measured"],
+        ["unseen", "GRPO", "27", "3", "not known", "4"],
+    ]
+    page.locator(".filters label", has_text="Wasted calls 37 tasks").click()
+    assert page.locator(".exhibit:visible").count() == 37
+    assert Counter(page.locator(".exhibit:visible .column:last-child .why").all_text_contents()) == {
+        "This task needs no call.": 28,
+        "Needless in hindsight: without it, the next actions lose 0.02 nats.": 6,
+        "It told nothing new, and changed nothing.": 3,
+    }
+
+
+def test_a_filter_counts_all_its_tasks_and_says_how_many_are_shown(written, visit, monkeypatch):
+    page = visit(write_report(written))
+    page.locator(".filters label", has_text="Fewer calls 144 tasks").click()
+    assert page.locator(".exhibit:visible").count() == 144
+    monkeypatch.setattr(viewer, "_MOST_TASKS", 20)
+    page = visit(write_report(written))
+    (label := page.locator(".filters label", has_text="Wasted calls")).click()
+    assert label.inner_text() == f"Wasted calls {page.locator('.exhibit:visible').count()} shown of 37 tasks"
+
+
+def test_export_names_a_build_with_its_path_and_a_command(written, visit):
+    page = visit(write_report(written))
+    assert page.inner_text(".usage h3") == "Use the gguf-q8_0 build"
+    assert page.locator(".usage .command").first.inner_text() == "localrl serve export/gguf/gguf-q8_0.gguf"
+    assert str(written.parent) not in page.content()
 
 
 @pytest.fixture
@@ -233,6 +303,7 @@ def test_a_run_that_is_going_is_only_read(copy, visit):
     def contents():
         return {path: path.read_bytes() for path in copy.rglob("*") if path.is_file() and path.name != "report.html"}
 
+    shutil.rmtree(copy / "grpo/checkpoints")
     (copy / "grpo/checkpoints").mkdir()
     (copy / "grpo/adapter").rename(copy / "grpo/checkpoints/step-000003")
     (copy / "grpo/experience.json").rename(copy / "grpo/checkpoints/step-000003/experience.json")
@@ -333,7 +404,7 @@ def test_several_runs_are_paired_by_task(tiny_run, tmp_path, visit):
 def test_in_a_notebooks_frame_it_is_styled_and_its_links_stay_inside(copy, visit, tmp_path):
     (tmp_path / "notebook.html").write_text(f'<meta charset="utf-8">{write_report(copy)._repr_html_()}')
     frame = visit(tmp_path / "notebook.html").frames[1]
-    frame.get_by_role("link", name="Episodes").click()
+    frame.locator("nav").get_by_role("link", name="Episodes").click()
     assert frame.url == "about:srcdoc#episodes"
     assert frame.locator("h1").evaluate("title => getComputedStyle(title).fontSize") == "30px"
 

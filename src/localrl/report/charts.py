@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import fmean
 
 from localrl.report.figures import figure
@@ -10,6 +11,8 @@ from localrl.report.figures import figure
 Point = tuple[float, float]
 MOST_POINTS = 100
 _LARGEST = 1e300
+_OVERHANG = 3
+"""Of the first and the last strip, which are otherwise half as wide as the rest."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     tips: list[tuple[float, float, str]]
-    """The left edge, the width and the text of each strip that can be pointed at."""
+    """The left edge, the width and the text of each strip that shows a step's figures."""
     stacked: bool
 
 
@@ -56,14 +59,18 @@ def chart(title: str, note: str, series: Sequence[Series], *, rate: bool = False
     for one in own:
         for step, value in one.points:
             told.setdefault(step, []).append(f"{one.name}: {figure(value, '.0%' if rate else '.3g')}")
-    width = round(100 / max(len(told) - 1, 1), 2)
+    edges = [-_OVERHANG, *(x((a + b) / 2) for a, b in pairwise(sorted(told))), 100 + _OVERHANG]
+    strips = zip(sorted(told), pairwise(edges), strict=True)
     return Chart(
         title,
         note,
         [replace(one, points=[(x(step), y(value)) for step, value in one.points]) for one in drawn],
         [(x(step), f"{step:,.0f}") for step in ticks(first, last, 5) if first <= step <= last and step % 1 == 0],
         [(y(level), figure(level, ".0%" if rate else "g")) for level in levels],
-        [(round(x(step) - width / 2, 2), width, "\n".join([f"Step {step:.0f}", *told[step]])) for step in told],
+        [
+            (left, round(right - left, 2), "\n".join([f"Step {step:.0f}", *told[step]]))
+            for step, (left, right) in strips
+        ],
         stack,
     )
 

@@ -44,6 +44,8 @@ def _grpo(rows: list[Row], validations: list[Row]) -> Iterator[Chart | None]:
     ]
     used = [one for one in calls if _ever(one)] or [Series("none", "plain", _points(rows, "harness_calls"))]
     yield chart("Harness calls, by action", "In an episode, by GRPO step.", used, stack=True)
+    needless = Series("needless calls", "c5", _points(rows, "needless_calls"))
+    yield chart("Needless calls", "Worth less than their price, in a won episode, by GRPO step.", [needless])
 
     names = dict.fromkeys(name for row in rows for name in at(row, "rewards") or ())
     terms = [Series(name, colour(place), _points(rows, "rewards", name)) for place, name in enumerate(names)]
@@ -59,6 +61,8 @@ def _grpo(rows: list[Row], validations: list[Row]) -> Iterator[Chart | None]:
     yield chart("Flat groups and bad replies", "A flat group's rollouts all have one reward.", waste, rate=True)
     yield chart("Gradient norm", "Before clipping, by GRPO step.", [Series("norm", "c0", _points(rows, "grad_norm"))])
     yield chart("KL from the start of GRPO", "In nats a token.", [Series("KL", "c0", _points(rows, "kl"))])
+    imitation = Series("loss", "c0", _points(rows, "imitation_loss"))
+    yield chart("Imitation loss", "On wins without their needless calls, in nats a token.", [imitation])
 
 
 def _fitting(run: Run) -> Iterator[Chart | None]:

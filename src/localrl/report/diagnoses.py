@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from localrl.report.figures import Row, at, counted, number, numbers, title
+from localrl.report.figures import Row, counted, number, numbers, title
 from localrl.report.findings import Finding, share_of_episodes, share_of_replies, steps_of
 from localrl.report.learning import collapse, flat_groups
 from localrl.report.privacy import pathless
@@ -126,8 +126,7 @@ def _held_out(run: Run, differences: Sequence[Difference]) -> Iterator[Finding]:
     trained = [(name, score) for name, score in run.scores.items() if run.setting(name)][-1:]
     for name, score in trained if run.stages.get("eval") else ():
         splits = list(score.get("splits", {}).values())
-        can_win = run.setting("env.name") not in ("tools", "prompts") or at(run.recipe, "grpo", "rewards", "success")
-        if can_win and (successes := numbers(splits, "success")) and not any(successes):
+        if run.expects_wins and (successes := numbers(splits, "success")) and not any(successes):
             yield Finding(
                 "The trained model won nothing",
                 f"{title(name)} won none of {counted(int(sum(numbers(splits, 'episodes'))), 'held-out task')}.",

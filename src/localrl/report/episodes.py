@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from localrl.files import fingerprint
 from localrl.records import Episode
 from localrl.report.reading import Run, lines, record
+from localrl.report.waste import Waste
 
 _EPISODE = TypeAdapter(Episode)
 _TASK_ID = re.compile(rb'"task":\s*\{\s*"id":\s*"((?:[^"\\]|\\.)*)"')
@@ -36,6 +37,7 @@ class Result:
     kind: str = ""
     calls: int | None = None
     place: Place | None = None
+    waste: Waste | None = None
 
 
 Results = dict[str, dict[str, list[Result]]]
@@ -85,7 +87,7 @@ def _results(path: Path) -> Iterator[Result]:
     for offset, line in lines(path):
         if episode := _parse(line, path):
             task, won = fingerprint(episode.task.id, episode.opening), None if episode.failed else episode.won
-            yield Result(won, task, episode.task.kind, episode.harness_calls, Place(path, offset))
+            yield Result(won, task, episode.task.kind, episode.harness_calls, Place(path, offset), Waste.of(episode))
 
 
 def _parse(line: bytes, path: Path) -> Episode | None:

@@ -1,7 +1,7 @@
 """Numbers out of records that may lack them, or hold NaN, and how they are written."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -37,6 +37,11 @@ def figure(value: Any, form: str = ".2f", scale: float = 1) -> str:
     return format(finite * scale, form.replace("+", "+z")).replace("-", "\N{MINUS SIGN}")
 
 
+def percent(value: Any) -> str:
+    """To a tenth of a point, which is left out where it is 0."""
+    return figure(value, ".1%").replace(".0%", "%")
+
+
 def span(interval: Any, form: str = ".1%", scale: float = 1) -> str:
     return " to ".join(figure(end, form, scale) for end in interval) if interval else MISSING
 
@@ -48,6 +53,10 @@ def duration(seconds: Any) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
 def title(model: str) -> str:

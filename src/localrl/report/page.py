@@ -14,7 +14,7 @@ from jinja2 import ChainableUndefined, Environment, PackageLoader
 from markupsafe import Markup
 
 from localrl.records import clipped
-from localrl.report import curves, figures, scores, viewer
+from localrl.report import builds, curves, figures, scores, viewer, waste
 from localrl.report.diagnoses import diagnose
 from localrl.report.episodes import Place, Results, held_out, index
 from localrl.report.findings import Finding
@@ -22,6 +22,7 @@ from localrl.report.privacy import Scrubber, pathless
 from localrl.report.reading import Run
 from localrl.report.settings import differing, settings_of
 from localrl.report.store import store_of
+from localrl.report.verdict import verdict
 
 _EPISODE_BYTES = 5_000_000
 """For all the runs of a page together. Every other part is small, whatever a run's length."""
@@ -33,13 +34,15 @@ class Study:
     run: Run
     results: Results
     differences: list[scores.Difference]
+    waste: scores.WasteCounts
+    verdict: list[str]
     findings: list[Finding]
 
     @classmethod
     def of(cls, run: Run) -> "Study":
         results = held_out(run)
-        differences = scores.differences(results)
-        return cls(run, results, differences, diagnose(run, differences))
+        differences, wasted = scores.differences(results), scores.waste_counts(results)
+        return cls(run, results, differences, wasted, verdict(run, differences, wasted), diagnose(run, differences))
 
 
 def render(studies: Sequence[Study]) -> str:
@@ -53,6 +56,7 @@ def render(studies: Sequence[Study]) -> str:
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         viewer_of=partial(_viewer, environment, _EPISODE_BYTES // len(runs)),
         curves=curves,
+        builds=builds,
         differing=differing(runs),
         between=[
             difference
@@ -68,16 +72,16 @@ def _viewer(environment: Environment, room: int, study: Study) -> dict[str, Any]
     shown: set[Place] = set()
     filled = []
     for shelf in viewer.shelves(study.results, episodes):
-        left, parts, changes = shelf.share * room, [], Counter[str]()
+        left, parts, counts = shelf.share * room, [], Counter[str]()
         for exhibit in shelf.exhibits:
             html = template.render(exhibit=exhibit, open=not shown)
             if (left := left - len(html.encode())) < 0:
                 break
             parts.append(Markup(html))
-            changes[exhibit.change] += 1
+            counts.update(("all", *exhibit.filters))
             shown.update(column.place for column in exhibit.columns)
         if parts:
-            filled.append({"shelf": shelf, "parts": parts, "changes": changes})
+            filled.append({"shelf": shelf, "parts": parts, "counts": counts})
     return {"shelves": filled, "shown": len(shown), "total": episodes.total}
 
 
@@ -97,8 +101,9 @@ def _environment(scrubber: Scrubber) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    own = (figures.figure, figures.span, figures.duration, figures.counted, figures.number, pathless, viewer.reply)
+    formats = (figures.figure, figures.percent, figures.span, figures.duration, figures.counted)
+    own = (*formats, figures.number, pathless, viewer.reply)
     environment.filters |= {function.__name__: function for function in (*own, clip)} | {"named": figures.title}
     environment.globals |= {function.__name__: function for function in (settings_of, store_of, scores.by_kind)}
-    environment.globals |= {"CHANGES": viewer.CHANGES, "MOST_KINDS": scores.MOST_KINDS}
+    environment.globals |= {"FILTERS": viewer.FILTERS, "why_wasted": waste.reason, "MOST_KINDS": scores.MOST_KINDS}
     return environment

@@ -57,13 +57,24 @@ class Run:
         return {stage: done for stage, done in ended.items() if self.setting(stage)}
 
     @property
+    def expects_wins(self) -> bool:
+        """The user's own tools and prompts may have nothing to win, unless the recipe rewards success."""
+        rewards = self.setting("grpo.rewards") or ()
+        return self.setting("env.name") not in ("tools", "prompts") or "success" in rewards
+
+    @property
     def builds(self) -> list[Row]:
-        """`localrl export` adds to `check.json`, and not to the summary. An earlier adapter's are `outdated`."""
+        """`localrl export` adds to `check.json`, and not to the summary.
+
+        An earlier adapter's are `outdated`, and those that were kept but are not in the export folder are `missing`.
+        """
         listed = _optional(self.folder.export / ledger.NAME, ledger.FORMAT).get("builds")
         builds = listed or at(self.summary, "export", "builds") or []
         retrained = bool(listed) and self._is_older_than_training(self.folder.export / ledger.NAME)
         return [
-            build | {"outdated": retrained or build.get("adapter_digest") != builds[-1].get("adapter_digest")}
+            build
+            | {"outdated": retrained or build.get("adapter_digest") != builds[-1].get("adapter_digest")}
+            | {"missing": bool(build.get("path")) and not self._is_exported(Path(build["path"]))}
             for build in builds
         ]
 
@@ -74,6 +85,9 @@ class Run:
         if not (saved := _optional(path, grid.FORMAT)).get("cells"):
             return self.summary.get("comparison") or {}
         return saved | {"outdated": self._is_older_than_training(path)}
+
+    def _is_exported(self, path: Path) -> bool:
+        return not path.is_absolute() and ".." not in path.parts and (self.folder.export / path).exists()
 
     def _is_older_than_training(self, path: Path) -> bool:
         return bool(self.metrics) and self.folder.metrics.stat().st_mtime - path.stat().st_mtime > _COPYING_SECONDS

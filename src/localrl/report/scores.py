@@ -1,4 +1,4 @@
-"""What the summary lacks: paired differences, and success by kind of task."""
+"""What the summary lacks: paired differences, success by kind of task, and wasted calls."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -8,8 +8,11 @@ from itertools import pairwise
 from localrl.evaluation.intervals import is_clear, stored_difference, success_interval
 from localrl.report.episodes import Result, Results
 from localrl.report.figures import Row, title
+from localrl.report.waste import Waste, total
 
 MOST_KINDS = 12
+WasteCounts = dict[str, dict[str, Waste]]
+"""By split and model. It lacks a model whose episodes are gone."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,13 @@ def by_kind(models: dict[str, list[Result]]) -> dict[str, dict[str, Row]]:
     return {
         kind: {model: _rate([one for one in played if one.kind == kind]) for model, played in models.items()}
         for kind in kinds
+    }
+
+
+def waste_counts(results: Results) -> WasteCounts:
+    return {
+        split: {model: waste for model, played in models.items() if (waste := total(one.waste for one in played))}
+        for split, models in results.items()
     }
 
 

@@ -1,8 +1,9 @@
 """Picks the episodes that the page shows, and puts those of one task side by side."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import TypeVar
 
@@ -10,7 +11,8 @@ from localrl.records import Episode, Message, Turn
 from localrl.report.episodes import Index, Place, Result, Results
 from localrl.report.figures import at, number, title
 
-CHANGES = {
+FILTERS = {
+    "wasted": "Wasted calls",
     "lost": "Newly lost",
     "gained": "Newly won",
     "cheaper": "Fewer calls",
@@ -18,11 +20,13 @@ CHANGES = {
     "losses": "Not won",
     "wins": "Won alike",
 }
-"""From the last model but one to the last. A task has the first that applies."""
+"""About the last model, against the one before it. A task passes each that applies."""
 _MOST_TASKS, _MOST_STEPS, _MOST_REPEATS, _MOST_DEMONSTRATIONS = 150, 12, 8, 3
 _FIRST_TURNS, _LAST_TURNS = 55, 25
 _CHARS_AN_EPISODE, _FEWEST_CHARS, _MOST_CHARS = 24_000, 200, 2_000
 _T = TypeVar("_T")
+_Piles = dict[tuple[str, tuple[str, ...]], list[dict[str, Result]]]
+"""Held-out tasks by their split and the filters that they pass. A task is each model's result."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,10 @@ class Exhibit:
 
     tag: str
     columns: list[Column]
-    change: str = ""
+    filters: tuple[str, ...] = ()
+    """The keys of `FILTERS` that it passes."""
+    wasted: int = 0
+    """The last model's wasted calls, in a held-out task."""
 
 
 @dataclass(frozen=True)
@@ -60,15 +67,19 @@ class Shelf:
     """Of the page's room for episodes."""
     exhibits: Iterator[Exhibit]
     """Each is read when it is asked for."""
+    totals: Counter[str] = field(default_factory=Counter)
+    """The tasks that pass each filter, and `all` of them, whether or not they are shown."""
 
 
 def shelves(results: Results, index: Index) -> list[Shelf]:
+    piles = _piles(results)
     return [
         Shelf(
             "Held-out tasks, before and after training",
             "Taken in turn from each split and each kind of change between the last two models, so rare ones show.",
             0.65,
-            _held_out(results),
+            _held_out(piles, list(results)),
+            Counter(name for (_, filters), tasks in piles.items() for _ in tasks for name in ("all", *filters)),
         ),
         Shelf(
             "Training tasks, early and late",
@@ -95,26 +106,37 @@ def reply(message: Message) -> str:
     return "\n".join(filter(None, [str(message.get("content") or ""), *calls]))
 
 
-def _held_out(results: Results) -> Iterator[Exhibit]:
-    piles: dict[tuple[str, str], list[dict[str, Result]]] = {}
+def _piles(results: Results) -> _Piles:
+    piles: _Piles = {}
     for split, models in results.items():
         for played in zip(*models.values(), strict=False):
-            change = _change(played[-2:][0], played[-1])
-            piles.setdefault((split, change), []).append(dict(zip(models, played, strict=True)))
-    order = sorted(piles, key=lambda key: (list(results).index(key[0]), -len(piles[key])))
+            filters = _filters(played[-2:][0], played[-1])
+            piles.setdefault((split, filters), []).append(dict(zip(models, played, strict=True)))
+    return piles
+
+
+def _filters(before: Result, after: Result) -> tuple[str, ...]:
+    paired = None not in (before.won, after.won)
+    more_calls = after.calls - before.calls if paired and after.calls is not None and before.calls is not None else None
+    applies = {
+        "wasted": after.waste and after.waste.wasted,
+        "lost": paired and before.won and not after.won,
+        "gained": paired and after.won and not before.won,
+        "cheaper": more_calls is not None and more_calls < 0,
+        "dearer": more_calls is not None and more_calls > 0,
+        "losses": not after.won,
+        "wins": before.won and after.won and more_calls == 0,
+    }
+    return tuple(name for name in FILTERS if applies[name])
+
+
+def _held_out(piles: _Piles, splits: list[str]) -> Iterator[Exhibit]:
+    order = sorted(piles, key=lambda key: (splits.index(key[0]), -len(piles[key])))
     in_turn = zip_longest(*([(key, task) for task in piles[key][:_MOST_TASKS]] for key in order))
-    for (split, change), task in [one for row in in_turn for one in row if one][:_MOST_TASKS]:
-        yield from _exhibit(split, ((title(model), one.place) for model, one in task.items()), change)
-
-
-def _change(before: Result, after: Result) -> str:
-    if None not in (before.won, after.won) and before.won != after.won:
-        return "gained" if after.won else "lost"
-    if not after.won:
-        return "losses"
-    return (
-        "wins" if before.calls == after.calls else "cheaper" if (after.calls or 0) < (before.calls or 0) else "dearer"
-    )
+    for (split, filters), task in [one for row in in_turn for one in row if one][:_MOST_TASKS]:
+        waste = [*task.values()][-1].waste
+        for exhibit in _exhibit(split, ((title(model), one.place) for model, one in task.items())):
+            yield replace(exhibit, filters=filters, wasted=waste.wasted if waste else 0)
 
 
 def _repeats(index: Index) -> Iterator[Exhibit]:
@@ -150,10 +172,10 @@ def _demonstrations(index: Index) -> Iterator[Exhibit]:
         yield from _exhibit("train", [("Teacher", place)])
 
 
-def _exhibit(tag: str, places: Iterable[tuple[str, Place | None]], change: str = "") -> Iterator[Exhibit]:
+def _exhibit(tag: str, places: Iterable[tuple[str, Place | None]]) -> Iterator[Exhibit]:
     """Nothing, if the episodes are gone."""
     if columns := [Column(label, place, episode) for label, place in places if place and (episode := place.load())]:
-        yield Exhibit(tag, columns, change)
+        yield Exhibit(tag, columns)
 
 
 def _spaced(items: Sequence[_T], most: int) -> list[_T]:
