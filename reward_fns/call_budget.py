@@ -18,8 +18,8 @@ def call_budget(
     rate: PositiveFloat = 0.02,
     start_price: NonNegativeFloat = 0.05,
     max_price: PositiveFloat = 0.5,
-) -> list[float]:
+) -> list[list[float]]:
     price = state.get("price", min(start_price, max_price))
     excess = fmean(episode.harness_calls for episode in episodes) - calls
     state["price"] = min(max(price + rate * excess, 0.0), max_price)
-    return [-price * episode.harness_calls if episode.won else 0.0 for episode in episodes]
+    return [[-price if turn.harness and episode.won else 0.0 for turn in episode.turns] for episode in episodes]

@@ -5,5 +5,5 @@ from pydantic import NonNegativeFloat
 from localrl import Episode
 
 
-def useless_calls(episodes: list[Episode], price: NonNegativeFloat = 0.1) -> list[float]:
-    return [-price * sum(turn.useless for turn in episode.turns) for episode in episodes]
+def useless_calls(episodes: list[Episode], price: NonNegativeFloat = 0.1) -> list[list[float]]:
+    return [[-price if turn.useless else 0.0 for turn in episode.turns] for episode in episodes]

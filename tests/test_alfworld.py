@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import localrl
+from localrl.data.conversations import from_episode
 from localrl.envs.alfworld.env import Alfworld
 from localrl.envs.alfworld.text import THING, perceive
 from localrl.envs.protocol import EnvFailure, Outcome
@@ -105,6 +106,17 @@ def test_the_expert_wins_every_kind_of_task(alfworld_games):
     assert [episode.ending for episode in episodes] == ["won"] * 6
     assert all(episode.harness_calls for episode in episodes)
     assert any(entry.kind == "hint" for entry in driver.learn(Experience(), episodes).entries)
+
+
+def test_the_teacher_goes_on_after_its_planted_mistakes_which_are_not_imitated(alfworld_games):
+    with opened(alfworld_games) as env:
+        driver, task = driver_of(env), smallest(env, alfworld_games, "train", "two")
+        episodes = driver.play([(task, seed) for seed in range(8)], ExpertAgent(driver.rules, True), Experience())
+    assert all(episode.won for episode in episodes)
+    refused = [turn for episode in episodes for turn in episode.turns if not turn.valid]
+    assert {turn.action.verb for turn in refused} == {"take"}
+    learned = [reply for episode in episodes for _, reply in from_episode(episode, driver.rules).exchanges]
+    assert len(learned) == sum(len(episode.turns) for episode in episodes) - len(refused)
 
 
 def test_a_demonstration_wins_when_replayed_in_both_game_versions(alfworld_games, tmp_path):

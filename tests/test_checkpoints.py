@@ -8,7 +8,7 @@ from localrl.files import remove
 from localrl.models.source import adapter_settings
 from localrl.runs.checkpoints import DIGESTS, Checkpoints
 from localrl.runs.folder import RunFolder
-from localrl.runs.logs import read_metrics
+from localrl.runs.logs import read_episodes, read_metrics
 from localrl.train import validation
 from localrl.train.grpo import Grpo
 from tests.support.damage import DAMAGES, flip
@@ -126,3 +126,28 @@ def test_an_sft_checkpoint_says_how_its_base_was_loaded(tiny_recipe, tmp_path, m
     monkeypatch.setattr(Checkpoints, "clear", lambda self: None)
     localrl.run(tiny_recipe, ["sft.demonstrations=8", "sft.max_steps=2", "grpo=null", "eval=null"], tmp_path)
     assert adapter_settings(tmp_path / "sft/checkpoints/step-000002")["quantization"] == "nf4"
+
+
+def test_a_finished_run_given_more_steps_keeps_its_own_and_ends_as_a_longer_one(grpo, tmp_path):
+    run, whole = tmp_path / "run", tmp_path / "whole"
+    grpo("grpo.steps=2")
+    metrics, first = (run / "metrics.jsonl").read_text(), (run / "episodes/grpo-000002.jsonl").stat().st_mtime_ns
+    assert RunFolder(run).checkpoints("grpo").steps() == [2]
+    assert grpo("grpo.steps=4")["grpo"] == {"steps": 4, "kept_step": 4}
+    assert (run / "metrics.jsonl").read_text().startswith(metrics)
+    assert (run / "episodes/grpo-000002.jsonl").stat().st_mtime_ns == first
+    tasks = [{one.task.id for one in read_episodes(path)} for path in sorted((run / "episodes").iterdir())]
+    assert len(set().union(*tasks)) == sum(map(len, tasks)) == 16
+    grpo("grpo.steps=4", out=whole)
+    assert weights(run) == weights(whole)
+
+
+def test_more_steps_go_on_from_the_adapter_if_the_last_checkpoint_is_damaged(grpo, tmp_path):
+    run = tmp_path / "run"
+    grpo("grpo.steps=2")
+    before = weights(run)
+    flip(RunFolder(run).checkpoints("grpo").path(2) / "optimizer.pt")
+    checkpoints = grpo("grpo.steps=4", stop_at=3)
+    assert (checkpoints.path(2) / "adapter_model.safetensors").read_bytes() == before
+    assert grpo("grpo.steps=4")["grpo"]["steps"] == 4
+    assert [row["step"] for row in read_metrics(run / "metrics.jsonl")] == [1, 2, 3, 4]

@@ -44,6 +44,25 @@ def test_track_follows_what_was_observed_and_nothing_else():
     assert track("pantry") == "pantry: not seen at desk, bed, sink"
 
 
+def test_track_and_recall_tell_which_places_of_the_room_are_left_to_search():
+    def room(places):
+        return f"Looking quickly around you, you see {places}.\n\nYour task is to: put a mug in safe."
+
+    found = [(f"go to {place}", f"On the {place}, you see a mug 1.") for place in ("shelf 1", "sofa 1")]
+    experience = learned(episode(*found, opening=room("a shelf 1, and a sofa 1")), reader=alfworld.perceive)
+    workspace = Workspace(HarnessSettings(), experience, alfworld.perceive)
+    workspace.begin(room("a desk 1, a shelf 2, a shelf 1, and a safe 1"))
+    workspace.observe(Action.command("go to shelf 2"), "On the shelf 2, you see a pen 1.")
+
+    def ask(name):
+        return workspace.call(Action.harness_call(name, "mug"), [])[0]
+
+    assert ask("track") == "mug: not seen\nNot searched: desk 1, shelf 1, safe 1"
+    assert ask("recall") == "mug is often at shelf\nNot searched: shelf 1"
+    workspace.observe(Action.command("go to shelf 1"), "On the shelf 1, you see a mug 3.")
+    assert ask("recall") == "mug is often at shelf\nmug 3 is at shelf 1"
+
+
 def test_progress_closes_and_reopens_subgoals():
     progress = Progress()
     assert [progress.commit(goal) for goal in ("find mug", "Find the mug", "wash mug")] == [True, False, True]

@@ -88,14 +88,14 @@ def test_a_run_killed_at_20_random_moments_ends_as_an_unbroken_one(run, unbroken
     assert not any("damaged" in one.output for one in attempts)
 
 
-def test_a_kill_as_a_stage_ends_adds_no_step_and_leaves_no_checkpoint(run, unbroken, tmp_path):
+def test_a_kill_as_a_stage_ends_adds_no_step_and_leaves_no_needless_checkpoint(run, unbroken, tmp_path):
     whole, expected = unbroken
     for write in (
         "rename sft/adapter",
         "rename sft/.removed-checkpoints",
         "delete distill/.removed-checkpoints",
         "rename grpo/adapter",
-        "rename grpo/.removed-checkpoints",
+        "rename grpo/checkpoints/.removed-step-000003",
         "rename verifier/adapter",
         "rename export/harness",
     ):

@@ -173,6 +173,16 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(kept, home, monkeypatch, 
         assert done[0]["reward_state"] == {"varied": {"calls": 3}}
 
 
+def test_the_finished_run_can_be_given_more_steps(kept, home):
+    run, before = home / "finished", lines(kept / "finished/metrics.jsonl")
+    summary = localrl.run(run / "recipe.yaml", ["grpo.steps=4"])
+    *old, new = read_metrics(run / "metrics.jsonl")
+    assert (old, new["step"], new["reward_state"]) == (before, 4, {"varied": {"calls": 4}})
+    assert (list(summary["eval"]), summary["export"]["builds"][0]["ok"]) == (["base", "grpo"], True)
+    first, last = (load_file(root / "finished/grpo/adapter/adapter_model.safetensors") for root in (kept, home))
+    assert 0 < max((last[key] - first[key]).abs().max() for key in first) < 1.1 * new["learning_rate"]
+
+
 def test_the_serving_log_is_read_whole_with_its_feedback(home, expected):
     report = json.loads(output_of("data", "check", home / "log", "--json").stdout)
     assert (report["conversations"], report["rejected"]) == (1, [])

@@ -60,9 +60,9 @@ def run_copy(tiny_run, tmp_path):
 
 
 def test_a_changed_recipe_is_refused_and_harms_nothing(tiny_recipe, tiny_run, run_copy):
-    result = localrl("run", tiny_recipe, "grpo.steps=5", "--out", run_copy)
+    result = localrl("run", tiny_recipe, "grpo.steps=3", "--out", run_copy)
     assert result.exit_code == 2
-    assert "grpo.steps: 4 -> 5" in result.stderr
+    assert "grpo.steps: 4 -> 3" in result.stderr
     assert "reuse this one's SFT" in result.stderr
     assert (run_copy / "recipe.yaml").read_text() == (tiny_run / "recipe.yaml").read_text()
     assert results(run_copy) == results(tiny_run)

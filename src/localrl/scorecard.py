@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from localrl.harness.experience import Experience
+from localrl.records import Episode
 from localrl.runs.folder import RunFolder
 from localrl.runs.identity import of_play
 from localrl.runs.logs import write_episodes
@@ -10,6 +11,8 @@ from localrl.workbench import Workbench
 
 _AFTER_TRAINING = ("harness.verify.", "harness.attempts.", "verifier")
 """What can change in a finished run, besides the `eval` section."""
+_LEAST_WORTH = 0.1
+"""A call that is less likely than this to change the next actions is marked as needless, at any price."""
 
 
 class Scorecard:
@@ -43,11 +46,27 @@ class Scorecard:
             if name not in summary["eval"]:
                 with folder.timed("eval"):
                     score, episodes = bench.score(bench.entrant(name, adapter), experience)
+                    if name == list(self._models)[-1]:
+                        self._mark_needless_calls(adapter, episodes)
                     write_episodes(folder.episodes / f"eval-{name}.jsonl", episodes)
                     with folder.editing_summary() as summary:
                         summary["eval"][name] = score
         if self._settings.compares:
             self._compare(experience)
+
+    def _mark_needless_calls(self, adapter: Path | None, episodes: list[Episode]) -> None:
+        """For the report. It takes about as long as playing did, so only the last model's wins are reviewed."""
+        from localrl.train.hindsight import Hindsight
+        from localrl.train.retelling import Retelling
+
+        bench = self._bench
+        retelling = Retelling(bench.chat, bench.evaluator(bench.recipe.harness).rules, bench.recipe.model.max_length)
+        with bench.running(adapter) as policy:
+            Hindsight(policy, retelling).review(
+                (episode, {number: _LEAST_WORTH for number, turn in enumerate(episode.turns) if turn.harness})
+                for episode in episodes
+                if episode.won
+            )
 
     def _compare(self, experience: Experience) -> None:
         from localrl.evaluation.grid import Grid, harnesses

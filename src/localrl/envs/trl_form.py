@@ -60,6 +60,11 @@ class TrlFunction:
 
 def values_of(name: str, call: Callable[[], Any], count: int, may_abstain: bool = False) -> list[float]:
     """With `may_abstain`, None means that the reward does not apply, and adds nothing."""
+    return finite(name, [0.0 if value is None and may_abstain else value for value in results_of(name, call, count)])
+
+
+def results_of(name: str, call: Callable[[], Any], count: int) -> list[Any]:
+    """One for each episode, of any kind."""
     try:
         result = call()
         if inspect.iscoroutine(result):
@@ -74,7 +79,11 @@ def values_of(name: str, call: Callable[[], Any], count: int, may_abstain: bool 
         raise RunError(f"The reward '{name}' must return a list of numbers, and returned {result!r:.80}.")
     if len(values) != count:
         raise RunError(f"The reward '{name}' returned {len(values)} values for {count} episodes.")
-    numbers = [0.0 if value is None and may_abstain else _scalar(value) for value in values]
+    return values
+
+
+def finite(name: str, values: Iterable[Any]) -> list[float]:
+    numbers = [_scalar(value) for value in values]
     if bad := [number for number in numbers if not isinstance(number, Real) or not math.isfinite(number)]:
         raise RunError(f"The reward '{name}' returned {bad[0]!r:.80}, which is not a finite number.")
     return [float(number) for number in numbers]

@@ -62,6 +62,8 @@ class GrpoSettings(Section):
     clip_high: float = Field(0.28, ge=0, description="The probability ratio is clipped at 1 plus this.")
     kl: float = Field(0.0, ge=0, description="The weight of the KL from the policy that GRPO started with.")
     scale_advantages: bool = Field(False, description="Divide by the group's deviation, which cancels a call's price.")
+    hindsight: bool = Field(True, description="Measure each call in a win, and cut those worth less than their price.")
+    imitation: float = Field(1.0, ge=0, description="The weight of learning wins, less those calls, by likelihood.")
     step_credit: float = Field(0.0, ge=0, description="The weight of step-level advantages.")
     discount: float = Field(0.95, gt=0, le=1, description="Discounts returns, for step-level advantages.")
     rewards: dict[str, RewardSettings] = Field(

@@ -35,6 +35,8 @@ class Rewards:
         What a veto or the protection takes away is a term like the others. A flagged episode has no term.
         """
         episodes = [episode for group in groups for episode in group if episode.is_counted]
+        for turn in (turn for episode in episodes for turn in episode.turns):
+            turn.reward = 0.0
         for term in self.terms if episodes else ():
             values = term(episodes, step, steps or self._settings.steps, self.state[term.name])
             for episode, value in zip(episodes, values, strict=True):
@@ -49,13 +51,22 @@ class Rewards:
                 [episode.reward for episode in group],
                 [episode.won for episode in group],
                 [not episode.steps_left for episode in group],
-                [self._earned(episode) for episode in group],
+                [self.earned(episode) for episode in group],
             )
             for episode, total in zip(group, totals, strict=True):
                 episode.rewards[PROTECTION] = total - episode.reward
         return counted
 
-    def _earned(self, episode: Episode) -> float:
+    def prices(self, episode: Episode) -> dict[int, float]:
+        """By turn, what each call of a scored win was charged, as a share of what the win earned."""
+        if not episode.won:
+            return {}
+        earned = earned if (earned := self.earned(episode)) > 0 else 1.0
+        turns = enumerate(episode.turns)
+        return {number: -turn.reward / earned for number, turn in turns if turn.harness and turn.reward < 0}
+
+    def earned(self, episode: Episode) -> float:
+        """The part of a scored episode's reward that says how well the task was done."""
         if episode.ending == "vetoed":
             return 0.0
         return sum(episode.rewards[term.name] for term in self.terms if term.grades)

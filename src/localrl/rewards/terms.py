@@ -1,6 +1,7 @@
 """Loads a reward function, checks its settings, and calls it."""
 
 import inspect
+import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from localrl.envs.protocol import EnvFailure
-from localrl.envs.trl_form import SUPPLIED, TrlFunction, values_of
+from localrl.envs.trl_form import SUPPLIED, TrlFunction, finite, results_of
 from localrl.errors import InputError, RunError, suggest
 from localrl.recipe.grpo import RewardSettings
 from localrl.recipe.importing import import_callable, import_file
@@ -23,6 +24,7 @@ class Term:
     """A function that is given, by name, whichever it asks for of the batch's `episodes`, the share of training
     that is done (`progress`) and a dictionary of its own that is kept in checkpoints (`state`).
 
+    For each episode it returns a number, or a list with one for each turn.
     One that does not ask for `episodes` is in TRL's form.
     """
 
@@ -45,6 +47,7 @@ class Term:
             self._trl.require_inputs(f"grpo.rewards.{self.name}", columns, self._settings, has_world)
 
     def __call__(self, episodes: Sequence[Episode], step: int, steps: int, state: dict[str, Any]) -> list[float]:
+        """Returns each episode's total. What is given for a turn is also added to that turn's `reward`."""
         try:
             if self._trl:
                 values = self._trl(episodes, step - 1, steps, **self._settings)
@@ -52,10 +55,20 @@ class Term:
             else:
                 supplied = dict(zip(_SUPPLIED, (episodes, (step - 1) / max(steps - 1, 1), state), strict=True))
                 wanted = {name: value for name, value in supplied.items() if name in self._parameters}
-                values = values_of(self.name, lambda: self._function(**wanted, **self._settings), len(episodes))
+                results = results_of(self.name, lambda: self._function(**wanted, **self._settings), len(episodes))
+                values = finite(self.name, map(self._total, episodes, results))
         except EnvFailure as failure:
             raise RunError(f"The reward '{self.name}' could not read an environment. {failure}") from None
         return [self._weight * value for value in values]
+
+    def _total(self, episode: Episode, result: Any) -> Any:
+        if not isinstance(result, list):
+            return result
+        if len(result) != len(episode.turns):
+            raise RunError(f"The reward '{self.name}' returned {len(result)} values for {len(episode.turns)} turns.")
+        for turn, value in zip(episode.turns, values := finite(self.name, result), strict=True):
+            turn.reward += self._weight * value
+        return math.fsum(values)
 
     def _check_settings(self) -> None:
         key = f"grpo.rewards.{self.name}"

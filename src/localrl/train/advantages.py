@@ -23,11 +23,15 @@ def centred(values: Sequence[float], scale: bool = False) -> list[float]:
 def turn_advantages(group: Group, settings: GrpoSettings) -> list[list[float]]:
     """For each episode, an advantage for each turn.
 
+    The price of a needless call falls on that turn alone, and the rest of the reward is compared with the group's.
     Step credit follows GiGPO: turns that were taken from the same state are also compared with each other, by their
     discounted returns.
     """
-    overall = centred([episode.reward for episode in group], settings.scale_advantages)
-    advantages = [[value] * len(episode.turns) for episode, value in zip(group, overall, strict=True)]
+    overall = centred([_shared(episode) for episode in group], settings.scale_advantages)
+    advantages = [
+        [value + turn.reward if turn.needless else value for turn in episode.turns]
+        for episode, value in zip(group, overall, strict=True)
+    ]
     if settings.step_credit:
         by_state = defaultdict(list)
         for index, episode in enumerate(group):
@@ -40,9 +44,13 @@ def turn_advantages(group: Group, settings: GrpoSettings) -> list[list[float]]:
     return advantages
 
 
+def _shared(episode: Episode) -> float:
+    return episode.reward - sum(turn.reward for turn in episode.turns if turn.needless)
+
+
 def _discounted(episode: Episode, turn: int, discount: float) -> float:
     # Discounting a negative reward would favour dragging an episode out, and discounting a loss, giving it up.
-    reward = episode.reward
+    reward = _shared(episode)
     return reward * discount ** (len(episode.turns) - 1 - turn) if episode.won and reward > 0 else reward
 
 

@@ -1,4 +1,4 @@
-"""The gradient of the GRPO loss over some sequences. Several processes can each take a share."""
+"""The gradient of the GRPO and imitation losses over some sequences. Several processes can each take a share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,15 +6,13 @@ from functools import partial
 
 import torch
 
-from localrl.errors import RunError
 from localrl.models.policy import Policy, Weights
-from localrl.models.room import unless_out_of_memory
 from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Group
 from localrl.train.advantages import turn_advantages
 from localrl.train.loss import clipped_loss, kl_estimate, staleness_weight
 from localrl.train.packing import Ints, Segment, segments
-from localrl.train.passes import divide, logprobs_of, run
+from localrl.train.passes import logprobs_of, run, within_memory
 from localrl.train.stems import Part
 
 
@@ -27,6 +25,12 @@ class Credited:
     advantages: list[float]
     lags: list[int]
     """The steps that have been taken since it was sampled."""
+    imitated: bool = False
+    """Whether it is learned by likelihood. It was then not sampled, and its advantages are the tokens' weights."""
+
+    @classmethod
+    def to_imitate(cls, segment: Segment, weights: list[float]) -> "Credited":
+        return cls(segment, [0.0] * len(weights), weights, [0] * len(weights), imitated=True)
 
 
 def examples_of(group: Group, settings: GrpoSettings, step: int) -> list[Credited]:
@@ -55,34 +59,24 @@ class Objective:
 
     def backward(self, examples: Sequence[Credited], scale: float) -> dict[str, float]:
         """Leaves the gradient of the tokens' summed loss times `scale`, and returns sums for the metrics."""
-        policy, sequences = self.policy, [example.segment for example in examples]
-        parts = divide(policy, sequences, policy.room.tokens)
-        while (sums := unless_out_of_memory(partial(self._backward, parts, examples, scale))) is None:
-            # The loss is a sum over tokens, so the gradient is the same however they are packed.
-            policy.model.zero_grad()
-            policy.room.lower_tokens(largest := max(part.held for part in parts))
-            parts = divide(policy, sequences, policy.room.tokens)
-            if max(part.held for part in parts) >= largest:
-                raise RunError(
-                    f"The GPU is out of memory in a pass of {largest} tokens, which cannot be divided. Close other "
-                    "programs that use it, or set model.gradient_checkpointing=true, and the run resumes. "
-                    "Or lower model.max_length in a new run."
-                )
-        return sums
+        sequences = [example.segment for example in examples]
+        return within_memory(self.policy, sequences, partial(self._backward, examples=examples, scale=scale))
 
     def _backward(self, parts: list[Part], examples: Sequence[Credited], scale: float) -> dict[str, float]:
         policy, settings, reference = self.policy, self.settings, None
         sums: dict[str, float] = {"packed_tokens": sum(piece.pack.ids.size for part in parts for piece in part.walk())}
-        columns = torch.cat(
-            [torch.tensor([e.sampled, e.advantages, e.lags]) for e in examples] or [torch.zeros(3, 0)], dim=1
-        )
+        rows = [torch.tensor([e.sampled, e.advantages, e.lags, [e.imitated] * len(e.lags)]) for e in examples]
+        columns = torch.cat(rows or [torch.zeros(4, 0)], dim=1)
         if self.reference is not None:
             with torch.no_grad(), policy.using(self.reference):
                 reference = logprobs_of(policy, parts, settings.temperature)
 
         def loss_of(entries: Ints, logprobs: torch.Tensor) -> torch.Tensor:
             index = torch.as_tensor(entries)
-            sampled, advantages, lags = columns[:, index].to(policy.device)
+            imitated = columns[3, index] == 1
+            likelihoods, weights = logprobs[imitated], columns[1, index[imitated]].to(policy.device)
+            index, logprobs = index[~imitated], logprobs[~imitated]
+            sampled, advantages, lags = columns[:3, index].to(policy.device)
             loss, clipped = clipped_loss(logprobs, sampled, advantages, settings.clip_low, settings.clip_high)
             gap = (logprobs - sampled).abs() * (lags == 0)
             measured = {"clipped": clipped, "sampler_gap": gap, "fresh_tokens": lags == 0, "lag": lags}
@@ -92,9 +86,9 @@ class Objective:
             if stale := settings.asynchronous:
                 measured["staleness_weight"] = staleness_weight(lags, stale.fresh, stale.oldest, stale.decay)
                 loss = loss * measured["staleness_weight"]
-            for name, values in measured.items():
+            for name, values in (measured | {"imitation_loss": -likelihoods}).items():
                 sums[name] = sums.get(name, 0) + values.sum().item()
-            return loss.sum() * scale
+            return (loss.sum() - (weights * likelihoods).sum()) * scale
 
         run(policy, parts, settings.temperature, loss_of)
         return sums

@@ -1,4 +1,4 @@
-"""The GRPO loop: play groups, score them, update the adapter, consolidate experience.
+"""The GRPO loop: play groups, score them, weigh their calls, update the adapter, consolidate experience.
 
 It departs from the original in three ways. Advantages are not divided by the group's deviation, the loss is a mean
 over the batch's tokens and not over each episode's, and the upper clip is wider than the lower.
@@ -18,18 +18,21 @@ from localrl.files import read_json, staged, write_json
 from localrl.harness.experience import Experience
 from localrl.models.policy import Policy
 from localrl.recipe.schema import Recipe
-from localrl.records import Episode
+from localrl.records import Episode, Group, derive_seed
 from localrl.rewards.combined import Rewards
 from localrl.rewards.judge import Judge
 from localrl.rollout.driver import Driver
 from localrl.rollout.model_agent import ModelAgent
 from localrl.rollout.scaffolding import ProposingSeat
-from localrl.runs.checkpoints import Checkpoints
+from localrl.runs.checkpoints import GRPO_STATE, Checkpoints
 from localrl.runs.folder import RunFolder
-from localrl.runs.logs import MetricsLog, write_episodes
+from localrl.runs.logs import MetricsLog, read_episodes, write_episodes
 from localrl.sampling.choice import PolicySampler
 from localrl.train.clock import Clock
 from localrl.train.gap import require_agreement
+from localrl.train.hindsight import Hindsight
+from localrl.train.imitation import Imitation
+from localrl.train.retelling import Retelling
 from localrl.train.rollouts import Rollouts
 from localrl.train.scaffolds import ScaffoldStep
 from localrl.train.stalls import StallWatch
@@ -65,6 +68,9 @@ class Grpo:
         self._settings = recipe.grpo
         self._updater = Updater(policy, recipe.grpo, team)
         self._rollouts = Rollouts(policy, chat, driver, recipe)
+        retelling = Retelling(chat, driver.rules, recipe.model.max_length)
+        self._hindsight = Hindsight(policy, retelling)
+        self._imitation = Imitation(retelling, rewards, recipe.grpo.imitation)
         self._proposals: list[Episode] = []
 
     def train(self, folder: RunFolder, check_server: Callable[[], None]) -> None:
@@ -117,11 +123,20 @@ class Grpo:
             scaffolds = ScaffoldStep([seat for seat in seats if isinstance(seat, ProposingSeat)], settings.scaffolding)
             groups, self.experience = scaffolds.groups(), scaffolds.keep(self.experience)
             metrics["scaffolds"], self._proposals = scaffolds.metrics(step), scaffolds.proposals
-        metrics |= self._updater.update(groups, step)
+        metrics |= self._learn(groups, step)
         self.experience = self._driver.learn(self.experience, episodes)
         metrics |= {"consolidator": self._driver.consolidator.last} if self._driver.consolidator else {}
         seconds = {"rollout": round(played - started, 2), "update": round(time.monotonic() - played, 2)}
         return episodes, metrics | {"experience_entries": len(self.experience.entries), "seconds": seconds}
+
+    def _learn(self, groups: list[Group], step: int) -> dict[str, float]:
+        settings, metrics = self._settings, {}
+        if settings.hindsight and (wins := [episode for group in groups for episode in group if episode.won]):
+            self._hindsight.review((episode, self._rewards.prices(episode)) for episode in wins)
+            metrics["needless_calls"] = fmean(sum(turn.needless for turn in episode.turns) for episode in wins)
+        seed = derive_seed(self._recipe.seed, "replay", step)
+        imitated = self._imitation.examples(groups, step, seed) if settings.imitation else []
+        return metrics | self._updater.update(groups, step, imitated)
 
     def _validates_at(self, step: int) -> bool:
         return self._settings.validate_every is not None and step % self._settings.validate_every == 0
@@ -140,7 +155,6 @@ class Grpo:
             require_agreement(gaps, rounding, self._settings.max_sampler_gap)
 
     def _finish(self, folder: RunFolder, validation: Validation, step: int) -> None:
-        """The checkpoints of a run that ran out of time stay, so that it can be given more."""
         settings, checkpoints = self._settings, folder.checkpoints("grpo")
         if step not in checkpoints.steps():
             self._save(checkpoints, step)
@@ -159,8 +173,7 @@ class Grpo:
         with staged(folder.adapter("grpo")) as partial:
             self._policy.save(partial)
             self._chat.tokenizer.save_pretrained(partial)
-        if step == settings.steps:
-            checkpoints.clear()
+        folder.tidy_checkpoints()
 
     def _describe(self, episodes: Sequence[Episode]) -> dict[str, Any]:
         scored = [episode for episode in episodes if not episode.failed]
@@ -184,12 +197,17 @@ class Grpo:
             self._policy.save(partial)
             self._updater.stepper.save(partial / "optimizer.pt")
             self.experience.save(partial / "experience.json")
-            write_json(partial / "state.json", FORMAT, {"rewards": self._rewards.state})
+            write_episodes(partial / "replay.jsonl", self._imitation.replay_buffer)
+            write_json(partial / GRPO_STATE, FORMAT, {"rewards": self._rewards.state})
 
     def _load(self, path: Path) -> None:
-        self._rewards.state = read_json(path / "state.json", FORMAT)["rewards"]
+        """A checkpoint that was made from a finished adapter has no optimizer and no wins to replay."""
+        self._rewards.state |= read_json(path / GRPO_STATE, FORMAT)["rewards"]
         self._policy.load(path)
-        self._updater.stepper.load(path / "optimizer.pt")
+        if (optimizer := path / "optimizer.pt").is_file():
+            self._updater.stepper.load(optimizer)
+        if (replay := path / "replay.jsonl").is_file():
+            self._imitation.replay_buffer = read_episodes(replay)
         self.experience = Experience.load(path / "experience.json")
 
 

@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
+from typing import TypeVar
 
 import torch
 
+from localrl.errors import RunError
 from localrl.models.lean import lean_layers
 from localrl.models.policy import Policy
+from localrl.models.room import unless_out_of_memory
 from localrl.models.tree_attention import IMPLEMENTATION, Cache, Tree
 from localrl.train.logprobs import token_logprobs
 from localrl.train.packing import Ints, Segment
 from localrl.train.stems import Part, stemmed_parts, whole_parts
 
+T = TypeVar("T")
 Loss = Callable[[Ints, torch.Tensor], torch.Tensor | None]
 """Is given some targets' entries and log-probs, and returns what to take the gradient of, if anything."""
 
@@ -22,36 +27,57 @@ def divide(policy: Policy, sequences: Sequence[Segment], budget: int) -> list[Pa
     return whole_parts(sequences, budget, policy.shares_prefixes)
 
 
-def run(policy: Policy, parts: Sequence[Part], temperature: float, loss: Loss) -> None:
+def within_memory(policy: Policy, sequences: Sequence[Segment], work: Callable[[list[Part]], T]) -> T:
+    """Gives `work` smaller and smaller parts until they fit. Sums over tokens are the same however they are packed."""
+    parts = divide(policy, sequences, policy.room.tokens)
+    while (result := unless_out_of_memory(partial(work, parts))) is None:
+        policy.model.zero_grad()
+        policy.room.lower_tokens(largest := max(part.held for part in parts))
+        parts = divide(policy, sequences, policy.room.tokens)
+        if max(part.held for part in parts) >= largest:
+            raise RunError(
+                f"The GPU is out of memory in a pass of {largest} tokens, which cannot be divided. Close other "
+                "programs that use it, or set model.gradient_checkpointing=true, and the run resumes. "
+                "Or lower model.max_length in a new run."
+            )
+    return result
+
+
+def run(policy: Policy, parts: Sequence[Part], temperature: float, loss: Loss, banned: Ints | None = None) -> None:
     attention = policy.attending_with(IMPLEMENTATION) if policy.has_own_layers else nullcontext()
     with policy.training(), attention, lean_layers(policy):
         for part in parts:
-            _visit(policy, part, temperature, loss, ())
+            _visit(policy, part, temperature, loss, banned, ())
 
 
-def logprobs_of(policy: Policy, parts: Sequence[Part], temperature: float = 1.0) -> torch.Tensor:
-    """Of all targets, in the order of their sequences."""
+def logprobs_of(
+    policy: Policy, parts: Sequence[Part], temperature: float = 1.0, banned: Ints | None = None
+) -> torch.Tensor:
+    """Of all targets, in the order of their sequences. `banned` has a row for each."""
     result = torch.zeros(sum(len(piece.entries) for part in parts for piece in part.walk()), device=policy.device)
 
     def keep(entries: Ints, logprobs: torch.Tensor) -> None:
         result[torch.as_tensor(entries)] = logprobs.detach()
 
-    run(policy, parts, temperature, keep)
+    run(policy, parts, temperature, keep, banned)
     return result
 
 
-def _visit(policy: Policy, part: Part, temperature: float, loss: Loss, stems: tuple[Cache, ...]) -> None:
+def _visit(
+    policy: Policy, part: Part, temperature: float, loss: Loss, banned: Ints | None, stems: tuple[Cache, ...]
+) -> None:
     """Each branch goes backward at once, as far as its stem's keys and values. The stem then goes backward for all."""
     pack, tree = part.pack, None
     if policy.has_own_layers:
         tree = Tree(policy, pack.ids.size, pack.subtree_ends, stems, keep=bool(part.branches))
     try:
-        own = loss(part.entries, token_logprobs(policy, pack, temperature, tree))
+        bans = None if banned is None else banned[part.entries]
+        own = loss(part.entries, token_logprobs(policy, pack, temperature, tree, bans))
         ends = [(own, torch.ones_like(own))] if own is not None and own.requires_grad else []
         if tree and tree.kept:
             cut = {layer: states.detach().requires_grad_(states.requires_grad) for layer, states in tree.kept.items()}
             for branch in part.branches:
-                _visit(policy, branch, temperature, loss, (*stems, cut))
+                _visit(policy, branch, temperature, loss, banned, (*stems, cut))
             ends += [(tree.kept[layer], states.grad) for layer, states in cut.items() if states.grad is not None]
     finally:
         if tree:  # It and a checkpointed graph would keep each other alive, out of the garbage collector's sight.
