@@ -1,4 +1,4 @@
-# SmolLM2-135M on the real ALFWorld games. On 2 CPU cores with bfloat16, it takes an hour, and on older ones nearly three.
+# SmolLM2-135M on the real ALFWorld games. It takes under three hours on 2 CPU cores, and less with bfloat16.
 #
 #   pip install '.[gguf,alfworld]'    # the games are fetched on first use
 #   localrl run alfworld-135m
@@ -15,27 +15,28 @@ env:
   name: alfworld
   max_steps: 40 # The published runs allow 70. Harness calls count as steps.
   admissible_commands: false # The model must work out what it can do.
+  validation_tasks: 40 # Kept out of training, to tune on.
 
 agent:
   max_reply_tokens: 16
   max_invalid: 3
 
 sft:
-  demonstrations: 360 # All of them go into experience.
-  max_steps: 160
+  demonstrations: 640 # Each is learned once.
   accumulation: 1
   learning_rate: 1e-3
 
 grpo:
-  steps: 10
-  tasks_per_step: 4
-  group_size: 6
+  steps: 6
+  tasks_per_step: 12
+  group_size: 2 # Hindsight learns from each win alone, so more tasks teach more than larger groups.
+  updates_per_step: 3
   temperature: 0.6 # At 1, so small a model wanders, and a step takes nearly twice as long.
-  learning_rate: 3e-5 # With so few episodes a step, 1.5e-4 made the model worse.
+  learning_rate: 1.5e-4
   schedule: linear
   rewards:
     success: {}
-    harness_cost: {price: 0.05}
+    harness_cost: {price: 0.2} # Above what a commit is worth to this model, and far below a recall.
     invalid_actions: {price: 0.01}
     useless_calls: {price: 0.01} # Or a lost model would do better to repeat a call than to try an action.
 

@@ -1,4 +1,4 @@
-# A 135M model learns household errands, then learns to stop asking. Minutes on a CPU.
+# A 135M model learns household errands, then learns to ask only when it must. Minutes on a CPU.
 #
 #   localrl run quickstart
 
@@ -28,14 +28,15 @@ sft:
   learning_rate: 1.5e-3 # High, as suits a small model and a short run. An 8B model wants about 2e-4.
 
 grpo:
-  steps: 20
-  tasks_per_step: 6
-  group_size: 6
-  learning_rate: 2.5e-4
+  steps: 8
+  tasks_per_step: 12
+  group_size: 2 # Hindsight learns from each win alone, so more tasks teach more than larger groups.
+  updates_per_step: 3
+  learning_rate: 4e-4
   schedule: linear # Late steps learn from a few rare losses. At the full rate, each would undo something else.
   rewards:
     success: {}
-    harness_cost: {price: 0.25} # Five times the default, for a run this short.
+    harness_cost: {price: 0.25} # A call must be this likely to change the next actions, or it is cut.
 
 eval:
   tasks: {seen: 120, unseen: 24}

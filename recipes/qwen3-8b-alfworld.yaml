@@ -27,20 +27,20 @@ agent:
   parallel: 8 # The KV cache of 8 full contexts fills the card. With vLLM, try 64.
 
 sft:
-  demonstrations: 512
+  demonstrations: 1024 # On a small model, more of these helped more than anything else.
   learning_rate: 2e-4
 
 grpo:
   steps: 150
   max_hours: 6 # SFT, evaluation and export come on top, and are untimed. Raise it later to go on.
   validate_every: 15
-  tasks_per_step: 8 # Half of the published batch, for twice the steps in the time.
-  group_size: 8
+  tasks_per_step: 16
+  group_size: 4 # Hindsight learns from each win alone, so more tasks teach more than larger groups.
   learning_rate: 2e-5
   step_credit: 1 # In a long episode, it tells the turns that mattered from the rest.
   rewards:
     success: {}
-    harness_cost: {price: 0.05}
+    harness_cost: {price: 0.1} # A small model's commits were mostly worth less than this, and its recalls far more.
     invalid_actions: {price: 0.01}
     useless_calls: {price: 0.01} # Or a lost model would do better to repeat a call than to try an action.
 

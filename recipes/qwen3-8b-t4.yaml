@@ -28,7 +28,7 @@ agent:
   parallel: 8
 
 sft:
-  demonstrations: 128
+  demonstrations: 256 # On a small model, more of these helped more than anything else.
   learning_rate: 2e-4
 
 grpo:
@@ -41,7 +41,7 @@ grpo:
   step_credit: 1 # In a long episode, it tells the turns that mattered from the rest.
   rewards:
     success: {}
-    harness_cost: {price: 0.05}
+    harness_cost: {price: 0.1} # A small model's commits were mostly worth less than this, and its recalls far more.
     invalid_actions: {price: 0.01}
     useless_calls: {price: 0.01} # Or a lost model would do better to repeat a call than to try an action.
 

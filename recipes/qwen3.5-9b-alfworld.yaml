@@ -31,20 +31,20 @@ harness:
   window: 8 # With no shared prefixes, the cost of an episode is its turns times their contexts.
 
 sft:
-  demonstrations: 256
+  demonstrations: 512 # On a small model, more of these helped more than anything else.
   learning_rate: 2e-4
 
 grpo:
   steps: 150
   max_hours: 6 # SFT, evaluation and export come on top, and are untimed. Raise it later to go on.
   validate_every: 10
-  tasks_per_step: 4
-  group_size: 8
+  tasks_per_step: 8
+  group_size: 4 # Hindsight learns from each win alone, so more tasks teach more than larger groups.
   learning_rate: 2e-5
   step_credit: 1 # In a long episode, it tells the turns that mattered from the rest.
   rewards:
     success: {}
-    harness_cost: {price: 0.05}
+    harness_cost: {price: 0.1} # A small model's commits were mostly worth less than this, and its recalls far more.
     invalid_actions: {price: 0.01}
     useless_calls: {price: 0.01} # Or a lost model would do better to repeat a call than to try an action.
 

@@ -86,7 +86,7 @@ def of_play(recipe: Recipe, own_verifier: Path | None) -> dict[str, Any]:
 
 
 def completed(old: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
-    """A setting that is newer than a run was at its default there, which is how localrl behaved without it."""
+    """A setting that is newer than a run counts as having been at its default there."""
     sections, chosen = {key.rpartition(".")[0] for key in old}, _flatten(recipe.model_dump(exclude_defaults=True), "")
     defaults = {key: value for key, value in _flatten(recipe.model_dump(), "").items() if key not in chosen}
     tops = {key.partition(".")[0] for key in old}

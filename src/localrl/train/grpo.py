@@ -1,7 +1,8 @@
 """The GRPO loop: play groups, score them, weigh their calls, update the adapter, consolidate experience.
 
 It departs from the original in three ways. Advantages are not divided by the group's deviation, the loss is a mean
-over the batch's tokens and not over each episode's, and the upper clip is wider than the lower.
+over the batch's tokens and not over each episode's, and the upper clip is wider than the lower. Beside its loss, wins are
+imitated without their needless calls.
 """
 
 import time

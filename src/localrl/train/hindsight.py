@@ -75,7 +75,7 @@ def review_calls(episode: Episode, prices: Prices) -> _Review:
     """Yields what it needs to know. Each call is first cut alone."""
     actions = [number for number, turn in enumerate(episode.turns) if turn.valid and not turn.harness]
     judged_by = {call: [number for number in actions if number > call][:HORIZON] for call in prices}
-    near = sorted(set().union(*judged_by.values()))
+    near = [number for number in actions if min(prices) < number <= max(judged_by[max(prices)], default=math.inf)]
     played, *without = yield [(Cut(), near), *((Cut({call}), judged_by[call]) for call in prices)]
     for call, scores in zip(prices, without, strict=True):
         _judge(episode, call, sum(played[number] - score for number, score in scores.items()), prices)
