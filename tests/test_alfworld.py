@@ -197,7 +197,7 @@ def test_a_finished_games_engine_is_reused_and_starts_afresh(alfworld_games):
 
 def test_the_small_recipe_goes_through_every_stage(few_games, smol_shaped, tmp_path):
     overrides = [f"model.name={smol_shaped}", f"env.data={few_games}", "sft.demonstrations=2", "grpo.steps=1"]
-    overrides += ["grpo.tasks_per_step=1", "grpo.group_size=2", "eval.tasks=2"]
+    overrides += ["grpo.tasks_per_step=1", "env.validation_tasks=0", "eval.tasks=2"]
     summary = localrl.run("alfworld-135m", overrides, tmp_path / "run")
     assert list(summary["seconds"]) == ["demonstrations", "sft", "grpo", "eval", "export"]
     assert [list(score["splits"]) for score in summary["eval"].values()] == [["seen", "unseen"]] * 3

@@ -151,3 +151,18 @@ def test_more_steps_go_on_from_the_adapter_if_the_last_checkpoint_is_damaged(grp
     assert (checkpoints.path(2) / "adapter_model.safetensors").read_bytes() == before
     assert grpo("grpo.steps=4")["grpo"]["steps"] == 4
     assert [row["step"] for row in read_metrics(run / "metrics.jsonl")] == [1, 2, 3, 4]
+
+
+def test_asking_for_more_steps_can_be_taken_back(grpo, tmp_path):
+    grpo("grpo.steps=2")
+    before = weights(tmp_path / "run")
+    grpo("grpo.steps=2000", stop_at=3)
+    assert grpo("grpo.steps=2")["grpo"] == {"steps": 2, "kept_step": 2}
+    assert weights(tmp_path / "run") == before
+
+
+def test_more_steps_are_refused_if_it_was_time_that_ran_out(grpo, tmp_path):
+    assert grpo("grpo.max_hours=1e-9")["grpo"]["steps"] == 1
+    with pytest.raises(localrl.InputError, match="max_hours ended this run at step 1"):
+        grpo("grpo.max_hours=1e-9", "grpo.steps=9")
+    assert (tmp_path / "run/grpo/adapter").is_dir()

@@ -138,7 +138,9 @@ def test_a_run_s_stages_another_model_and_an_ablation(tiny_run, apprentice, tmp_
         own = cells[name, "own"]
         assert (own["pass"]["1"]["success"], own["tokens"]) == (scores[stage]["success"], scores[stage]["tokens"])
     worth = {row["action"]: row["success"]["mean"] for row in result["ablation"] if row["model"].endswith(":sft")}
-    assert list(worth) == ["track", "commit", "recall", "note"] and worth["recall"] > 0
+    success = {name: cell["pass"]["1"]["success"] for (model, name), cell in cells.items() if model.endswith(":sft")}
+    assert list(worth) == ["track", "commit", "recall", "note"]
+    assert worth == {action: success["own"] - success[f"own without {action}"] for action in worth}
     (saved,) = (tmp_path / "episodes" / cells[f"{tiny_run}:sft", "own without recall"]["folder"]).iterdir()
     assert not any(turn.harness and turn.action.name == "recall" for e in read_episodes(saved) for turn in e.turns)
 

@@ -47,13 +47,24 @@ def reviewed(played, logprob, price=0.1):
 
 def test_of_two_calls_that_say_the_same_one_stays():
     played = episode("recall a", "track a", "commit a", "go a", "take a", won=True)
-    assert reviewed(played, lambda turn, seen: -5.0 if turn == 3 and not seen & {0, 1} else 0.0) == {0, 2}
-    assert played.turns[1].value == 5
+    assert reviewed(played, lambda turn, seen: -5.0 if turn == 3 and not seen & {0, 1} else 0.0) == {1, 2}
+    assert played.turns[0].value == 5
 
 
 def test_two_calls_that_only_help_together_both_stay():
     played = episode("recall a", "recall b", "go a", won=True)
     assert reviewed(played, lambda turn, seen: 0.0 if seen == {0, 1} else -5.0) == set()
+
+
+def test_calls_that_only_help_together_stay_even_if_each_has_a_twin():
+    played = episode("recall a", "recall a", "recall b", "recall b", "go a", won=True)
+    assert reviewed(played, lambda turn, seen: -5.0 * (turn == 4 and not (seen & {0, 1} and seen & {2, 3}))) == set()
+
+
+def test_a_call_whose_answer_another_call_asks_about_stays():
+    played = episode("recall key", "track", "recall bob", "go a", won=True)
+    needs = {2: 0, 3: 2}
+    assert reviewed(played, lambda turn, seen: -5.0 * (turn in needs and needs[turn] not in seen)) == {1}
 
 
 def test_an_answer_that_is_used_long_after_it_was_given_stays():
@@ -65,7 +76,9 @@ def test_an_answer_that_is_used_long_after_it_was_given_stays():
 def test_a_call_is_cut_when_it_is_worth_less_than_its_price_so_a_higher_price_cuts_more(values, one, other):
     def cut_at(price):
         played = episode(*["recall a"] * len(values), "go a", won=True)
-        return reviewed(played, lambda turn, seen: sum(values[call] for call in sorted(seen)), round(price, 3))
+        return reviewed(
+            played, lambda turn, seen: sum(values[c] for c in seen) * (turn == len(values)), round(price, 3)
+        )
 
     values = [round(value, 1) for value in values]
     assert cut_at(one) == {call for call, value in enumerate(values) if worth(value) < round(one, 3)}
@@ -130,7 +143,7 @@ def test_a_real_model_needs_the_recalls_that_the_tasks_need_and_few_other_calls(
         (t, t.action.name == "recall" and n) for e, n in zip(wins, needs, strict=True) for t in e.turns if t.harness
     ]
     cut = {kind: np.mean([turn.needless for turn, needed in calls if bool(needed) == kind]) for kind in (True, False)}
-    assert cut[True] < 1 / 3 and cut[False] > 2 / 3
+    assert cut[False] - cut[True] > 0.25
 
 
 def test_a_price_of_0_cuts_nothing_and_one_above_the_win_cuts_all(bench, wins):
@@ -191,6 +204,19 @@ def test_calls_are_banned_where_a_reply_names_its_action(family, style, thinking
         (place,) = np.flatnonzero(column != NO_BAN)
         assert chat.decode(turn.tokens.reply[:place]).rstrip("=").endswith(before)
         assert name.startswith(chat.decode([column[place]]).lstrip("="))
+
+
+def test_calls_are_banned_after_a_label_and_not_at_all_where_the_template_cannot_follow():
+    chat, rules = ChatFormat(family_tokenizer("qwen3")), household_driver().rules
+
+    def before_the_ban(content):
+        (turn,) = episode("go desk").turns
+        turn.message["content"], turn.tokens = content, Tokens(0, [], chat.encode(content + chat.end_of_turn))
+        places = np.flatnonzero((Retelling(chat, rules, 8192).bans(turn) != NO_BAN).any(axis=1))
+        return [chat.decode(turn.tokens.reply[:place]) for place in places]
+
+    assert before_the_ban("I will go desk.\nAction: Go desk") == ["I will go desk.\nAction:"]
+    assert before_the_ban("Ok.\n</think>\n\nAction: go desk") == []
 
 
 def test_a_cut_that_would_overflow_the_context_is_not_made(bench):

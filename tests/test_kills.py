@@ -2,6 +2,7 @@
 
 import json
 import signal
+from dataclasses import replace
 from itertools import cycle, islice
 from random import Random
 
@@ -106,7 +107,9 @@ def test_a_kill_as_a_stage_ends_adds_no_step_and_leaves_no_needless_checkpoint(r
 def test_a_damaged_checkpoint_falls_back_to_the_one_before_it_or_to_the_start(run, unbroken, tmp_path):
     (whole, expected), folder = unbroken, tmp_path / "run"
     for stage, harm in (("sft", flip), ("distill", truncate), ("grpo", lose)):
-        at_the_end = Moment(whole, whole.index(f"rename {stage}/adapter"))
+        end = whole.index(f"rename {stage}/adapter")
+        # Deleting a damaged checkpoint must not pass for the tidying that follows.
+        at_the_end = Moment(replace(whole, writes=whole.writes[: end + 1]), end)
         checkpoints = Checkpoints(folder / stage / "checkpoints")
         kill(run, folder, at_the_end)
         for step, other in zip(checkpoints.steps(), cycle(DAMAGES)):

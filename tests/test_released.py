@@ -173,6 +173,12 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(kept, home, monkeypatch, 
         assert done[0]["reward_state"] == {"varied": {"calls": 3}}
 
 
+def test_an_unfinished_run_can_go_on_as_plain_grpo(home):
+    run = home / "stopped-in-grpo"
+    localrl.run(run / "recipe.yaml", ["grpo.hindsight=false", "grpo.imitation=0", "eval=null", "export=null"])
+    assert read_metrics(run / "metrics.jsonl")[-1]["imitated_tokens"] == 0
+
+
 def test_the_finished_run_can_be_given_more_steps(kept, home):
     run, before = home / "finished", lines(kept / "finished/metrics.jsonl")
     summary = localrl.run(run / "recipe.yaml", ["grpo.steps=4"])

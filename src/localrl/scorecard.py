@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from localrl import console
+from localrl.errors import RunError
 from localrl.harness.experience import Experience
 from localrl.records import Episode
 from localrl.runs.folder import RunFolder
@@ -61,12 +63,14 @@ class Scorecard:
 
         bench = self._bench
         retelling = Retelling(bench.chat, bench.evaluator(bench.recipe.harness).rules, bench.recipe.model.max_length)
-        with bench.running(adapter) as policy:
-            Hindsight(policy, retelling).review(
-                (episode, {number: _LEAST_WORTH for number, turn in enumerate(episode.turns) if turn.harness})
-                for episode in episodes
-                if episode.won
-            )
+        wins = [(e, {n: _LEAST_WORTH for n, turn in enumerate(e.turns) if turn.harness}) for e in episodes if e.won]
+        try:
+            with bench.running(adapter) as policy:
+                Hindsight(policy, retelling).review(wins)
+        except RunError as error:  # The scores matter more.
+            console.warn(f"The report will not mark needless calls. {error}")
+            for turn in (turn for episode in episodes for turn in episode.turns):
+                turn.value, turn.needless = None, False
 
     def _compare(self, experience: Experience) -> None:
         from localrl.evaluation.grid import Grid, harnesses

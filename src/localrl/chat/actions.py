@@ -57,6 +57,14 @@ class ActionFormat:
             return assistant_message(action.argument)
         return assistant_message("", [action]) if self.style == "tools" else assistant_message(action.text)
 
+    def lead(self, reply: Message) -> str:
+        """The words of a reply that come before its action."""
+        content: str = reply["content"]
+        if self.style == "tools":
+            return content if calls_in(reply) else ""
+        start = max((match.start(1) for match in _LABELLED.finditer(content)), default=0)
+        return content[: len(content) - len(content[start:].lstrip())]
+
     def _is_final(self, reply: Message) -> bool:
         """A call that did not parse is no answer."""
         if not self.final_answer or not self.offered:

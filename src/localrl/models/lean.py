@@ -14,10 +14,10 @@ from localrl.models.policy import Policy, dense
 
 @contextmanager
 def lean_layers(policy: Policy) -> Iterator[None]:
-    """Backward passes belong inside too. It is one of the fast paths, and does nothing where they are off."""
+    """Backward passes belong inside too. It is one of the fast paths, and does nothing with them or the adapter off."""
     replaced: dict[Any, Any] = {}
     gated = getattr(policy.decoder.config, "hidden_act", None) == "silu"
-    for module in policy.decoder.modules() if policy.has_own_layers else ():
+    for module in policy.decoder.modules() if policy.has_own_layers and policy.adapter_is_on else ():
         if _is_adapted(module):
             replaced[module] = partial(_project, module, policy.dtype)
         elif gated and hasattr(module, "gate_proj") and _is_adapted(getattr(module, "down_proj", None)):

@@ -53,7 +53,7 @@ class GrpoSettings(Section):
     steps: int = Field(100, ge=1, description="Batches of rollouts.")
     tasks_per_step: int = Field(8, ge=1, description="Groups in a batch.")
     group_size: int = Field(8, ge=2, description="Rollouts of each task.")
-    updates_per_step: int = Field(1, ge=1, description="Optimizer steps that a batch's groups are divided among.")
+    updates_per_step: int = Field(1, ge=1, description="Optimizer steps that a batch's whole groups are divided among.")
     learning_rate: float = Field(1e-5, gt=0, le=1, description="AdamW's rate at the first step.")
     schedule: Literal["constant", "linear"] = Field("constant", description="`linear` lowers the rate toward 0.")
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
@@ -95,9 +95,3 @@ class GrpoSettings(Section):
         if isinstance(value, dict) and (bare := [name for name, settings in value.items() if settings is None]):
             raise ValueError(f"'{bare[0]}' has no settings. Write '{bare[0]}: {{}}' for its defaults")
         return written_out(value) if isinstance(value, list) else value
-
-    @model_validator(mode="after")
-    def _enough_groups(self) -> Self:
-        if self.updates_per_step > self.tasks_per_step:
-            raise ValueError("updates_per_step cannot exceed tasks_per_step, since a group is never divided")
-        return self

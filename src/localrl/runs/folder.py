@@ -17,7 +17,16 @@ from localrl.recipe.paths import path_settings
 from localrl.recipe.schema import Recipe
 from localrl.recipe.stages import POLICY_STAGES
 from localrl.runs.checkpoints import GRPO_STATE, Checkpoints
-from localrl.runs.identity import Reached, affects_training, changed_keys, completed, identity, is_pinned, shapes_duels
+from localrl.runs.identity import (
+    Reached,
+    affects_training,
+    changed_keys,
+    completed,
+    identity,
+    is_pinned,
+    open_to_change,
+    shapes_duels,
+)
 from localrl.runs.logs import MetricsLog, read_metrics
 from localrl.runs.trackers import Trackers
 
@@ -118,35 +127,40 @@ class RunFolder:
     def _adopt(self, recipe: Recipe) -> None:
         settings, reached = identity(recipe), self._reached()
         if self.exists() and (reached != "nothing" or any(self.episodes.glob("verifier-*"))):
-            old = completed(read_json(self._identity, FORMAT)["settings"], recipe)
+            old = completed(stored := read_json(self._identity, FORMAT)["settings"], recipe)
             changed = changed_keys(old, settings)
-            longer = reached == "grpo" and settings.get("grpo.steps", 0) > old["grpo.steps"]
-            if refused := [key for key in changed if is_pinned(key, reached) and not (longer and key == "grpo.steps")]:
+            done = self._grpo_steps_done(stored["grpo.steps"]) if reached == "grpo" else 0
+            free = open_to_change(stored, settings, done) if done else set()
+            if refused := [key for key in changed if is_pinned(key, reached) and key not in free]:
                 lines = "".join(f"\n  {key}: {old.get(key)} -> {settings.get(key)}" for key in refused[:10])
                 raise InputError(f"{self.path} holds a run of a different recipe:{lines}\n{self._ways_on()}")
+            goes_on = done and done < settings["grpo.steps"] and {"grpo.steps", "grpo.max_hours"} & set(changed)
+            if goes_on == {"grpo.steps"} and self.adapter("grpo").is_dir() and done < stored["grpo.steps"]:
+                raise InputError(f"grpo.max_hours ended this run at step {done}. Raise that too, to go on.")
             console.say(f"Resuming {self.path}" + (f", with new values for {', '.join(changed)}." if changed else "."))
             if any(map(shapes_duels, changed)):
                 for path in self.episodes.glob("verifier-*"):  # Other candidates, or another teacher.
                     path.unlink()
-            if longer or ("grpo.max_hours" in changed and self._ran_out_of_time()):
-                self._reopen_grpo(old["grpo.steps"])
-            elif any(map(affects_training, changed)):
+            if goes_on or any(map(affects_training, changed)):
                 self._forget_results()
                 if reached in ("demonstrations", "sft", "distill"):
                     self.forget_episodes_after(0)
+            if done and goes_on and self.adapter("grpo").is_dir():
+                self._reopen_grpo(done)
         if "error" in self.summary():
             with self.editing_summary() as summary:
                 del summary["error"]
         self.tidy_checkpoints()
         write_json(self._identity, FORMAT, {"settings": settings})
 
-    def _reopen_grpo(self, planned: int) -> None:
+    def _grpo_steps_done(self, planned: int) -> int:
+        if self.adapter("grpo").is_dir():
+            return int(self.summary().get("grpo", {}).get("steps", planned))
+        return self.checkpoints("grpo").steps()[-1]
+
+    def _reopen_grpo(self, last: int) -> None:
         """Takes back its adapter, once a checkpoint holds the weights. Where none does, the optimizer starts afresh."""
-        self._forget_results()
-        if not self.adapter("grpo").is_dir():
-            return
         checkpoints, ended = self.checkpoints("grpo"), self.summary().get("grpo", {})
-        last = ended.get("steps", planned)
         states = [row["reward_state"] for row in read_metrics(self.metrics) if "reward_state" in row]
         for step in sorted({ended.get("kept_step", last), last}):
             if checkpoints.damage(step):
@@ -178,12 +192,6 @@ class RunFolder:
                 f"sft=null model.adapter={self.adapter('sft')} harness.experience_file={self.experience('sft')}"
             )
         return ways
-
-    def _ran_out_of_time(self) -> bool:
-        if not (self.adapter("grpo").is_dir() and (ended := self.summary().get("grpo"))):
-            return False
-        planned = read_json(self._identity, FORMAT)["settings"]["grpo.steps"]
-        return bool(ended["steps"] < planned)
 
     def _forget_results(self) -> None:
         """More training is to come, so scores and builds are made again."""

@@ -125,6 +125,12 @@ def is_pinned(key: str, reached: Reached) -> bool:
     return affects_training(key) and pinned[reached]
 
 
+def open_to_change(stored: dict[str, Any], settings: dict[str, Any], done: int) -> set[str]:
+    """Though GRPO has `done` steps: how many there are to be, and settings of its own that are newer than the run."""
+    newer = {key for key in settings if key.rpartition(".")[0] == "grpo" and key not in stored}
+    return newer | ({"grpo.steps"} if settings.get("grpo.steps", 0) >= done else set())
+
+
 def _within(key: str, *sections: str) -> bool:
     return any(key == section or key.startswith(f"{section}.") for section in sections)
 

@@ -1,8 +1,8 @@
 """The GRPO loop: play groups, score them, weigh their calls, update the adapter, consolidate experience.
 
 It departs from the original in three ways. Advantages are not divided by the group's deviation, the loss is a mean
-over the batch's tokens and not over each episode's, and the upper clip is wider than the lower. Beside its loss, wins are
-imitated without their needless calls.
+over the batch's tokens and not over each episode's, and the upper clip is wider than the lower.
+Beside its loss, wins are imitated without their needless calls.
 """
 
 import time
@@ -132,6 +132,8 @@ class Grpo:
 
     def _learn(self, groups: list[Group], step: int) -> dict[str, float]:
         settings, metrics = self._settings, {}
+        if settings.scaffolding:  # The scaffolds choose the calls, and imitation would drown what the proposals earn.
+            return self._updater.update(groups, step)
         if settings.hindsight and (wins := [episode for group in groups for episode in group if episode.won]):
             self._hindsight.review((episode, self._rewards.prices(episode)) for episode in wins)
             metrics["needless_calls"] = fmean(sum(turn.needless for turn in episode.turns) for episode in wins)

@@ -19,14 +19,16 @@ from localrl.train.retelling import Cut, Retelling
 
 HORIZON = 3
 """The actions that a call is judged by."""
+_ABOUT_AS_WELL = 0.5
 _TOO_LONG = -100.0
 """The log-probability of an action whose prompt no longer fits. A cut can bring a long turn back into the window."""
 
 Prices = Mapping[int, float]
 """By a call's turn, as a share of what the win earned."""
 _Query = tuple[Cut, Sequence[int]]
-"""Asks for the log-probabilities of the actions at some turns, with some calls cut out."""
-_Review = Generator[list[_Query], list[dict[int, float]], None]
+"""Asks for the log-probabilities at some turns, with some calls cut out."""
+_Scores = dict[int, float]
+_Review = Generator[list[_Query], list[_Scores], None]
 
 
 def worth(value: float) -> float:
@@ -53,18 +55,19 @@ class Hindsight:
                     waiting.append((episode, review, review.send([next(answers) for _ in queries])))
 
     @torch.no_grad()
-    def logprobs(self, queries: Sequence[tuple[Episode, _Query]]) -> list[dict[int, float]]:
-        """For each query, by turn, with calls banned."""
+    def logprobs(self, queries: Sequence[tuple[Episode, _Query]]) -> list[_Scores]:
+        """For each query, by turn: that of an action with calls banned, or that of a call's argument."""
         policy, retelling = self._policy, self._retelling
         told = [retelling.tokens(episode, cut, turns) for episode, (cut, turns) in queries]
         sequences = [segment for turns in told for segment in segments(turns.values())]
-        bans = [retelling.bans(e.turns[turn]) for (e, _), turns in zip(queries, told, strict=True) for turn in turns]
+        scored = [e.turns[number] for (e, _), turns in zip(queries, told, strict=True) for number in turns]
+        bans = [retelling.bans(turn) for turn in scored]
         scores: Iterable[torch.Tensor] = ()
         if sequences:
             banned = np.concatenate(bans)
             flat = within_memory(policy, sequences, lambda parts: logprobs_of(policy, parts, banned=banned))
             scores = flat.cpu().split([len(ban) for ban in bans])
-        sums = (float(score.sum()) for score in scores)
+        sums = (float(score[retelling.start(turn) :].sum()) for turn, score in zip(scored, scores, strict=True))
         return [
             {turn: next(sums) if turn in fitting else _TOO_LONG for turn in turns}
             for (_, (_, turns)), fitting in zip(queries, told, strict=True)
@@ -73,37 +76,53 @@ class Hindsight:
 
 def review_calls(episode: Episode, prices: Prices) -> _Review:
     """Yields what it needs to know. Each call is first cut alone."""
-    actions = [number for number, turn in enumerate(episode.turns) if turn.valid and not turn.harness]
+    valid = [number for number, turn in enumerate(episode.turns) if turn.valid and number > min(prices)]
+    actions = [number for number in valid if not episode.turns[number].harness]
     judged_by = {call: [number for number in actions if number > call][:HORIZON] for call in prices}
-    near = [number for number in actions if min(prices) < number <= max(judged_by[max(prices)], default=math.inf)]
+    near = [number for number in valid if number <= max(judged_by[max(prices)], default=math.inf)]
     played, *without = yield [(Cut(), near), *((Cut({call}), judged_by[call]) for call in prices)]
     for call, scores in zip(prices, without, strict=True):
-        _judge(episode, call, sum(played[number] - score for number, score in scores.items()), prices)
-    yield from _restore(episode, prices, actions, played)
+        turn = episode.turns[call]
+        turn.value = _gain(played, scores, judged_by[call])
+        turn.needless = worth(turn.value) < prices[call]
+    yield from _restore(episode, prices, valid, played)
 
 
-def _restore(episode: Episode, prices: Prices, actions: list[int], played: dict[int, float]) -> _Review:
+def _restore(episode: Episode, prices: Prices, valid: list[int], played: _Scores) -> _Review:
     """Cuts all the needless calls at once, and brings back any that the rest of the episode then misses.
 
-    Two calls that say the same are each needless alone, and an answer may be used long after it was given.
+    Two calls that say the same are each needless alone, and an answer may be used much later, or by another call.
     """
     while cut := Cut(call for call in prices if episode.turns[call].needless):
-        later = [number for number in actions if number > min(cut)]
+        later = [number for number in valid if number > min(cut) and number not in cut]
         more, pruned = yield [(Cut(), [number for number in later if number not in played]), (cut, later)]
         played |= more
         windows = [later[start : start + HORIZON] for start in range(len(later))]
-        drops = [(sum(played[number] - pruned[number] for number in window), window) for window in windows]
-        drop, worst = max(drops, default=(0.0, []))
-        suspects = [call for call in sorted(cut) if worth(drop) >= prices[call] and call < worst[-1]]
-        if not suspects:
+        drops = [(_gain(played, pruned, window), window) for window in windows]
+        hurt = {c: [w for drop, w in drops if c < w[-1] and worth(drop) >= prices[c]] for c in sorted(cut)}
+        if not (suspects := [call for call in hurt if hurt[call]]):
             return
-        restored = yield [(cut - {call}, worst) for call in suspects]
-        gains = [sum(scores[number] - pruned[number] for number in worst) for scores in restored]
-        gain, best = max(zip(gains, suspects, strict=True))
-        if worth(gain) < prices[best]:
+        restored = yield [(cut - {call}, sorted(set().union(*hurt[call]))) for call in suspects]
+        gains = {
+            call: max(_gain(scores, pruned, window) for window in hurt[call])
+            for call, scores in zip(suspects, restored, strict=True)
+        }
+        if not (missed := _missed(gains, max(drops)[0], prices)):
             return
-        _judge(episode, best, gain, prices)
+        for call, value in missed.items():
+            episode.turns[call].value, episode.turns[call].needless = value, False
 
 
-def _judge(episode: Episode, call: int, value: float, prices: Prices) -> None:
-    episode.turns[call].value, episode.turns[call].needless = value, worth(value) < prices[call]
+def _missed(gains: dict[int, float], drop: float, prices: Prices) -> dict[int, float]:
+    """The call to bring back, with its value. Of those that do about as well it is the first, which the others echo.
+
+    If none repays its price alone, they may together.
+    """
+    if paying := {call: gain for call, gain in gains.items() if worth(gain) >= prices[call]}:
+        first = min(call for call, gain in paying.items() if gain >= _ABOUT_AS_WELL * max(paying.values()))
+        return {first: paying[first]}
+    return dict.fromkeys(gains, drop) if worth(drop) >= sum(prices[call] for call in gains) else {}
+
+
+def _gain(better: _Scores, worse: _Scores, turns: Sequence[int]) -> float:
+    return sum(better[number] - worse[number] for number in turns)

@@ -41,7 +41,7 @@ class Imitation:
         self.replay_buffer = earlier + [rng.choice(wins) for wins in fresh if wins]
         return [
             [example for win in wins for example in self._of_win(win, len(group) / len(wins))]
-            + (self._of_win(old, len(group)) if old and group else [])
+            + (self._of_win(old, len(group)) if old and any(episode.turns for episode in group) else [])
             for group, wins, old in zip_longest(groups, fresh, replayed)
         ]
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from localrl.chat.format import ChatFormat
+from localrl.chat.format import ChatFormat, RenderError
 from localrl.chat.tool_calls import assistant_message
 from localrl.harness.context import context
 from localrl.harness.pruning import pruned
@@ -39,29 +39,37 @@ class Retelling:
     def bans(self, turn: Turn) -> Ints:
         """[reply's tokens, calls on offer]: the token with which each call would have parted from this action.
 
-        One that could also begin a tool of the environment's is not banned.
+        One that could also begin a tool of the environment's is not banned, and nothing is in a call.
         """
-        assert turn.tokens and turn.action
-        actions, calls, reply = self._rules.actions, list(self._rules.harness_actions), np.array(turn.tokens.reply)
-        content, reasoning = turn.message["content"], turn.message.get("reasoning_content", "")
-        if actions.style == "text":
-            lead = content.rpartition(turn.action.text)[0]
-        else:
-            lead = content if turn.message.get("tool_calls") else ""
-        names = (tool["function"]["name"] for tool in actions.tools)
-        others = [self._reply(reasoning, lead, name) for name in names if name not in calls]
+        assert turn.tokens
+        calls, reply = list(self._rules.harness_actions), np.array(turn.tokens.reply)
+        names = (tool["function"]["name"] for tool in self._rules.actions.tools)
+        others = [self._in_place_of(turn, name) for name in names if name not in calls]
         banned = np.full((len(reply), len(calls)), NO_BAN)
-        for column, name in enumerate(calls):
-            fork = common_prefix(reply, rival := self._reply(reasoning, lead, name))
+        for column, name in enumerate([] if turn.harness else calls):
+            fork = common_prefix(reply, rival := self._in_place_of(turn, name))
             if fork < min(len(reply), len(rival)) and all(common_prefix(rival, other) <= fork for other in others):
                 banned[fork, column] = rival[fork]
         return banned
 
+    def start(self, turn: Turn) -> int:
+        """Where a call's argument begins in its reply, and 0 for an action."""
+        assert turn.tokens and turn.action
+        if not turn.harness:
+            return 0
+        return common_prefix(np.array(turn.tokens.reply), self._in_place_of(turn, turn.action.name))
+
+    def _in_place_of(self, turn: Turn, name: str) -> Ints:
+        """A call of `name`, after the same thinking and words."""
+        return self._reply(turn.message.get("reasoning_content", ""), self._rules.actions.lead(turn.message), name)
+
     def _render_reply(self, reasoning: str, lead: str, name: str) -> Ints:
-        """A call of `name`, after the same thinking and words as some action."""
         actions = self._rules.actions
         if actions.style == "text":
-            reply = assistant_message(f"{lead}{name} it", reasoning=reasoning)
+            reply = assistant_message(f"{lead}{name} ?", reasoning=reasoning)
         else:
             reply = assistant_message(lead, [Action(name, {})], reasoning)
-        return np.array(self._chat.target([{"role": "user", "content": "task"}], reply, actions.tools)[1])
+        try:
+            return np.array(self._chat.target([{"role": "user", "content": "task"}], reply, actions.tools)[1])
+        except RenderError:  # The model's words can hold the template's own marks, such as a stray </think>.
+            return np.zeros(0, dtype=np.int64)

@@ -60,7 +60,8 @@ class _Player:
         yield from self._plan(f"find {kind}")
         if item := self._item_at(self._at, kind):
             return item
-        hinted = _unsearched((yield Action.harness_call("recall", kind)))
+        answer = yield Action.harness_call("recall", kind)
+        hinted = _unsearched(answer) or self._hinted(answer, kind)
         seen = [place for place in self._seen if self._item_at(place, kind)]
         if item := (yield from self._search(seen + hinted, kind)):
             return item
@@ -94,6 +95,12 @@ class _Player:
         yield from self._enter(f"{kind} 1")
         yield Action.command(f"move {item} to {self._at}")
         self._delivered = self._at
+
+    def _hinted(self, answer: str, kind: str) -> list[str]:
+        """For a harness without belief, which does not name the places."""
+        hint = re.search(rf"\b{kind} is often at (.*)", answer)
+        kinds = hint[1].split(", ") if hint else []
+        return [place for one in kinds for place in self._places if _kind(place) == one and place not in self._seen]
 
     def _plan(self, subgoal: str) -> Expert:
         if self._rng.random() < _PLANS:
