@@ -2,7 +2,7 @@
 
     python benchmarks/quickstart.py runs/benchmark
 
-It takes about 45 minutes on 2 cores, and resumes. Time and memory are reported only for runs that it did whole.
+It takes about an hour on 2 cores, and resumes. Time and memory are reported only for runs that it did whole.
 """
 
 import json
@@ -15,8 +15,9 @@ from typing import Any
 
 import localrl
 from localrl.evaluation.intervals import paired_difference
+from localrl.runs.logs import read_episodes
 
-SEEDS = (0, 1)
+SEEDS = (0, 1, 2)
 
 
 def run(folder: Path, *overrides: str) -> dict[str, Any]:
@@ -31,6 +32,10 @@ def run(folder: Path, *overrides: str) -> dict[str, Any]:
     scores: dict[str, Any] = json.loads((folder / "summary.json").read_text())["eval"]
     for model, score in scores.items():
         show(f"{folder.name}, {model}", score)
+        free = [e for e in read_episodes(folder / f"episodes/eval-{model}.jsonl") if e.task.needed_calls == 0]
+        print(
+            f"{folder.name}, {model}: calls in {sum(e.harness_calls > 0 for e in free)} of {len(free)} that need none"
+        )
     return scores
 
 

@@ -28,7 +28,7 @@ def findings(tmp_path):
     def of(*stretches, overrides=(), differences=(), **summary):
         steps = [HEALTHY | changes for count, changes in stretches for _ in range(count)]
         lines = [{"format": 1, "stage": "grpo", "step": step, **row} for step, row in enumerate(steps, 1)]
-        recipe = load_recipe("quickstart", overrides).model_dump()
+        recipe = load_recipe("quickstart", ["grpo.tasks_per_step=6", "grpo.group_size=6", *overrides]).model_dump()
         (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
         (tmp_path / "summary.json").write_text(json.dumps({"format": 1, **summary}))
         (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))

@@ -61,7 +61,7 @@ class Updater:
             "trained_tokens": sum(len(example.sampled) for group in by_group for example in group),
             "imitated_tokens": sum(len(example.sampled) for group in wins for example in group),
         }
-        by_group = [own + imitated for own, imitated in zip_longest(by_group, wins, fillvalue=[])]
+        by_group = [own + imitated for own, imitated in zip_longest(by_group, wins, fillvalue=list[Credited]())]
         if not (examples := [example for group in by_group for example in group]):
             return counts
         scale = self.stepper.scale() / reply_tokens
