@@ -134,8 +134,9 @@ class RunFolder:
             if refused := [key for key in changed if is_pinned(key, reached) and key not in free]:
                 lines = "".join(f"\n  {key}: {old.get(key)} -> {settings.get(key)}" for key in refused[:10])
                 raise InputError(f"{self.path} holds a run of a different recipe:{lines}\n{self._ways_on()}")
-            goes_on = done and done < settings["grpo.steps"] and {"grpo.steps", "grpo.max_hours"} & set(changed)
-            if goes_on == {"grpo.steps"} and self.adapter("grpo").is_dir() and done < stored["grpo.steps"]:
+            new_hours, finished = "grpo.max_hours" in changed, self.adapter("grpo").is_dir()
+            goes_on = bool(done) and done < settings["grpo.steps"] and (new_hours or "grpo.steps" in changed)
+            if goes_on and finished and done < stored["grpo.steps"] and not new_hours:
                 raise InputError(f"grpo.max_hours ended this run at step {done}. Raise that too, to go on.")
             console.say(f"Resuming {self.path}" + (f", with new values for {', '.join(changed)}." if changed else "."))
             if any(map(shapes_duels, changed)):
@@ -145,7 +146,7 @@ class RunFolder:
                 self._forget_results()
                 if reached in ("demonstrations", "sft", "distill"):
                     self.forget_episodes_after(0)
-            if done and goes_on and self.adapter("grpo").is_dir():
+            if goes_on and finished:
                 self._reopen_grpo(done)
         if "error" in self.summary():
             with self.editing_summary() as summary:

@@ -43,10 +43,12 @@ class Retelling:
         """
         assert turn.tokens
         calls, reply = list(self._rules.harness_actions), np.array(turn.tokens.reply)
+        banned = np.full((len(reply), len(calls)), NO_BAN)
+        if turn.harness:
+            return banned
         names = (tool["function"]["name"] for tool in self._rules.actions.tools)
         others = [self._in_place_of(turn, name) for name in names if name not in calls]
-        banned = np.full((len(reply), len(calls)), NO_BAN)
-        for column, name in enumerate([] if turn.harness else calls):
+        for column, name in enumerate(calls):
             fork = common_prefix(reply, rival := self._in_place_of(turn, name))
             if fork < min(len(reply), len(rival)) and all(common_prefix(rival, other) <= fork for other in others):
                 banned[fork, column] = rival[fork]
