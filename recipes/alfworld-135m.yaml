@@ -1,4 +1,4 @@
-# SmolLM2-135M on the real ALFWorld games. It takes under three hours on 2 CPU cores, and less with bfloat16.
+# SmolLM2-135M on the real ALFWorld games. It takes about three hours on one CPU core, in float32.
 #
 #   pip install '.[gguf,alfworld]'    # the games are fetched on first use
 #   localrl run alfworld-135m
@@ -29,7 +29,7 @@ sft:
 grpo:
   steps: 6
   tasks_per_step: 12
-  group_size: 2 # Hindsight learns from each win alone, so more tasks teach more than larger groups.
+  group_size: 2 # Hindsight learns from each win alone, so the episodes go to more tasks.
   updates_per_step: 3
   temperature: 0.6 # At 1, so small a model wanders, and a step takes nearly twice as long.
   learning_rate: 1.5e-4

@@ -30,7 +30,7 @@ sft:
 grpo:
   steps: 8
   tasks_per_step: 12
-  group_size: 2 # Hindsight learns from each win alone, so more tasks teach more than larger groups.
+  group_size: 2 # Hindsight learns from each win alone, so the episodes go to more tasks.
   updates_per_step: 3
   learning_rate: 4e-4
   schedule: linear # Late steps learn from a few rare losses. At the full rate, each would undo something else.

@@ -35,7 +35,7 @@ grpo:
   max_hours: 6 # SFT, evaluation and export come on top, and are untimed. Raise it later to go on.
   validate_every: 15
   tasks_per_step: 16
-  group_size: 4 # Hindsight learns from each win alone, so more tasks teach more than larger groups.
+  group_size: 4 # Hindsight learns from each win alone, so the episodes go to more tasks.
   learning_rate: 2e-5
   step_credit: 1 # In a long episode, it tells the turns that mattered from the rest.
   rewards:
