@@ -14,8 +14,8 @@ from localrl.data.conversations import from_transcript
 from localrl.data.demand import Predictor, RatedTurn, features, tier_for, words
 from localrl.data.transcripts import read_transcripts
 from localrl.harness.progress import Progress
+from localrl.redaction import MASK, Redactor
 from localrl.serve import project, workspace_files
-from localrl.serve.redaction import MASK, Redactor
 from tests.support import commands
 from tests.support.serving import BASH, going_on, in_turn, log_lines, said, scripted, served_script
 

@@ -20,6 +20,7 @@ from localrl.recipe.schema import Recipe
 from localrl.recipe.serving import ServeSettings
 from localrl.recipe.stages import NO_TRAINING, POLICY_STAGES
 from localrl.records import Episode, Task
+from localrl.redaction import Redactor
 from localrl.rollout.asks import Agent, Ask
 from localrl.rollout.endpoints import named_endpoint
 from localrl.runs.folder import RunFolder
@@ -28,7 +29,6 @@ from localrl.serve.failures import Refusal
 from localrl.serve.listening import address_of, bind, server_for
 from localrl.serve.local import Desk, LocalModel, OneAtATime
 from localrl.serve.log import Log
-from localrl.serve.redaction import Redactor
 from localrl.serve.relay import Relay
 from localrl.serve.router import Member, Router
 from localrl.serve.service import Service

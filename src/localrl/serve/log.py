@@ -15,10 +15,10 @@ from localrl.errors import InputError
 from localrl.files import fingerprint
 from localrl.harness.context import context
 from localrl.records import Episode, Message, Tool
+from localrl.redaction import Redactor
 from localrl.serve.client import Terms
 from localrl.serve.failures import Refusal
 from localrl.serve.memory import Kept
-from localrl.serve.redaction import Redactor
 
 
 class Exchange:

@@ -14,6 +14,7 @@ from localrl.harness.workspace import Workspace
 from localrl.recipe.schema import Recipe
 from localrl.recipe.serving import ServeSettings
 from localrl.records import Message
+from localrl.redaction import Redactor
 from localrl.rollout.asks import Agent
 from localrl.rollout.routing import Cast
 from localrl.rollout.seat import scaffolded
@@ -24,7 +25,6 @@ from localrl.serve.history import History
 from localrl.serve.log import Exchange, Log
 from localrl.serve.memory import Kept, Memory, Place, new_call_id
 from localrl.serve.orders import Wishes
-from localrl.serve.redaction import Redactor
 from localrl.serve.requests import Feedback, Request
 from localrl.serve.router import Route, Router
 from localrl.serve.workspaces import FileWorkspace, Home

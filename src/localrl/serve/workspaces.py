@@ -17,9 +17,9 @@ from localrl.harness.progress import Progress
 from localrl.harness.workspace import Workspace
 from localrl.recipe.harness import HarnessSettings
 from localrl.records import Action, Turn, clipped
+from localrl.redaction import Redactor
 from localrl.serve import project
 from localrl.serve import workspace_files as forms
-from localrl.serve.redaction import Redactor
 
 _LONGEST_NOTE = 1000
 _BELIEF, _PROGRESS = "belief.json", "progress.md"
