@@ -40,8 +40,8 @@ def repository(tmp_path):
         "src/parser.py": "def parse(): ...",
         "README.md": "Hello",
         ".env": "A=1",
-        ".gitignore": "*.key",
-        "a.key": "x",
+        ".gitignore": "*.out",
+        "a.out": "x",
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
@@ -63,9 +63,9 @@ def test_track_reads_the_project_and_its_git_status(repository):
 def test_track_reads_nothing_hidden_ignored_or_outside(repository, tmp_path_factory):
     (outside := tmp_path_factory.mktemp("outside") / "file").write_text("private")
     (repository / "link").symlink_to(outside)
-    for query in (".env", "a.key", "link", str(outside), f"../{outside.parent.name}/file", "--output=x; ls"):
-        assert not any(text in project.describe(repository, query) for text in ("A=1", "private", "a.key:"))
-    assert "no git repository" in project.describe(outside.parent, "")
+    for query in (".env", "a.out", "link", str(outside), f"../{outside.parent.name}/file", "--output=x; ls"):
+        assert not any(text in project.describe(repository, query, Redactor()) for text in ("A=1", "private", "a.out:"))
+    assert "no git repository" in project.describe(outside.parent, "", Redactor())
 
 
 def test_a_persons_edits_count_at_once_and_outlast_a_restart(tmp_path):

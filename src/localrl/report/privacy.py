@@ -1,4 +1,4 @@
-"""Keeps secrets and this machine's paths off a page that is made to be passed around."""
+"""Keeps secrets, email addresses and this machine's paths off a page that is made to be passed around."""
 
 import os
 import re
@@ -11,13 +11,12 @@ from typing import Any
 
 from localrl import console
 from localrl.recipe.paths import path_settings
-from localrl.redaction import Redactor
+from localrl.redaction import HOMES, Redactor
 from localrl.report.reading import Run
 
 _REST = r"""(?:/[^\s/"'`:;,()<>]+)*"""
 _START = r"(?<![\w.~/…<-])"
 _ANY_PATH = re.compile(rf"{_START}(?=/[\w.]){_REST}")
-_HOMES = r"/(?:home|Users)/[\w.-]+"
 
 
 class Scrubber:
@@ -32,11 +31,11 @@ class Scrubber:
         roots = {root for place in places for root in (place, *place.parents) if root.is_absolute() and root.parts[2:]}
         roots |= {Path.home()} - {Path("/")}
         known = "|".join(re.escape(str(root)) for root in sorted(roots, key=lambda root: -len(str(root))))
-        self._paths = re.compile(rf"(?:{_START}|(?<=file://))(?:{known}|{_HOMES})(?![\w-]){_REST}")
+        self._paths = re.compile(rf"(?:{_START}|(?<=file://))(?:{known}|{HOMES})(?![\w-]){_REST}")
         self.clean = lru_cache(4096)(self._clean)
 
     def _clean(self, text: str) -> str:
-        text = self._paths.sub(_last_part, self._redact(text))
+        text = self._redact(self._paths.sub(_last_part, text))
         return console.plain(text.replace("\r\n", "\n")).encode(errors="replace").decode()
 
 
@@ -55,5 +54,5 @@ def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _last_part(found: re.Match[str]) -> str:
-    is_home = re.fullmatch(_HOMES, found[0]) or found[0] == str(Path.home())
+    is_home = re.fullmatch(HOMES, found[0]) or found[0] == str(Path.home())
     return "~" if is_home else f"…/{found[0].rpartition('/')[2]}"

@@ -13,14 +13,17 @@ from localrl.report.reading import Run
 
 
 def settings_of(run: Run) -> dict[str, str]:
-    """Those that are set. A path keeps only its last part, and an adapter's also its stage."""
+    """Those that are set. A path keeps only its last part, and an adapter's also its stage.
+
+    A key is known here by its setting's name. The page masks the rest, as it does in all its text.
+    """
     raw = deepcopy(run.recipe)
     for setting in path_settings(raw):
         if (path := Path(setting.value)).is_absolute() or ".." in path.parts:
             setting.set(f"…/{path.parent.name}/adapter" if path.name == "adapter" else f"…/{path.name}")
     return {
         key: pathless(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
-        for key, value in flattened(Redactor()(raw))
+        for key, value in flattened(Redactor().keys_only(raw))
         if key and value not in (None, [])
     }
 

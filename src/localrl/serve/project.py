@@ -1,65 +1,84 @@
-"""What `track` says of a project folder. It only reads, and only what git does not ignore."""
+"""What `track` says of a project folder. It may go to an endpoint, so it leaves out all that is likely private."""
 
-import os
+import re
+import shutil
 import subprocess
-from collections.abc import Iterator
+import tempfile
 from itertools import islice
 from pathlib import Path
 
 from localrl.harness.words import keywords
 from localrl.records import clipped
+from localrl.redaction import Redactor
 
 _MOST_LINES = 30
 _MOST_FILES = 20_000
 _LONGEST_FILE = 2000
+_LONGEST_SECRET = 4000
 _GIT_SECONDS = 10
+_PRIVATE = re.compile(
+    r"(?:^|/)\."
+    r"|\.(?:env|pem|key|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|gpg|ovpn|tfvars|tfstate)(?:[./~]|$)"
+    r"|(?:^|/)(?:id_(?:rsa|dsa|ecdsa|ed25519)[^/]*|kubeconfig|htpasswd|netrc)$"
+    r"|(?:^|[/_.-])(?:secrets?|credentials?|passwords?|service[_-]?account)"
+    r"(?:/|(?:[_.-][^/]*)?\.(?:json|ya?ml|toml|ini|cfg|conf|txt|csv|xml|properties)$|$)",
+    re.IGNORECASE,
+)
+"""Hidden files, and those that are named like a store of keys."""
 
 
-def describe(folder: Path, query: str) -> str:
+def describe(folder: Path, query: str, redact: Redactor) -> str:
     """With no query, the top of the folder. Otherwise the files that it names, and the text of one that it is."""
+    if not shutil.which("git"):
+        return "The project is not shown, as there is no git to say which of its files are ignored."
     files, status = _files(folder), _git(folder, "status", "--short", "--branch", "--", ".")
-    changes = [] if status is None else status.splitlines()
+    lines = (status or "").splitlines()
+    changes = [line for line in lines if not any(_PRIVATE.search(name.strip('"')) for name in line[3:].split(" -> "))]
     if not query:
         top = sorted({name.partition("/")[0] + name.partition("/")[1] for name in files})
         git = "It is no git repository." if status is None else f"Git status:\n{_some(changes)}"
-        return f"The project has {len(files)} files: {_some(top, ', ') or 'none'}\n{git}"
-    if (name := query.strip().removeprefix("./")) in files:
-        return "\n".join([f"{name}:", _start_of(folder, name), *(line for line in changes[1:] if name in line)])
-    wanted = set(keywords(query))
-    found = sorted(((len(wanted & set(keywords(name))), name) for name in files), key=lambda pair: -pair[0])
-    named = [name for shared, name in found if shared and shared == found[0][0]]
-    asks_git = bool(wanted & {"git", "status", "changes", "changed", "branch"})
-    changes = [line for line in changes if asks_git or wanted & set(keywords(line[3:]))]
-    parts = [f"Files: {_some(named, ', ')}"] * bool(named) + [f"Git status:\n{_some(changes)}"] * bool(changes)
-    return "\n".join(parts)
+        parts = [f"The project has {len(files)} files: {_some(top, ', ') or 'none'}", git]
+    elif (name := query.strip().removeprefix("./")) in files:
+        parts = [f"{name}:", _start_of(folder, name, redact), *(line for line in changes[1:] if name in line)]
+    else:
+        wanted = set(keywords(query))
+        found = sorted(((len(wanted & set(keywords(name))), name) for name in files), key=lambda pair: -pair[0])
+        named = [name for shared, name in found if shared and shared == found[0][0]]
+        asks_git = bool(wanted & {"git", "status", "changes", "changed", "branch"})
+        changes = [line for line in changes if asks_git or wanted & set(keywords(line[3:]))]
+        parts = [f"Files: {_some(named, ', ')}"] * bool(named) + [f"Git status:\n{_some(changes)}"] * bool(changes)
+    return "\n".join(redact(parts))
 
 
 def _files(folder: Path) -> list[str]:
-    """Hidden files are left out, as they are where keys are kept."""
-    listed = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    names = _walk(folder) if listed is None else iter(listed.split("\0"))
-    shown = (name for name in names if name and not any(part.startswith(".") for part in name.split("/")))
+    """Outside a repository, an empty one is lent to git, so that the folder's .gitignore files hold there too."""
+    listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    if (listed := _git(folder, *listing)) is None:
+        with tempfile.TemporaryDirectory() as lent:
+            _git(folder, "init", "--bare", "--template=", lent)
+            junk = ("--exclude=node_modules", "--exclude=__pycache__", "--exclude=.*")
+            listed = _git(folder, f"--git-dir={lent}", "--work-tree=.", *listing, *junk)
+    names = (name for name in (listed or "").split("\0") if name and not _PRIVATE.search(name))
+    # Git names a repository within as a folder.
+    shown = (name + inner for name in names for inner in (_files(folder / name) if name.endswith("/") else [""]))
     return sorted(set(islice(shown, _MOST_FILES)))
 
 
-def _walk(folder: Path) -> Iterator[str]:
-    for root, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if name[0] != "." and name not in ("node_modules", "__pycache__")]
-        for name in files:
-            yield os.fsencode(Path(root, name).relative_to(folder)).decode(errors="replace")
-
-
-def _start_of(folder: Path, name: str) -> str:
+def _start_of(folder: Path, name: str, redact: Redactor) -> str:
+    """It is cut after it is redacted, as half of a key would not be known as one."""
     path = folder / name
     if path.resolve() != folder.resolve() / name or not path.is_file():
         return "[a link, or no longer a file]"
     try:
         with path.open("rb") as stream:
-            data = stream.read(_LONGEST_FILE + 1)
+            data = stream.read(_LONGEST_FILE + _LONGEST_SECRET)
     except OSError as error:
         return f"[{error.strerror}]"
-    more = "\n[it goes on]" * (len(data) > _LONGEST_FILE)
-    return "[not text]" if b"\0" in data else data[:_LONGEST_FILE].decode(errors="replace").rstrip() + more
+    if b"\0" in data:
+        return "[not text]"
+    is_part = len(data) == _LONGEST_FILE + _LONGEST_SECRET
+    text: str = redact((re.sub(rb"\S{1,200}\Z", b"", data) if is_part else data).decode(errors="replace"))
+    return text[:_LONGEST_FILE].rstrip() + "\n[it goes on]" * (is_part or len(text) > _LONGEST_FILE)
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

@@ -32,7 +32,8 @@ class Home:
         """`learned` is a run's experience, which the files add to."""
         if not folder.is_dir():
             raise InputError(f"--workspace: there is no folder at {folder}.")
-        self.project, self.path, self.redact = folder, folder / ".localrl", redact
+        self.project, self.path = folder, folder / ".localrl"
+        self.redact, self._redact_all = redact.keys_only, redact
         self.lock = threading.RLock()
         self._notes = self.path / "experience" / "notes.md"
         self._learned = self._experience = learned
@@ -54,6 +55,9 @@ class Home:
                 self._experience = self._learned.with_entries({entry.key: entry for entry in entries}.values())
                 self._stamps = stamps
             return self._experience
+
+    def describe(self, query: str) -> str:
+        return project.describe(self.project, query, self._redact_all)
 
     def note(self, scope: str, text: str) -> None:
         """It only ever appends."""
@@ -139,7 +143,7 @@ class FileWorkspace(Workspace):
     def _with_project(self, known: str, query: str) -> str:
         """Nothing else lets a model read its progress without changing it."""
         progress = self.progress.summary() if self.progress != Progress() and not query else ""
-        seen = project.describe(self._home.project, query)
+        seen = self._home.describe(query)
         is_blank = known in (Belief().track(query), "")
         return "\n".join(filter(None, ["" if is_blank and seen else known, progress, seen]))
 
