@@ -1,27 +1,25 @@
 """The user's own class, prompts and rewards."""
 
 import json
-from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import localrl
+from localrl.chat.format import ChatFormat
 from localrl.chat.tool_calls import assistant_message
 from localrl.chat.wire import from_wire
 from localrl.data.transcripts import transcript_of
-from localrl.envs.own.answers import answers_match
 from localrl.envs.own.prompting import messages_of, prompted_task
-from localrl.recipe.loading import resolve
 from localrl.rewards.combined import Rewards
 from localrl.rollout.asks import Reply
 from localrl.rollout.expert_agent import ExpertAgent
+from localrl.rollout.long_prompts import count_long_prompts
 from localrl.rollout.seat import Job, Seat
 from localrl.rows.row import Row
-from localrl.workbench import Workbench
+from tests.support.models import small_tokenizer
+from tests.support.own import benches
 from tests.support.playing import Script, call, play_one
 
 SAFE = '''
@@ -104,17 +102,7 @@ def seen(prompts, completions, environments, target, log_metric, **kwargs):
 
 @pytest.fixture
 def bench_of(tmp_path):
-    def bench(source, env, *overrides, rows=None):
-        (tmp_path / "safe.py").write_text(source)
-        env = {"file": str(tmp_path / "safe.py")} | env if source else env
-        if rows:
-            (tmp_path / "rows.csv").write_text(rows)
-            env |= {"tasks": str(tmp_path / "rows.csv"), "held_out": 0}
-        raw = {"model": {"name": "a/b"}, "env": env, "grpo": {}}
-        return stack.enter_context(closing(Workbench(resolve(raw, overrides))))
-
-    with ExitStack() as stack:
-        yield bench
+    yield from benches(tmp_path)
 
 
 def safe(**settings):
@@ -246,33 +234,7 @@ def test_copies_of_a_row_add_weight_in_training_and_are_held_out_once(bench_of):
     assert len({*seen, *validation, *train}) == 20
 
 
-@given(st.integers(-(10**7), 10**7), st.sampled_from(["{}", "So 1 + 2 gives {:,}.", "\\boxed{{{}}} or 5", "#### {}.0"]))
-def test_a_number_is_found_however_it_is_written(number, form):
-    assert answers_match(form.format(number), f"Work.\n#### {number}")
-    assert not answers_match(form.format(number), number + 1)
-
-
-@pytest.mark.parametrize(
-    ("reply", "right", "wrong"),
-    [
-        ("I think <answer>\n New\nyork\n</answer>", "New York", "York"),
-        ("Paris, Rome or Oslo", "paris, rome or oslo.", "Paris"),
-        ("1 2 3 4", 4, 3),
-        ("\\boxed{\\frac{\\sqrt{3}}{2}}", "\\frac{\\sqrt{3}}{2}", 2),
-        ("\\boxed{2^{10}}", "2^{10}", 10),
-        ("Answer: 3/4", "3/4", 4),
-        ("Answer:\n.5", 0.5, 5),
-        ("So. **Final Answer:** \N{MINUS SIGN}1{,}000", -1000, 1000),
-        ("#### Step 1\nSo it is 0.00001", 1e-5, 1),
-        ("The answer: \\boxed{\\text{B}}", "b", "A"),
-    ],
-)
-def test_the_final_answer(reply, right, wrong):
-    assert answers_match(reply, right)
-    assert not answers_match(reply, wrong)
-
-
-def test_a_score_that_a_tool_sets_is_found_and_one_that_raises_costs_its_episode(bench_of):
+def test_a_score_that_a_tool_sets_is_found_and_one_that_raises_loses_its_episode(bench_of):
     source = SAFE.replace("self.won = self.code / code == 1", "self.reward = getattr(self, 'won', code)")
     source = source.replace(
         'class Environment:\n    """Open the safe."""', "@dataclass\nclass Environment:\n    key: int = 7"
@@ -281,7 +243,84 @@ def test_a_score_that_a_tool_sets_is_found_and_one_that_raises_costs_its_episode
     episode = play_one(bench.driver, Script(call("dial", code=1), "Done."), task(bench, "0"))
     assert episode.won and "key" not in episode.system
     bench = bench_of(FOR_TRL, {"name": "tools"}, rows="prompt,target\nReach it.,0\n")
-    assert "get_reward raised ZeroDivisionError" in play_one(bench.driver, Script("Done.")).error
+    crashed = play_one(bench.driver, Script("Done."))
+    assert crashed.ending == "lost" and "get_reward raised ZeroDivisionError" in crashed.reason
+
+
+def test_class_methods_are_tools_as_in_trl_and_a_huge_result_is_cut(bench_of):
+    source = '''
+class Environment:
+    def reset(self):
+        return "Read."
+
+    @classmethod
+    def dump(cls):
+        """Show it all."""
+        return "start" + "x" * 50_000_000 + "end"
+
+    @staticmethod
+    def helper(): ...
+
+    @property
+    def won(self):
+        return 1 / 0
+'''
+    bench = bench_of(source, {"name": "tools"})
+    assert [tool["function"]["name"] for tool in bench.driver.rules.env.tools] == ["dump"]
+    episode = play_one(bench.driver, Script(call("dump"), "Done."))
+    result = episode.turns[0].observation
+    assert len(result) < 200_100 and result[:5] + result[-3:] == "startend" and "characters left out" in result
+    assert episode.ending == "lost" and "ZeroDivisionError" in episode.reason
+
+
+def test_our_own_imports_do_not_count_against_the_timeout(bench_of):
+    slow_disk = """
+import sys, time
+class Slow:
+    def find_spec(self, name, *rest):
+        time.sleep(2.1 * (name == "transformers"))
+if "worker" in sys.argv[0]:
+    sys.meta_path.insert(0, Slow())
+"""
+    assert bench_of(slow_disk + SAFE, safe(timeout=2)).driver.rules.env.tools
+
+
+@pytest.mark.parametrize(
+    ("column", "returned", "opening"),
+    [
+        ("question", "None", "Reach 4."),
+        ("query", "None", "Reach 4."),
+        ("question", '" Go."', "Reach 4. Go."),
+        ("question", '"Q: " + kwargs["question"]', "Q: Reach 4."),
+        ("query", '"Guess my query."', "Guess my query."),
+    ],
+)
+def test_a_class_gets_its_prompt_from_a_question_column_unless_it_words_the_task(bench_of, column, returned, opening):
+    bench = bench_of(FOR_TRL.replace('" Go."', returned), {"name": "tools"}, rows=f"{column},target\nReach 4.,4\n")
+    assert play_one(bench.driver, Script()).opening == opening
+
+
+def test_the_tools_of_rows_are_not_dropped_in_silence(bench_of, capsys):
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
+    bench_of("", {"name": "prompts"}, rows=[{"prompt": "1 + 1?", "tools": tools}, {"prompt": "2 + 2?"}])
+    assert "`tools` of 1 rows are not shown" in capsys.readouterr().err
+
+
+def test_prompts_that_are_too_long_are_counted_before_any_is_played(bench_of, capsys):
+    rows = [{"prompt": "tea " * count} for count in (1, 2, 300, 400)]
+    rules = bench_of("", {"name": "prompts"}, "agent.max_reply_tokens=10", rows=rows).driver.rules
+    chat = ChatFormat(small_tokenizer(["tea tea"]))
+    needed = len(chat.prompt(messages_of(rows[-1]["prompt"]))) + 10
+    count_long_prompts(rules, chat, needed)
+    assert not capsys.readouterr().err
+    count_long_prompts(rules, chat, needed - 1)
+    assert "1 of 4 training tasks" in capsys.readouterr().err
+    count_long_prompts(rules, chat, 100)
+    assert all(part in error for error in [capsys.readouterr().err] for part in ("2 of 4", f"max_length={needed}"))
+    with pytest.raises(localrl.InputError, match="4 of 4"):
+        count_long_prompts(rules, chat, 11)
+    with pytest.raises(localrl.InputError, match="row 1: its prompt is over the limit"):
+        bench_of("", {"name": "prompts"}, rows=[{"prompt": "x" * 2_000_000}])
 
 
 @pytest.mark.parametrize(("name", "file"), [("own-tools", "refunds.py"), ("own-prompts", "data/sums.jsonl")])

@@ -21,7 +21,7 @@ def scored(group, progress=0.0, **settings):
 
 @pytest.mark.parametrize(
     ("can_win", "is_cost", "expected"),
-    [(False, None, [1, 2]), (False, True, [1, 1]), (True, None, [1, 1]), (True, False, [1, 2])],
+    [(False, None, [1, 2]), (False, True, [1, 1]), (True, None, [1, 2]), (True, True, [1, 1])],
 )
 def test_a_reward_that_grades_is_not_levelled_as_a_cost(tmp_path, can_win, is_cost, expected):
     (file := tmp_path / "quality.py").write_text("def quality(episodes): return [len(e.turns) for e in episodes]")

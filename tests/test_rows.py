@@ -127,7 +127,7 @@ def test_a_folder_gives_its_data_files_in_order(tmp_path):
     assert files_of(str(tmp_path)) == [tmp_path / "a.jsonl", tmp_path / "b/2.traj"]
 
 
-def test_a_hub_data_set_is_read_by_its_split(tmp_path, monkeypatch):
+def test_a_hub_data_set_is_read_by_its_split_and_offline_from_the_cache(tmp_path, monkeypatch):
     commit, row = "a" * 40, b'{"prompt": "Hi", "completion": "Hello"}\n'
     files = {"train.jsonl": row * 3, "test.jsonl": row}
 
@@ -146,15 +146,21 @@ def test_a_hub_data_set_is_read_by_its_split(tmp_path, monkeypatch):
             return 200, {"id": "me/chats", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         return 404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
 
-    sources = ["me/chats", "me/chats:test", "me/chats:dev", "me/missing"]
     program = f"""
-import datasets, localrl
+import datasets, huggingface_hub, localrl, pathlib
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False  # Both go to other hosts.
-for source in {sources}:
-    try:
-        print(localrl.check_data(source)["conversations"])
-    except localrl.InputError as error:
-        print(error)
+def check(*sources):
+    for source in sources:
+        try:
+            print(localrl.check_data(source)["conversations"])
+        except localrl.InputError as error:
+            print(error)
+check("me/chats", "me/chats:test", "me/chats:dev", "me/missing")
+datasets.load_dataset("me/chats2")
+datasets.config.HF_HUB_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE = True
+check("me/chats", "me/chats2:test", "me/chats3")
+next(pathlib.Path({str(tmp_path)!r}).glob("*chats/snapshots/*/train.jsonl")).unlink()
+check("me/chats")
 raise SystemExit
 """
     with mock_server(answer) as address:
@@ -163,7 +169,9 @@ raise SystemExit
         monkeypatch.setenv("HF_ENDPOINT", address)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         result = in_new_process(prelude=program)
-    train, test, split, missing = result.stdout.splitlines()
-    assert (train, test) == ("3", "1"), result.stderr
+    assert result.returncode == 0, result.stderr
+    train, test, split, missing, ours, theirs, uncached, partial = result.stdout.splitlines()
+    assert (train, test, ours, theirs) == ("3", "1", "3", "1"), result.stderr
     assert "has no split 'dev'. It has: train, test" in split
     assert "no file or folder me/missing" in missing
+    assert "cannot be read from the hub" in uncached and "cannot be read from the hub" in partial

@@ -153,7 +153,7 @@ class Episode:
     grade: float | None = None
     """Where the environment grades an episode, and does not only say whether it was won."""
     reason: str = ""
-    """Why it was flagged or vetoed, or what its failed tests said."""
+    """Why it was flagged or vetoed, or what its failed tests or its grader said."""
     guidance: dict[str, str] = field(default_factory=dict)
     """What follows the opening, by title: what was `solved before`, a `scaffold`, and a summary of the `last try`."""
     recalled: list[str] = field(default_factory=list)
@@ -165,6 +165,8 @@ class Episode:
 
     Some verdicts may be `unreadable`. `outages` counts the requests that a server failed.
     """
+    ungraded: Literal["crashed", "abstained"] | None = None
+    """Where the user's grader raised, or returned None. Either is a loss."""
 
     world = cast(Any, None)  # The instance of a user's class, while rewards are computed. It is no field, so not saved.
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from localrl.chat.tool_calls import assistant_message, calls_in
 from localrl.errors import InputError
+from localrl.recipe.environments import PromptsSettings, ToolsSettings
 from localrl.recipe.schema import Recipe
 from localrl.records import Action, Message, Tool, Turn, titled
-from localrl.rewards.combined import PROTECTION, VETO, Rewards
+from localrl.rewards.combined import CRASH, PROTECTION, VETO, Rewards
 from localrl.rewards.judges import endpoint_judge
 from localrl.rollout.asks import NoReply, Reply
 from localrl.rollout.seat import Job, Seat
@@ -50,6 +51,7 @@ class Bridge:
         self._rewards = Rewards(recipe.grpo, bench.driver.rules.env)
         self._judge = endpoint_judge(recipe.grpo.judge) if recipe.grpo.judge else None
         self._names = [*recipe.grpo.rewards, *[VETO] * bool(self._judge), *[PROTECTION] * recipe.grpo.protect_wins]
+        self._names += [CRASH] if isinstance(recipe.env, PromptsSettings | ToolsSettings) else []
 
     def arguments(self) -> dict[str, Any]:
         from datasets import Dataset
@@ -90,7 +92,7 @@ class Bridge:
             if not all(player._scored for player in environments):
                 self._score(environments, batch["completions"], batch["trainer_state"])
             episodes = [player._episode for player in environments]
-            return [episode.rewards[name] if episode.is_counted else None for episode in episodes]
+            return [episode.rewards.get(name, 0.0) if episode.is_counted else None for episode in episodes]
 
         reward.__name__ = name
         return reward

@@ -3,34 +3,47 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from localrl.envs.protocol import tasks_of
 from localrl.errors import InputError
 from localrl.recipe.environments import OwnTasksSettings
 from localrl.records import Task, derive_seed
 from localrl.rows.row import Row
-from localrl.rows.sources import files_of, is_csv, rows_of
+from localrl.rows.sources import files_of, rows_of
 
+T = TypeVar("T")
 _MOST_NAMED = 5
 
 
 def read_tasks(source: str, key: str, make: Callable[[Row], Task]) -> list[Task]:
-    """`make` raises ValueError for a row that it cannot use. Any such row stops the run."""
-    tasks, problems = [], []
+    return each_row(read_rows(source, key), key, make)
+
+
+def read_rows(source: str, key: str) -> list[Row]:
+    """`key` is the setting that names the source."""
+    rows: list[Row] = []
     for file in files_of(source):
-        rows = list(rows_of(file))
-        for row in _with_numbers(rows) if rows and file.suffix != ".parquet" and is_csv(file) else rows:
-            try:
-                if row.problem or not isinstance(row.value, dict):
-                    raise ValueError(row.problem or "it is not an object with columns")
-                tasks.append(make(row))
-            except ValueError as error:
-                problems.append(f"\n  {row.place}: {error}.")
+        some = list(rows_of(file))
+        rows += _with_numbers(some) if any(row.delimiter for row in some) else some
+    if not rows:
+        raise InputError(f"{key}: {source} holds no rows.")
+    return rows
+
+
+def each_row(rows: Sequence[Row], key: str, make: Callable[[Row], T]) -> list[T]:
+    """`make` raises ValueError for a row that it cannot use. Any such row stops the run."""
+    made, problems = [], []
+    for row in rows:
+        try:
+            if row.problem or not isinstance(row.value, dict):
+                raise ValueError(row.problem or "it is not an object with columns")
+            made.append(make(row))
+        except ValueError as error:
+            problems.append(f"\n  {row.place}: {error}.")
     if problems:
         raise InputError(f"{key}: {len(problems)} rows cannot be used.{''.join(problems[:_MOST_NAMED])}")
-    if not tasks:
-        raise InputError(f"{key}: {source} holds no rows.")
-    return tasks
+    return made
 
 
 class Splits:

@@ -13,6 +13,7 @@ from localrl.rewards.terms import Term
 
 PROTECTION = "protect_wins"
 VETO = "veto"
+CRASH = "grader_crash"
 
 
 class Rewards:
@@ -32,15 +33,21 @@ class Rewards:
     ) -> list[Group]:
         """Fills in each episode's `rewards`, and returns the groups less the episodes that do not count.
 
-        What a veto or the protection takes away is a term like the others. A flagged episode has no term.
+        What a veto, the protection or a crash of the grader takes away is a term like the others. A flagged episode
+        has no term. As in TRL, one to which no reward applies is left out.
         """
         episodes = [episode for group in groups for episode in group if episode.is_counted]
         for turn in (turn for episode in episodes for turn in episode.turns):
             turn.reward = 0.0
+        grades = []
         for term in self.terms if episodes else ():
             values = term(episodes, step, steps or self._settings.steps, self.state[term.name])
+            grades += [values] if term.may_grade or None in values else []
             for episode, value in zip(episodes, values, strict=True):
-                episode.rewards[term.name] = value
+                episode.rewards[term.name] = 0.0 if value is None else value
+        for episode, *own in zip(episodes, *grades, strict=True):
+            if set(own) == {None} and episode.ungraded != "crashed":
+                episode.ending, episode.error = "failed", "Each of its rewards was None."
         if judge:
             judge.review([episode for episode in episodes if episode.won])
             for episode in episodes:
@@ -55,6 +62,9 @@ class Rewards:
             )
             for episode, total in zip(group, totals, strict=True):
                 episode.rewards[PROTECTION] = total - episode.reward
+        for group in counted:  # Where scores can be negative, a crash would otherwise be the best way to lose.
+            for episode in (episode for episode in group if episode.ungraded == "crashed"):
+                episode.rewards[CRASH] = min(other.reward for other in group) - episode.reward
         return counted
 
     def prices(self, episode: Episode) -> dict[int, float]:
@@ -69,12 +79,12 @@ class Rewards:
         """The part of a scored episode's reward that says how well the task was done."""
         if episode.ending == "vetoed":
             return 0.0
-        return sum(episode.rewards[term.name] for term in self.terms if term.grades)
+        return sum(term.credit(episode.rewards[term.name]) for term in self.terms if term.may_grade)
 
     def _require_support(self, env: Environment) -> None:
-        columns = {column for task in env.tasks("train") for column in task.row}
+        tasks = env.tasks("train")
         for term in self.terms:
-            term.require_inputs(columns, env.has_world)
+            term.require_inputs(tasks, env.has_world)
         if not env.has_verdict and ("success" in self._settings.rewards or self._settings.judge):
             needy = "grpo.judge" if self._settings.judge else "The reward 'success'"
             raise InputError(f"{needy} needs episodes that can be won. {NO_VERDICT}")

@@ -1,13 +1,15 @@
-"""The columns that make a row's prompt. SFT and the environments must read them alike."""
+"""The columns that make a row's prompt and its answer. SFT and the environments must read them alike."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from localrl.records import Message
-from localrl.rows.row import unpacked
+from localrl.rows.row import lowered, unpacked
 
 QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input")
 SYSTEM = ("system", "system_prompt")
+ANSWERS = ("answer", "ground_truth")
 _MORE_INPUT = ("input", "context")
 _INSTRUCTED = ("question", "query", "problem")
 
@@ -21,6 +23,16 @@ def whole_question(name: str, question: Any, others: dict[str, Any]) -> str:
     more = (*(_INSTRUCTED if name == "instruction" else ()), *_MORE_INPUT)
     parts = map(as_text, (question, *(others.pop(column, "") for column in more)))
     return "\n\n".join(part for part in parts if part.strip())
+
+
+def answer_of(row: dict[str, Any]) -> Any:
+    """None if it has none. verl keeps it in the column `reward_model`."""
+    fields = lowered(row)
+    found = [fields.get(name) for name in ANSWERS]
+    with suppress(ValueError):
+        if isinstance(inner := unpacked(fields.get("reward_model"), "its reward_model"), dict):
+            found.append(inner.get("ground_truth"))
+    return next((value for value in found if value is not None and str(value).strip()), None)
 
 
 def earlier_turns(history: Any) -> list[Message]:

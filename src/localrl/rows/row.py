@@ -25,6 +25,8 @@ class Row:
     """From 1: the line in JSONL, the row below the header in CSV, and the item elsewhere."""
     value: Any = None
     problem: str = ""
+    delimiter: str = ""
+    """That of a CSV file, whose cells are all text."""
 
     @property
     def place(self) -> str:

@@ -29,6 +29,8 @@ def _cause(metrics: dict[str, Any]) -> str:
         return "Most replies are cut off. Raise agent.max_reply_tokens, or turn agent.thinking off."
     if metrics["endings"].get("out_of_context", 0) > metrics["episodes"] / 2:
         return "Most episodes run out of context. Raise model.max_length, or set harness.window."
+    if metrics["success"] == 0 and metrics["endings"].get("lost", 0) > metrics["episodes"] / 2:
+        return "No episode is won. If the replies in the run's episodes folder are wrong indeed, train with SFT first."
     if metrics["success"] == 0:
         return "No episode is won. Train on more demonstrations first, or raise env.max_steps."
     return "Each task is always won or always lost. Raise grpo.temperature or grpo.group_size."

@@ -1,42 +1,96 @@
-"""The scores that the user's file or rows can give an episode."""
+"""Turns the score that the user's code or rows give an episode into its verdict."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from localrl.envs.own.answers import answers_match
-from localrl.envs.trl_form import TrlFunction
-from localrl.errors import InputError
+from localrl import console
+from localrl.envs.crashes import Crash
+from localrl.envs.protocol import Verdict
+from localrl.envs.trl_form import TrlFunction, finite, scalar
+from localrl.errors import RunError
 from localrl.recipe.importing import import_callable, import_file
-from localrl.records import FINAL, Episode, Task
-from localrl.rows.row import lowered
+from localrl.records import Episode, Task
 
-Grader = Callable[[Episode], float]
+Grader = Callable[[Episode], tuple[Any, str]]
+"""Gives a score, or None where it does not apply, and the reason for a loss if it has one. It raises `Crash`."""
+
+_TASKS_AT_FIRST, _EPISODES_AT_FIRST = 16, 64
+
+
+class Grading:
+    """A crash of the grader is a loss, as the reply has usually caused it and must gain nothing by that.
+
+    It also watches how a run begins, since a grader that is broken looks like a model that loses everything.
+    """
+
+    def __init__(self, name: str, pass_score: float) -> None:
+        self._name = name
+        self._pass_score = pass_score
+        self._lock = threading.Lock()
+        self._first: list[str] = []
+        """The tasks of the first episodes."""
+        self._has_scored = self._has_won = self._has_crashed = False
+        self._loss = ""
+        """An example, until it has been shown."""
+
+    def verdict(self, episode: Episode, grader: Grader) -> Verdict:
+        lowest = 0.0 if self._pass_score > 0 else self._pass_score - 1
+        try:
+            score, reason = grader(episode)
+            if isinstance(score := scalar(score), float) and not math.isfinite(score):
+                episode.ungraded, reason = "crashed", f"{self._name} returned {score}."
+            elif score is None:
+                episode.ungraded, reason = "abstained", f"{self._name} returned None."
+        except Crash as crash:
+            episode.ungraded, reason = "crashed", f"{self._name} raised {crash}"
+        score = lowest if episode.ungraded else finite(self._name, score)
+        verdict = Verdict(score >= self._pass_score, score, reason)
+        with self._lock:
+            self._watch(episode, verdict)
+        return verdict
+
+    def close(self) -> None:
+        self._show_a_loss()
+
+    def _watch(self, episode: Episode, verdict: Verdict) -> None:
+        example = f"In task {episode.task.id}: {verdict.reason}"
+        self._has_won |= verdict.won
+        if episode.ungraded != "crashed":
+            self._has_scored = True
+        elif not self._has_crashed:
+            self._has_crashed = True
+            console.warn(f"An episode that crashes the grader counts as lost. {console.plain(example)}")
+        if not self._is_past_the_start():
+            self._first.append(episode.task.id)
+            if verdict.reason and episode.ungraded != "crashed":
+                self._loss = self._loss or example
+        if self._is_past_the_start():
+            self._show_a_loss()
+            if not self._has_scored:
+                raise RunError(
+                    f"The grader crashed on each of the first {len(self._first)} episodes. {example}\n"
+                    "Mend it. If such replies are simply wrong, have it return 0 for them."
+                )
+
+    def _is_past_the_start(self) -> bool:
+        return len(self._first) >= _EPISODES_AT_FIRST or len(set(self._first)) >= _TASKS_AT_FIRST
+
+    def _show_a_loss(self) -> None:
+        loss, self._loss = self._loss, ""
+        if loss and not self._has_won:
+            console.warn(f"None of the first {len(self._first)} episodes was won. {console.plain(loss)}")
 
 
 def by_function(file: str, name: str, tasks: Sequence[Task], has_world: bool) -> Grader:
     function = TrlFunction(import_callable(import_file(Path(file), "env.file"), name, "env.verdict"), name)
-    function.require_inputs("env.verdict", {column for task in tasks for column in task.row}, (), has_world)
+    function.require_inputs("env.verdict", tasks, (), has_world)
     one_at_a_time = threading.Lock()
 
-    def grade(episode: Episode) -> float:
+    def grade(episode: Episode) -> tuple[Any, str]:
         with one_at_a_time:
-            return function([episode])[0]
+            return function([episode])[0], ""
 
     return grade
-
-
-def by_answer(tasks: Sequence[Task]) -> Grader | None:
-    """None if the rows have no `answer` column."""
-    lacking = [task for task in tasks if not str(lowered(task.row).get("answer", "")).strip()]
-    if len(lacking) == len(tasks):
-        return None
-    if lacking:
-        raise InputError(f"env.tasks: {len(lacking)} rows have no answer, such as {lacking[0].row!s:.200}.")
-    return _matches
-
-
-def _matches(episode: Episode) -> float:
-    action, answer = episode.turns[-1].action if episode.turns else None, lowered(episode.task.row)["answer"]
-    accepted = answer if isinstance(answer, list) else [answer]
-    return float(bool(action and action.name == FINAL and any(answers_match(action.argument, a) for a in accepted)))

@@ -1,13 +1,40 @@
-"""The prompt of a row."""
+"""The rows of the user's tasks, and the prompt of each."""
 
 import json
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from localrl import console
 from localrl.chat.wire import from_wire
+from localrl.envs.task_rows import each_row, read_rows
 from localrl.files import fingerprint
+from localrl.recipe.environments import PromptsSettings, ToolsSettings
 from localrl.records import Message, Task
 from localrl.rows.columns import QUESTIONS, SYSTEM, earlier_turns, whole_question
 from localrl.rows.row import Row, lowered, messages_unpacked
+
+_LONGEST_PROMPT = 10**6
+"""In characters. Tokenizing takes about 70 bytes for each."""
+
+
+class TaskRows(dict[str, list[Row]]):
+    """The rows of `env.tasks` and of `env.unseen_tasks`, by those names."""
+
+    def __init__(self, settings: PromptsSettings | ToolsSettings) -> None:
+        sources = {"env.tasks": settings.tasks, "env.unseen_tasks": settings.unseen_tasks}
+        super().__init__({key: read_rows(source, key) if source else [] for key, source in sources.items()})
+        for key, rows in self.items():
+            fields = (lowered(row.value) for row in rows if isinstance(row.value, dict))
+            if settings.name == "prompts" and (count := sum(bool(one.get("tools")) for one in fields)):
+                console.warn(
+                    f"{key}: the `tools` of {count} rows are not shown to the model, as nothing could run them. "
+                    "To train with tools, write them as a class, for env.name=tools."
+                )
+
+    def tasks(self, make: Callable[[Row], Task]) -> tuple[list[Task], list[Task]]:
+        tasks, unseen = (each_row(rows, key, make) for key, rows in self.items())
+        return tasks, unseen
 
 
 def prompted_task(row: Row, needs_prompt: bool) -> Task:
@@ -18,9 +45,15 @@ def prompted_task(row: Row, needs_prompt: bool) -> Task:
     if needs_prompt:
         prompt = _whole_prompt(fields)
         return Task(f"row-{_name_of(prompt)}", kind, row=columns | {"prompt": prompt})
-    own = {"prompt": _prompt(fields["prompt"])} if "prompt" in fields else {}
+    own = {"prompt": _limited(_prompt(fields["prompt"]))} if "prompt" in fields else {}
     # To a class, rows with one prompt may be different tasks.
     return Task(f"row-{_name_of(fields)}", kind, row=columns | own)
+
+
+def asked_task(row: Row) -> Task:
+    """For a class, with the prompt that `prompted_task` finds where there is no column of that name."""
+    task = prompted_task(row, needs_prompt=False)
+    return task if "prompt" in task.row else replace(task, row=task.row | {"prompt": _whole_prompt(lowered(row.value))})
 
 
 def _whole_prompt(fields: dict[str, Any]) -> str | list[Message]:
@@ -37,7 +70,7 @@ def _whole_prompt(fields: dict[str, Any]) -> str | list[Message]:
     system = next((fields[column] for column in SYSTEM if column in fields), None)
     if system and messages_of(prompt)[0]["role"] != "system":
         before.insert(0, {"role": "system", "content": str(system)})
-    return [*before, *messages_of(prompt)] if before else prompt
+    return _limited([*before, *messages_of(prompt)] if before else prompt)
 
 
 def messages_of(prompt: str | list[Message]) -> list[Message]:
@@ -54,6 +87,12 @@ def _prompt(value: Any) -> str | list[Message]:
     if not messages or messages[-1]["role"] != "user":
         raise ValueError("its prompt does not end with a user message")
     return messages
+
+
+def _limited(prompt: str | list[Message]) -> str | list[Message]:
+    if sum(len(message["content"]) for message in messages_of(prompt)) > _LONGEST_PROMPT:
+        raise ValueError(f"its prompt is over the limit of {_LONGEST_PROMPT:,} characters")
+    return prompt
 
 
 def _name_of(content: Any) -> str:

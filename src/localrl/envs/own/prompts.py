@@ -1,12 +1,14 @@
 """A data set of prompts, each answered in one reply."""
 
+from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from localrl.envs.own.grading import Grader, by_answer, by_function
-from localrl.envs.own.prompting import messages_of, prompted_task
+from localrl.envs.own.answer_key import AnswerKey
+from localrl.envs.own.grading import Grader, Grading, by_function
+from localrl.envs.own.prompting import TaskRows, messages_of, prompted_task
 from localrl.envs.protocol import Environment, Expert, Game, Outcome, Percept, Verdict
-from localrl.envs.task_rows import Splits, read_tasks
+from localrl.envs.task_rows import Splits
 from localrl.recipe.environments import PromptsSettings
 from localrl.records import Action, Episode, Task
 
@@ -18,24 +20,23 @@ class Prompts(Environment):
     is_instant = True
 
     def __init__(self, settings: PromptsSettings) -> None:
-        make = partial(prompted_task, needs_prompt=True)
-        tasks = read_tasks(settings.tasks, "env.tasks", make)
-        unseen = read_tasks(settings.unseen_tasks, "env.unseen_tasks", make) if settings.unseen_tasks else []
+        rows = TaskRows(settings)
+        tasks, unseen = rows.tasks(partial(prompted_task, needs_prompt=True))
         self.max_steps = settings.max_steps
         self._splits = Splits(tasks, unseen, settings)
-        self._pass_score = settings.pass_score
-        self._grader: Grader | None
+        self._grading = Grading(settings.verdict or "answer", settings.pass_score)
+        self._grader: Grader | None = None
         if settings.file and settings.verdict:
             self._grader = by_function(settings.file, settings.verdict, tasks, has_world=False)
-        else:
-            self._grader = by_answer(tasks + unseen)
+        elif key := AnswerKey(rows):
+            self._grader = key.grade
         self.has_verdict = self._grader is not None
 
     def tasks(self, split: str) -> list[Task]:
         return self._splits[split]
 
     def start(self, task: Task) -> Game:
-        return _Question(task, self._grader, self._pass_score)
+        return _Question(task, self._verdict)
 
     @staticmethod
     def perceive(observation: str) -> Percept:
@@ -44,19 +45,21 @@ class Prompts(Environment):
     def expert(self, episode: Episode, rng: Random) -> Expert:
         raise AssertionError("A recipe with prompts has no scripted expert.")
 
+    def close(self) -> None:
+        self._grading.close()
+
+    def _verdict(self, episode: Episode) -> Verdict | None:
+        return self._grading.verdict(episode, self._grader) if self._grader else None
+
 
 class _Question(Game):
-    def __init__(self, task: Task, grader: Grader | None, pass_score: float) -> None:
+    def __init__(self, task: Task, verdict: Callable[[Episode], Verdict | None]) -> None:
         *self.history, last = messages_of(task.row["prompt"])
         self.opening = last["content"]
-        self._grader = grader
-        self._pass_score = pass_score
+        self._verdict = verdict
 
     def step(self, action: Action) -> Outcome:
         raise AssertionError("It offers no tools.")
 
     def finish(self, episode: Episode) -> Verdict | None:
-        if self._grader is None:
-            return None
-        score = self._grader(episode)
-        return Verdict(score >= self._pass_score, score)
+        return self._verdict(episode)

@@ -14,11 +14,15 @@ from typing import Any
 
 from localrl.envs.protocol import EnvFailure
 
+IMPORTED = 0
+"""The handle of what the worker took from the file. The objects that a process keeps are numbered on from it."""
 _SECONDS_TO_IMPORT = 120
 _STANDARD_ERROR = 2
 
 
 class Forker:
+    """Starts a worker that imports a file, on first use, and has it fork a process for each piece of work."""
+
     def __init__(self, file: str, module: str, factory: str, timeout: float) -> None:
         self._arguments = (file, module, factory)
         self._timeout = timeout
@@ -76,6 +80,10 @@ class Process:
         if kind == "error":
             raise content
         return Remote(self, content) if kind == "handle" else content
+
+    def allow_imports(self) -> None:
+        """For work of ours that loads a library, which is not to be held against `env.timeout`."""
+        self._timeout += _SECONDS_TO_IMPORT
 
     def close(self) -> None:
         self._connection.close()

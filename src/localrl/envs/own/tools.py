@@ -1,27 +1,31 @@
 """The user's own class, as TRL's `environment_factory` takes it: `reset`, and public methods that are the tools."""
 
-import operator
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
 
-from localrl.envs.own.grading import Grader, by_answer, by_function
-from localrl.envs.own.prompting import messages_of, prompted_task
-from localrl.envs.own.remote import Forker
+from localrl.envs.crashes import Crash, described
+from localrl.envs.own.answer_key import AnswerKey
+from localrl.envs.own.grading import Grader, Grading, by_function
+from localrl.envs.own.player import Player
+from localrl.envs.own.prompting import TaskRows, asked_task, messages_of, prompted_task
+from localrl.envs.own.remote import IMPORTED, Forker
 from localrl.envs.protocol import EnvFailure, Environment, Expert, Game, Outcome, Verdict, perceive_result
-from localrl.envs.task_rows import Splits, read_tasks
-from localrl.envs.trl_form import values_of
+from localrl.envs.task_rows import Splits
 from localrl.errors import InputError, RunError, suggest
 from localrl.recipe.environments import ToolsSettings
 from localrl.recipe.importing import import_callable, import_file
 from localrl.records import ACT, HARNESS_PARAMETERS, Action, Episode, Task, Tool, derive_seed
+from localrl.rows.columns import QUESTIONS
+from localrl.rows.row import lowered
 
 _TASKS_TRIED = 3
-_MAKER, _PLAYER = 0, 1
-"""The first objects that an episode's process keeps."""
+_PLAYER = IMPORTED + 1
+_MEANT_TO_BE_SHOWN = ("instruction", "question")
+"""A `query`, a `problem` or an `input` may be the class's secret."""
 
 
 class Tools(Environment):
@@ -34,14 +38,20 @@ class Tools(Environment):
         self._expert = import_callable(module, settings.expert, "env.expert") if settings.expert else None
         self._settings = settings
         self.max_steps, self.final_answer = settings.max_steps, not as_text
-        make = partial(prompted_task, needs_prompt=False)
-        seeded = [Task(str(seed), settings.factory) for seed in range(settings.seeds)]
-        tasks = read_tasks(settings.tasks, "env.tasks", make) if settings.tasks else seeded
-        unseen = read_tasks(settings.unseen_tasks, "env.unseen_tasks", make) if settings.unseen_tasks else []
-        self._splits = Splits(tasks, unseen, settings)
+        rows = TaskRows(settings)
+        tasks, unseen = rows.tasks(partial(prompted_task, needs_prompt=False))
+        tasks = tasks or [Task(str(seed), settings.factory) for seed in range(settings.seeds)]
+        self._grading = Grading(settings.verdict or f"{settings.factory}.get_reward", settings.pass_score)
         self._forker = Forker(settings.file, module.__name__, settings.factory, settings.timeout)
         try:
-            self._learn(self._describe(tasks), tasks + unseen, as_text)
+            tried = tasks[:_TASKS_TRIED]
+            with suppress(ValueError):
+                tried = [asked_task(row) for row in rows["env.tasks"][:_TASKS_TRIED]] or tried
+            description, needs_question = self._describe(tried)
+            if needs_question and "prompt" not in tasks[0].row:
+                tasks, unseen = rows.tasks(asked_task)
+            self._splits = Splits(tasks, unseen, settings)
+            self._learn(description, tasks + unseen, rows, as_text)
         except BaseException:
             self.close()
             raise
@@ -63,15 +73,19 @@ class Tools(Environment):
         except StopIteration as end:
             move = end.value
         except Exception as error:
-            raise RunError(f"env.expert must yield (tool, arguments), and raised {_named(error)}") from error
+            raise RunError(f"env.expert must yield (tool, arguments), and raised {described(error)}") from error
         if self.final_answer:
             yield Action.final("Done." if move is None else str(move))
 
     def close(self) -> None:
         self._forker.close()
+        self._grading.close()
 
-    def _describe(self, tasks: list[Task]) -> dict[str, Any]:
-        """One task may be at fault. Several that fail mean that the class is."""
+    def _describe(self, tasks: list[Task]) -> tuple[dict[str, Any], bool]:
+        """The class, and whether it leaves the question to the rows.
+
+        One task may be at fault. Several that fail mean that the class is.
+        """
         for task in tasks[:_TASKS_TRIED]:
             try:
                 game = _Game(self._forker, task, self._verdict)
@@ -80,42 +94,36 @@ class Tools(Environment):
                 continue
             with closing(game):
                 try:
-                    return dict(game.player.describe(self._settings.withheld))
+                    return game.describe(self._settings.withheld), _needs_question(task, game.observation)
+                except EnvFailure as failure:
+                    problem = str(failure)
                 except Exception as error:
                     problem = f"a tool needs type hints, and a docstring with `Args:`. {error}"
                     break
         raise InputError(f"env.factory: {problem}")
 
-    def _learn(self, described: dict[str, Any], tasks: list[Task], as_text: bool) -> None:
+    def _learn(self, description: dict[str, Any], tasks: list[Task], rows: TaskRows, as_text: bool) -> None:
         settings = self._settings
-        self.instructions = described["instructions"]
-        self.tools = [_checked(schema, as_text) for schema in described["tools"]]
+        self.instructions = description["instructions"]
+        self.tools = [_checked(schema, as_text) for schema in description["tools"]]
         if not self.tools:
             raise InputError(f"env.factory: {settings.factory} has no public method but reset, so it has no tools.")
-        if unknown := [name for name in settings.withheld if name not in described["hidden"]]:
+        if unknown := [name for name in settings.withheld if name not in description["hidden"]]:
             names = [tool["function"]["name"] for tool in self.tools]
             raise InputError(f"env.withheld: there is no method '{unknown[0]}'. {suggest(unknown[0], names)}")
-        self.withheld = {name for name in described["hidden"] if name != "reset"}
-        self._scores_itself = described["scores"]
+        self.withheld = {name for name in description["hidden"] if name != "reset"}
+        self._scores_itself = description["scores"]
         self._grader: Grader | None = None
         if settings.verdict:
             self._grader = by_function(settings.file, settings.verdict, tasks, has_world=True)
-        elif not self._scores_itself:
-            self._grader = by_answer(tasks)
+        elif not self._scores_itself and settings.tasks and (key := AnswerKey(rows)):
+            self._grader = key.grade
         self.has_verdict = bool(self._scores_itself or self._grader)
 
     def _verdict(self, episode: Episode, player: Any) -> Verdict | None:
-        if self._grader:
-            score = self._grader(episode)
-        elif self._scores_itself:
-            try:
-                found = player.score()
-            except Exception as error:  # What the model did may have caused it.
-                raise EnvFailure(f"{self._settings.factory}.get_reward raised {_named(error)}") from None
-            (score,) = values_of(f"{self._settings.factory}.get_reward", lambda: [found], 1, may_abstain=True)
-        else:
+        if not self.has_verdict:
             return None
-        return Verdict(score >= self._settings.pass_score, score)
+        return self._grading.verdict(episode, self._grader or (lambda episode: (player.score(), "")))
 
 
 class _Game(Game):
@@ -125,21 +133,28 @@ class _Game(Game):
         self._verdict = verdict
         self._process = forker.fork()
         try:
-            self.player = self._process.apply(operator.call, _MAKER, seed, keep=True)
+            self.player = self._process.apply(Player, IMPORTED, seed, keep=True)
             observation = self.player.reset({"seed": seed} | row)
             self.world = self._process.apply(getattr, _PLAYER, "world", keep=True)
         except EnvFailure:
+            self.close()
             raise
         except Exception as error:
             self.close()
-            raise EnvFailure(f"making it and calling reset raised {_named(error)}") from None
+            cause = error if isinstance(error, Crash) else f"{type(error).__name__}: {error}"
+            raise EnvFailure(f"making it and calling reset raised {cause}") from None
         *self.history, last = messages_of(row["prompt"])
-        self.opening = last["content"] + (observation if isinstance(observation, str) else "")
+        self.observation = observation if isinstance(observation, str) else ""
+        self.opening = last["content"] + self.observation
         if not self.opening.strip() or not isinstance(observation, str | None):
             self.close()
             raise EnvFailure(
-                f"reset must return the task as text, unless its row has a prompt. It gave {observation!r}."
+                f"reset must return the task as text, unless its row has a prompt. It gave {observation!r:.200}."
             )
+
+    def describe(self, withheld: list[str]) -> dict[str, Any]:
+        self._process.allow_imports()
+        return dict(self.player.describe(withheld))
 
     def step(self, action: Action) -> Outcome:
         result, valid, done = self.player.use(action.name, action.arguments)
@@ -166,5 +181,10 @@ def _checked(schema: Tool, as_text: bool) -> Tool:
     return schema
 
 
-def _named(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+def _needs_question(task: Task, observation: str) -> bool:
+    """A class whose `reset` words the task from the row would have it asked twice."""
+    fields = {name: value for name, value in lowered(task.row).items() if name != "prompt"}
+    if not (name := next((name for name in QUESTIONS if name in fields), None)):
+        return False
+    is_worded = str(fields[name]).strip().casefold() in observation.casefold()
+    return not observation.strip() or (name in _MEANT_TO_BE_SHOWN and not is_worded)

@@ -1,4 +1,4 @@
-"""Imports the user's file once, and forks a process for each episode.
+"""Imports a file once, and forks a process for each episode.
 
 It ends when its socket closes, and takes its children with it, so nothing outlives a killed run.
 """
@@ -13,14 +13,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from localrl.envs.own.player import Player
+from localrl.envs.own.player import warm_up
 from localrl.recipe.importing import import_as
 
 
-def main(descriptor: str, file: str, module: str, factory: str) -> None:
+def main(descriptor: str, file: str, module: str, name: str) -> None:
     control, children = socket.socket(fileno=int(descriptor)), set[int]()
     control.set_inheritable(False)
-    make = getattr(import_as(Path(file), module), factory)
+    imported = getattr(import_as(Path(file), module), name)
+    warm_up()
     try:
         while received := socket.recv_fds(control, 1, 1)[1]:
             os.set_inheritable(received[0], False)
@@ -28,7 +29,7 @@ def main(descriptor: str, file: str, module: str, factory: str) -> None:
                 try:
                     control.close()
                     os.setsid()
-                    _serve(Connection(received[0]), [lambda seed: Player(make, seed)])
+                    _serve(Connection(received[0]), [imported])
                     sys.stdout.flush()
                 finally:
                     os.killpg(0, signal.SIGKILL)
