@@ -37,10 +37,8 @@ def endpoint():
             message = {"role": "assistant", "content": f"<think>Hmm.</think>\nAction: {command}"}
             if "tools" in request:
                 function = {"name": "act", "arguments": json.dumps({"command": command})}
-                message = {
-                    "role": "assistant",
-                    "tool_calls": [{"id": "x", "type": "function", "function": function}] * 2,
-                }
+                calls = [{"id": "x", "type": "function", "function": function}]
+                message = {"role": "assistant", "tool_calls": calls * (1 + request.get("parallel_tool_calls", True))}
             body = json.dumps({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}).encode()
             self.send_response(state.status)
             self.send_header("Content-Type", "application/json")

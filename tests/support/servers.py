@@ -12,11 +12,16 @@ def completion(text):
 
 
 @contextmanager
-def mock_server(answer, port=0):
-    """`answer(path, body)` returns a status, then bytes, an iterator of events or what to send as JSON, and headers."""
+def mock_server(answer, port=0, headers_seen=None):
+    """`answer(path, body)` returns a status, then bytes, an iterator of events or what to send as JSON, and headers.
+
+    The headers of each request are appended to `headers_seen`.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if headers_seen is not None:
+                headers_seen.append(self.headers)
             status, content, *headers = answer(self.path, self.rfile.read(int(self.headers["Content-Length"] or 0)))
             if isinstance(content, Iterator):
                 self.stream(status, content)

@@ -1,8 +1,10 @@
 """Conversations for SFT, from data or from won episodes."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from localrl.chat.tool_calls import calls_in
 from localrl.chat.wire import from_wire
 from localrl.data.transcripts import Transcript, is_learned
 from localrl.harness.context import context
@@ -24,15 +26,16 @@ class Conversation:
 
     @property
     def uses_tools(self) -> bool:
-        messages, reply = self.exchanges[-1]
-        return bool(self.tools) or any("tool_calls" in m or m["role"] == "tool" for m in (*messages, reply))
+        last = (m for messages, reply in self.exchanges[-1:] for m in (*messages, reply))
+        return bool(self.tools) or any("tool_calls" in m or m["role"] == "tool" for m in last)
 
 
 def from_episode(episode: Episode, rules: Rules) -> Conversation:
     """A teacher's invalid actions stay in the context, and are not imitated."""
+    turns = [turn if turn.tokens else replace(turn, message=_renderable(turn.message)) for turn in episode.turns]
     if not rules.agent.thinking:  # The model will play without thinking, so it must learn without the teacher's.
-        turns = [replace(turn, message=_without_reasoning(turn.message)) for turn in episode.turns]
-        episode = replace(episode, turns=turns)
+        turns = [replace(turn, message=_without_reasoning(turn.message)) for turn in turns]
+    episode = replace(episode, turns=turns)
     exchanges = [
         (context(episode, number, turn.shown, rules.harness), turn.message)
         for number, turn in enumerate(episode.turns)
@@ -48,6 +51,15 @@ def from_run(folder: RunFolder, stage: str, rules: Rules) -> Iterator[Conversati
             once_each = {episode.task.id: episode for episode in read_episodes(path)}
             conversations = (from_episode(episode, rules) for episode in once_each.values())
             yield from (conversation for conversation in conversations if conversation.exchanges)
+
+
+def _renderable(message: Message) -> Message:
+    """Several calls are an invalid action. They become text, as Llama 3.1's template refuses more than one."""
+    if len(calls := calls_in(message)) < 2:
+        return message
+    lines = [json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) for call in calls]
+    kept = {key: value for key, value in message.items() if key != "tool_calls"}
+    return kept | {"content": "\n".join([message["content"], *lines]).strip()}
 
 
 def _without_reasoning(message: Message) -> Message:

@@ -1,6 +1,7 @@
 """The settings of servers."""
 
 import os
+import re
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
@@ -13,6 +14,12 @@ class AddressSettings(Section):
     base_url: str = Field(description="An OpenAI-compatible address, such as `http://localhost:11434/v1`.")
     api_key_env: str | None = Field(None, description="The environment variable that holds the key, if one is needed.")
     timeout: float = Field(120.0, gt=0, description="Seconds to wait for a reply.")
+
+    @property
+    def may_use_proxy(self) -> bool:
+        """`HTTP_PROXY` would be handed the key and the prompts that are meant for a server on this machine."""
+        url = urlsplit(self.base_url)
+        return url.scheme == "https" or not re.fullmatch(r"localhost|127\.[\d.]+|0\.0\.0\.0|::1", url.hostname or "")
 
     @field_validator("base_url")
     @classmethod

@@ -13,10 +13,20 @@ _SCORED_SECONDS = 1800.0
 """A server may answer the waiting episodes one after another."""
 
 
+class _Client(openai.OpenAI):
+    """OpenAI's client, less the headers that it takes from `OPENAI_*` variables and would send to any address."""
+
+    @property
+    def default_headers(self) -> dict[str, str | openai.Omit]:
+        json = "application/json"
+        return {"Accept": json, "Content-Type": json, "User-Agent": self.user_agent, **self.auth_headers}
+
+
 def client_of(settings: EndpointSettings, key_setting: str) -> openai.OpenAI:
-    # Always explicit: left to itself, the client would send OPENAI_API_KEY to whatever address it is given.
+    """It sends the key that the settings name, and nothing else from the environment."""
     key = key_in(settings.api_key_env, key_setting) if settings.api_key_env else "no-key"
-    return openai.OpenAI(base_url=settings.base_url, api_key=key, timeout=settings.timeout)
+    transport = openai.DefaultHttpxClient(trust_env=settings.may_use_proxy)
+    return _Client(base_url=settings.base_url, api_key=key, timeout=settings.timeout, http_client=transport)
 
 
 def named_endpoint(address: str, model: str | None, api_key_env: str | None, **others: Any) -> EndpointSettings:

@@ -39,7 +39,7 @@ class RemoteSampler(Sampler):
     continuous = True
 
     def __init__(self, policy: Policy, settings: ServerSettings, version: int | None = None) -> None:
-        key = key_in(settings.api_key_env, "grpo.server.api_key_env") if settings.api_key_env else None
+        key = self._key = key_in(settings.api_key_env, "grpo.server.api_key_env") if settings.api_key_env else None
         self._policy = policy
         self._settings = settings
         self._client = httpx.Client(
@@ -47,6 +47,7 @@ class RemoteSampler(Sampler):
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=settings.timeout,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=settings.may_use_proxy,
         )
         self._closed = threading.Event()
         self._loading = threading.Lock()
@@ -122,7 +123,8 @@ class RemoteSampler(Sampler):
             response = self._client.post(route, json=body)
         except httpx.TransportError as error:
             raise _Unavailable(f"{type(error).__name__}: {error}.") from None
-        said = f"It answered {route} with {response.status_code}: {' '.join(response.text[:300].split())}"
+        text = response.text.replace(self._key, "***") if self._key else response.text
+        said = f"It answered {route} with {response.status_code}: {' '.join(text[:300].split())}"
         if response.status_code in (401, 403):
             raise InputError(f"{self._settings.base_url} refused the key. Check grpo.server.api_key_env.")
         if forgotten := response.status_code == 404 and route == "completions":  # It has restarted.
