@@ -1,5 +1,6 @@
 """Looks keys up in the schema, to explain what is wrong with a recipe in the recipe's own words."""
 
+import reprlib
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -10,9 +11,15 @@ from localrl.errors import suggest
 from localrl.recipe.environments import BY_NAME
 from localrl.recipe.schema import Recipe
 
+_MOST_NAMED = 20
+_briefly = reprlib.Repr()
+_briefly.maxstring, _briefly.maxlevel = 120, 2
+
 
 def explain(error: ValidationError) -> str:
-    return "\n".join(_explain(detail) for detail in error.errors())
+    lines = [_explain(detail) for detail in error.errors()[:_MOST_NAMED]]
+    more = error.error_count() - len(lines)
+    return "\n".join([*lines, f"There are {more} more mistakes."] if more else lines)
 
 
 def default_at(names: Sequence[str]) -> dict[str, Any]:
@@ -39,8 +46,8 @@ def _explain(detail: ErrorDetails) -> str:
         case "value_error":
             return f"{key or 'recipe'}: {detail['ctx']['error']}."
         case "model_type" | "model_attributes_type":
-            return f"{key} must be a section of settings, not {detail['input']!r}."
-    return f"{key}: {detail['msg'].replace('Input should', 'must')}, not {detail['input']!r}."
+            return f"{key} must be a section of settings, not {_briefly.repr(detail['input'])}."
+    return f"{key}: {detail['msg'].replace('Input should', 'must')}, not {_briefly.repr(detail['input'])}."
 
 
 def _nearest(location: list[str]) -> str:

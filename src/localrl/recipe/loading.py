@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from localrl.errors import InputError
-from localrl.files import open_text
 from localrl.recipe import paths, yaml_io
 from localrl.recipe.explain import explain
+from localrl.recipe.limits import require_products_within_limits
 from localrl.recipe.lookup import find
 from localrl.recipe.overrides import apply_override
 from localrl.recipe.schema import Recipe
@@ -22,8 +22,7 @@ def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
 
 def read_raw(path: Path, keep_comments: bool = False) -> dict[str, Any]:
     """A recipe file's content. Its relative paths start at its own folder."""
-    with open_text(path) as stream:
-        raw = yaml_io.parse(stream.read(), str(path), keep_comments)
+    raw = yaml_io.read(path, keep_comments)
     if not isinstance(raw, dict):
         raise InputError(f"{path} is not a recipe: it should hold keys such as 'model' and 'env'.")
     paths.anchor(raw, path.parent)
@@ -39,6 +38,7 @@ def resolve(raw: dict[str, Any], overrides: Iterable[str] = ()) -> Recipe:
         recipe = Recipe.model_validate(raw)
     except ValidationError as error:
         raise InputError(explain(error)) from None
+    require_products_within_limits(recipe)
     paths.require_existing(raw)
     if recipe.eval and recipe.eval.harnesses:
         variants(recipe)
