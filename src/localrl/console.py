@@ -1,22 +1,50 @@
-"""Notices and progress bars. They go to standard error, which leaves standard output to results."""
+"""All that is printed. Notices and progress bars go to standard error, which leaves standard output to results.
+
+Control characters are shown as text, so that a cell, an exception or a server's error cannot steer the terminal.
+"""
 
 import re
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import TracebackType
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
 
 LOG_EVERY_SECONDS = 20
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+class _PlainConsole(Console):
+    """It takes every string as text, also those in the cells of a table."""
+
+    def __init__(self, stderr: bool) -> None:
+        super().__init__(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(plain(text), **options)
+
+
+_console = _PlainConsole(stderr=True)
 
 
 def plain(text: str) -> str:
     """Data must not steer the terminal."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def show(result: str | Table) -> None:
+    """Prints to standard output."""
+    if isinstance(result, str):
+        print(plain(result))
+    else:
+        _PlainConsole(stderr=False).print(result)
 
 
 def say(text: str) -> None:
@@ -25,6 +53,11 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     _console.print(f"warning: {text}", style="yellow", soft_wrap=True)
+
+
+def say_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """It has the form of `sys.excepthook`."""
+    say("".join(traceback.format_exception(kind, error, trace)).rstrip())
 
 
 @contextmanager
@@ -45,12 +78,12 @@ def progress(title: str, total: int, done: int = 0, at_once: int = 1) -> Iterato
     finished = done
     # One step can take minutes, and Rich estimates from the last 30 seconds unless told otherwise.
     with Progress(*columns, console=_console, disable=not live, speed_estimate_period=3600) as bar:
-        task = bar.add_task(title, total=total, completed=done, status="")
+        task = bar.add_task(plain(title), total=total, completed=done, status="")
 
         def advance(count: int, status: str) -> None:
             nonlocal finished, logged
             finished += count
-            bar.update(task, completed=finished, status=status)
+            bar.update(task, completed=finished, status=plain(status))
             now = time.monotonic()
             if not live and (finished >= total or now - logged >= LOG_EVERY_SECONDS):
                 logged = now
