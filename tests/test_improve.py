@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -15,7 +16,8 @@ from localrl.data.mixture import allocate, quotas
 from localrl.files import digest
 from localrl.harness.experience import Experience
 from localrl.improve import rounds
-from localrl.improve.promotion import decide
+from localrl.improve.evidence import evidence_tasks
+from localrl.improve.promotion import by_kind, decide
 from localrl.recipe.improving import ImproveSettings
 from localrl.records import Task
 from localrl.rollout.expert_agent import ExpertAgent
@@ -68,10 +70,23 @@ def test_promotion_needs_a_clear_gain_and_no_fall_past_the_margin(new, promoted,
     assert (decision["promoted"], why in decision["reason"]) == (promoted, True)
 
 
+def test_one_task_alone_is_no_fall_unless_the_margin_is_zero():
+    old, new = played(a="0" * 10, b="111"), played(a="1" * 10, b="110")
+    assert [decide(old, new, ImproveSettings(margin=margin))["promoted"] for margin in (0.1, 0)] == [True, False]
+
+
+def test_with_no_validation_tasks_training_tasks_decide_and_held_out_ones_never(capsys):
+    env = household_driver(houses=1, validation_tasks=0).rules.env
+    assert evidence_tasks(env) == ("train", env.tasks("train"))
+    assert "training tasks" in capsys.readouterr().err
+    with pytest.raises(localrl.InputError, match="all are held out"):
+        evidence_tasks(SimpleNamespace(tasks=lambda split: env.tasks(split) if split == "seen" else []))
+
+
 @pytest.fixture(scope="module")
 def recipe(apprentice, tmp_path_factory):
     """Its SFT is shown `heat` errands only by a teacher who takes them to the sink."""
-    folder, driver = tmp_path_factory.mktemp("recipes"), household_driver(houses=1)
+    folder, driver = tmp_path_factory.mktemp("recipes"), household_driver(houses=1, validation_tasks=12)
     jobs = [(task, seed) for task in driver.rules.env.tasks("train") if task.kind == "heat" for seed in range(6)]
     won = [one for one in driver.play(jobs, ExpertAgent(driver.rules), Experience()) if one.won]
     rows = [json.dumps([*one.prompt, *(m for turn in one.turns for m in turn.messages)][:-3]) for one in won]
@@ -79,7 +94,7 @@ def recipe(apprentice, tmp_path_factory):
     fit = {"epochs": 4, "batch_size": 8, "accumulation": 1, "learning_rate": 4e-3}
     recipe = {
         "model": {"name": str(apprentice), "precision": "float32", "quantization": "none", "max_length": 512},
-        "env": {"name": "household", "houses": 1},
+        "env": {"name": "household", "houses": 1, "validation_tasks": 12},
         "agent": {"max_reply_tokens": 8},
         "sft": {"demonstrations": 48, "mixture": {"heat": 0}, "data": "misled.jsonl"} | fit,
         "eval": {"tasks": {"seen": 12}},
@@ -110,6 +125,21 @@ def test_a_round_moves_toward_the_weak_kind_and_is_promoted(improved):
     assert first["left_out"]["meaning"] > 0
     weights = json.loads((folder / "rounds/001/router.json").read_text())["weights"]
     assert weights["word:heat"] > max(weights["word:wash"], weights["word:cool"])
+
+
+def test_validation_tasks_allocate_and_promote_and_are_not_played_for_data(improved):
+    (first,), folder = improved["rounds"], Path(improved["path"])
+    aside = household_driver(houses=1, validation_tasks=12).rules.env.tasks("validation")
+    before, after = (read_episodes(folder / run / "promotion.jsonl") for run in ("start", first["run"]))
+    assert [one.task for one in before] == [one.task for one in after] == aside
+    assert (first["decided_on"], first["shares"]) == ("validation", allocate(by_kind(before), 0.4))
+    assert first["gained"] - first["lost"] == sum(one.won for one in after) - sum(one.won for one in before)
+    reported = read_episodes(folder / first["run"] / "episodes/eval-sft.jsonl")
+    assert first["scores"]["success"] == sum(one.won for one in reported) / 12
+    assert not {one.task for one in reported} & set(aside)
+    data = (folder / "rounds/001/data.jsonl").read_text()
+    assert '"weight": 0' not in data
+    assert not any(json.dumps(one.opening) in data for one in (*before, *reported))
 
 
 def test_a_round_made_worse_is_not_promoted_and_earlier_models_stay(recipe, improved, tmp_path):
@@ -154,7 +184,7 @@ def test_a_users_own_logs_are_learned_from_less_what_failed_or_leaked(recipe, im
         for text, score in asked:
             body = {"id": server.ask(text).id, "score": score, "kind": text.split()[2].lower()}
             server.client.post("/feedback", body=body, cast_to=object)
-    changes = [f"improve.logs={logs}", "improve.tasks=0", "gates.require_goal=true", "improve.epochs=1"]
+    changes = [f"improve.logs={logs}", "improve.tasks=0", "gates.pass_score=0.9", "improve.epochs=1"]
     long = [{"role": "user", "content": "word " * 600}, {"role": "assistant", "content": "No."}]
     (logs / "long.jsonl").write_text(json.dumps({"messages": long, "localrl": {"score": 1}}))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # With other gates, which must not stay.

@@ -9,6 +9,7 @@ from localrl.records import Message
 
 COLUMN = "localrl"
 FORMAT = 1
+PASS_SCORE = 0.5
 
 
 class UserTurn(BaseModel):
@@ -45,6 +46,8 @@ class Labels(BaseModel):
     demand: float | None = None
     score: float | None = Field(None, ge=0, le=1)
     """How far it reached its goal."""
+    pass_score: float = Field(PASS_SCORE, gt=0, le=1)
+    """Feedback below it is a failure. The gates write their own here."""
     cut_off: list[int] = []
     """The indexes of replies that ran into a limit."""
     turns: list[UserTurn] = []
@@ -62,6 +65,11 @@ class Labels(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             raise ValueError(f"its '{'.'.join(map(str, (COLUMN, *first['loc'])))}' is wrong: {first['msg']}") from None
+
+    def feedback_on(self, index: int) -> float | None:
+        """For the message at `index`: that on its user turn, or else that on the whole conversation."""
+        turn = next((turn for turn in reversed(self.turns) if turn.start <= index), None)
+        return turn.score if turn and turn.score is not None else self.score
 
     def column(self) -> dict[str, Any]:
         known = self.model_dump(exclude_defaults=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from localrl.data.labels import COLUMN
+from localrl.data.labels import COLUMN, PASS_SCORE
 from localrl.files import check_format
 from localrl.rows.row import Row
 
@@ -50,9 +50,11 @@ def conversations_in(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def _conversation(chain: list[Line], feedback: dict[str, Line]) -> dict[str, Any]:
-    """Only what the pool wrote is learned. Feedback on a reply holds for its whole user turn."""
+    """Only what the pool wrote is learned. Feedback on a reply holds for its whole user turn.
+
+    Later feedback on that turn replaces it, but does not make a reply that failed into one to learn.
+    """
     messages = [message for line in chain for message in line["messages"]]
-    learned = {index for line in chain for index in line["learned"]}
     turns: dict[int, Line] = {}
     kind = ""
     for line in chain:
@@ -61,6 +63,10 @@ def _conversation(chain: list[Line], feedback: dict[str, Line]) -> dict[str, Any
         turn |= {name: line[name] for name in ("tier", "demand", "features")}
         turn |= {"score": said["score"]} if "score" in said else {}
         kind = said.get("kind") or line.get("kind") or kind
+    learned: set[int] = set()
+    for line in chain:
+        own, final = feedback.get(line["id"], {}).get("score", 1), turns[line["turn"]].get("score", 1)
+        learned.update(() if own < PASS_SCORE <= final else line["learned"])
     labels = {
         "id": chain[-1]["id"],
         "kind": kind,

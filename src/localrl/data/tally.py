@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from localrl import console
-from localrl.data.transcripts import Transcript, is_learned, read_transcripts
+from localrl.data.transcripts import Transcript, is_learned, read_transcripts, without_failures
 from localrl.errors import InputError
 from localrl.rows.row import Row
 
@@ -22,14 +22,19 @@ class Tally:
     rejected: list[Row] = field(default_factory=list)
 
     def read(self, source: str) -> Iterator[Transcript]:
-        """A row is counted once the caller has had its turn to `reject` it."""
+        """A row is counted once the caller has had its turn to `reject` it.
+
+        One in which every reply failed is counted, and not given to the caller.
+        """
         empty = True
         for found in read_transcripts(source):
             empty, before = False, len(self.rejected)
             if isinstance(found, Row):
                 self.rejected.append(found)
                 continue
-            yield found
+            found = without_failures(found)
+            if any(map(is_learned, found.messages)):
+                yield found
             if len(self.rejected) == before:
                 self._count(found)
         if empty:
@@ -60,6 +65,8 @@ class Tally:
         if self.rejected and not (skip_bad_rows and self.formats):
             advice = "\nMend them, or leave them out with sft.skip_bad_rows=true." * bool(self.formats)
             raise InputError(self.rejections() + advice)
+        if self.formats and not self.counts["replies"]:
+            raise InputError("There is nothing to learn: the feedback on every reply says that it failed.")
 
     def announce(self) -> None:
         if self.rejected:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, takewhile
 from typing import Any
@@ -53,6 +53,20 @@ def read_transcripts(source: str) -> Iterator[Transcript | Row]:
 
 def transcript_of(row: Row) -> Transcript:
     return paired(as_written(row))
+
+
+def without_failures(transcript: Transcript) -> Transcript:
+    """Replies whose feedback says that they failed stay only as context, so it may have nothing left to learn."""
+    lowest, note = transcript.labels.pass_score, "replies whose feedback says that they failed, not learned"
+    return masked(transcript, lambda score: score is not None and score < lowest, note)
+
+
+def masked(transcript: Transcript, by_feedback: Callable[[float | None], bool], note: str) -> Transcript:
+    """With a weight of 0 on each reply whose feedback meets the condition. They are counted under `note`."""
+    labels, messages = transcript.labels, transcript.messages
+    chosen = {i for i, message in enumerate(messages) if is_learned(message) and by_feedback(labels.feedback_on(i))}
+    messages = [message | {"weight": 0} if i in chosen else message for i, message in enumerate(messages)]
+    return replace(transcript, messages=messages, notes=transcript.notes + Counter({note: len(chosen)}))
 
 
 def read_rows(source: str) -> Iterator[Row]:

@@ -37,7 +37,7 @@ def gather(service: Service, driver: Driver, tasks: Sequence[Task], seed: int, f
 
     with console.progress("Gathering", len(tasks)) as advance:
         for number, path in enumerate(batches(folder, len(tasks))):
-            batch = list(enumerate(tasks))[number * BATCH :][:BATCH]
+            batch = list(enumerate(tasks[number * BATCH : (number + 1) * BATCH], number * BATCH))
             jobs = [Job(task, derive_seed(seed, index)) for index, task in batch]
             if not path.is_dir():
                 with staged(path) as scratch:

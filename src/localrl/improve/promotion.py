@@ -33,7 +33,9 @@ def decide(old: Sequence[Episode], new: Sequence[Episode], settings: ImproveSett
     gained, lost = (sum(b.won > a.won for a, b in pairs), sum(a.won > b.won for a, b in pairs))
     chance = float(stats.binomtest(gained, gained + lost, alternative="greater").pvalue) if gained else 1.0
     before, after = by_kind([a for a, _ in pairs]), by_kind([b for _, b in pairs])
-    falls = {kind: (wins - after[kind][0]) / tasks for kind, (wins, tasks) in before.items()}
+    fewer = {kind: wins - after[kind][0] for kind, (wins, _) in before.items()}
+    # Of a kind with few tasks, one alone is past the margin, and would let chance undo any gain.
+    falls = {kind: 0 if n == 1 and settings.margin else n / before[kind][1] for kind, n in fewer.items()}
     counted = f"It won {gained} tasks that the best model lost, and lost {lost} that it won"
     if gained <= lost or chance > settings.significance:
         promoted, reason = False, f"{counted}, which is no clear gain (p = {chance:.2g})."

@@ -16,10 +16,11 @@ from localrl.data.mixture import allocate, quotas
 from localrl.data.routing import outcomes_in
 from localrl.data.transcripts import Transcript, read_rows
 from localrl.entrants import Target
-from localrl.errors import CheckError, InputError
+from localrl.errors import CheckError, InputError, RunError
 from localrl.export.plan import ExportPlan
 from localrl.files import claimed, read_json, write_json
 from localrl.gating import judge_for, openings
+from localrl.improve.evidence import evidence_tasks, play_evidence
 from localrl.improve.folder import RoundFolder
 from localrl.improve.gathering import ServedExpert, batches, gather
 from localrl.improve.promotion import by_kind, decide, scores
@@ -33,6 +34,7 @@ from localrl.recipe.serving import TIERS
 from localrl.recipe.stages import NO_TRAINING, POLICY_STAGES
 from localrl.records import Episode, Task, derive_seed
 from localrl.report.writing import write_or_warn
+from localrl.rollout.demonstrations import played_once
 from localrl.rollout.schedule import mixed
 from localrl.runs.folder import RunFolder
 from localrl.runs.identity import affects_training, changed_keys, completed, identity, is_pacing
@@ -44,6 +46,7 @@ from localrl.workbench import Workbench
 
 _SCORING = ("eval.tasks.", "eval.temperature", "eval.empty_experience", "harness.verify", "harness.attempts")
 """With these changed, a new model's scores could not be held against the best one's."""
+_NOTHING_NEW = "Nothing new passed the gates with evidence of success, so nothing was trained."
 
 
 def improve(recipe: Recipe, rounds: int, out: Path) -> dict[str, Any]:
@@ -71,14 +74,16 @@ class _Loop:
             ExportPlan(recipe.export).require_support(recipe.model.name, bench.chat)
         if recipe.improve.tasks:
             require_pool(recipe)
-        self._gates = gate.Gates(recipe.gates, openings(bench.driver.rules.env), judge_for(recipe.gates))
+        self._split, self._evidence_tasks = evidence_tasks(bench.driver.rules.env)
+        gates = recipe.gates.model_copy(update={"require_goal": True})
+        self._gates = gate.Gates(gates, openings(bench.driver.rules.env), judge_for(gates))
         self._chat_for = cache(partial(chat_for, recipe))
 
     def run(self, rounds: int) -> dict[str, Any]:
         state = self._adopt()
         run_recipe(self._scored(self._recipe.model_dump()), self._out / "start")
         if not state["best"]:
-            self._save(state := state | {"best": "start", "start": scores(self._episodes("start"))})
+            self._save(state := state | {"best": "start", "start": self._held_out_scores("start")})
         for number in range(len(state["rounds"]) + 1, rounds + 1):
             console.say(f"Round {number} of {rounds}.")
             record = self._round(number, state)
@@ -116,18 +121,20 @@ class _Loop:
 
     def _round(self, number: int, state: dict[str, Any]) -> dict[str, Any]:
         place, best = f"rounds/{number:03d}", state["best"]
-        folder, before = RoundFolder(self._out / place), self._episodes(best)
+        folder, before = RoundFolder(self._out / place), self._evidence(best)
         folder.adopt(state["settings"])
         if not folder.choice.is_file():
             choice = self._choose(folder, before, derive_seed(self._recipe.seed, "round", number), state)
             write_json(folder.choice, ROUNDS_FORMAT, {"choice": choice})
-        record = {"round": number, "from": best, "run": None, "scores": None}
+        record = {"round": number, "from": best, "run": None, "scores": None, "decided_on": self._split}
         record |= read_json(folder.choice, ROUNDS_FORMAT)["choice"]
         if not any(record["learned_from"].values()):
-            return record | {"promoted": False, "reason": "Nothing new passed the gates, so nothing was trained."}
+            return record | {"promoted": False, "reason": _NOTHING_NEW}
         run_recipe(self._training(best, folder.data), folder.run, home=self._out)
-        after = self._episodes(f"{place}/run")
-        return record | {"run": f"{place}/run", "scores": scores(after)} | decide(before, after, self._settings)
+        run = f"{place}/run"
+        decision = decide(before, self._evidence(run), self._settings)
+        decision["reason"] += f" These are {'validation' if self._split == 'validation' else 'training'} tasks."
+        return record | {"run": run, "scores": self._held_out_scores(run)} | decision
 
     def _choose(self, folder: RoundFolder, before: list[Episode], seed: int, state: dict[str, Any]) -> dict[str, Any]:
         """Allocates, gathers, gates and selects."""
@@ -198,10 +205,19 @@ class _Loop:
         scoring = raw["eval"] | {"models": last[-1:], "runs": 1, "harnesses": {}, "ablate": False}
         return Recipe.model_validate(raw | {"eval": scoring, "export": None, "improve": None})
 
-    def _episodes(self, run: str) -> list[Episode]:
+    def _evidence(self, run: str) -> list[Episode]:
+        """The episodes of a run's model that allocate and promote."""
+        play = partial(play_evidence, Recipe.model_validate(self._continuing(run)), self._evidence_tasks)
+        episodes = played_once(self._out / run / "promotion.jsonl", play)
+        if all(episode.failed for episode in episodes):
+            raise RunError(f"No task could be played to compare the models. The first: {episodes[0].error}")
+        return episodes
+
+    def _held_out_scores(self, run: str) -> dict[str, Any]:
+        """They are reported, and decide nothing."""
         folder = RunFolder(self._out / run)
         (name,) = folder.summary()["eval"]
-        return read_episodes(folder.episodes / f"eval-{name}.jsonl")
+        return scores(read_episodes(folder.episodes / f"eval-{name}.jsonl"))
 
     def _export(self, best: Path) -> dict[str, Any]:
         if self._recipe.export is None:

@@ -9,9 +9,10 @@ from random import Random
 from typing import Any
 
 from localrl.data.demand import Predictor, words
+from localrl.data.gates.meaning import scores_of
 from localrl.data.labels import Labels
 from localrl.data.mixture import quotas
-from localrl.data.transcripts import Transcript, read_transcripts
+from localrl.data.transcripts import Transcript, is_learned, masked, read_transcripts
 from localrl.files import staged
 
 UNLABELLED = "other"
@@ -37,8 +38,8 @@ def select(
     conversation cannot be learned, or nothing.
     """
     pools, left_out = defaultdict[str, list[str]](list), Counter[str]()
-    for one in kept_in(kept):
-        if why := obstacle(one):
+    for one in map(_proven, kept_in(kept)):
+        if why := obstacle(one) if any(map(is_learned, one.messages)) else "no_success":
             left_out[why] += 1
         else:
             pools[one.labels.kind if one.labels.kind in shares else UNLABELLED].append(one.labels.id)
@@ -51,13 +52,18 @@ def select(
     chosen = {kind: rng.sample(pools[kind], min(count, len(pools[kind]))) for kind, count in wanted.items()}
     ids = {id for group in chosen.values() for id in group}
     with staged(out) as scratch, scratch.open("w") as stream:
-        for one in (one for one in kept_in(kept) if one.labels.id in ids):
+        for one in (_proven(one) for one in kept_in(kept) if one.labels.id in ids):
             print(json.dumps(replace(one, labels=_with_demand(one, predictor)).as_row()), file=stream)
     return {
         "learned_from": {kind: len(group) for kind, group in chosen.items()},
         "short": {kind: wanted[kind] - len(group) for kind, group in chosen.items() if len(group) < wanted[kind]},
         "left_out": {**left_out, "over_quota": sum(map(len, pools.values())) - len(ids)},
     }
+
+
+def _proven(transcript: Transcript) -> Transcript:
+    """Good feedback on one turn says nothing for the others. With none at all, the gates' judge has passed it."""
+    return masked(transcript, lambda score: score is None, "unrated") if scores_of(transcript) else transcript
 
 
 def _with_demand(transcript: Transcript, predictor: Predictor) -> Labels:
