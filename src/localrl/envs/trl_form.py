@@ -92,14 +92,14 @@ class TrlFunction:
         """The arguments that have a value for each episode."""
         rows, names = [episode.task.row for episode in episodes], {name.lower(): name for name in self._named}
         columns = dict.fromkeys(name for row in rows for name in row if name != "prompt")
-        lists: dict[str, list[Any]]
         lists = {names.get(name.lower(), name): [deepcopy(row.get(name)) for row in rows] for name in columns}
         answers = [deepcopy(answer_of(row)) for row in rows]
         if any(answer is not None for answer in answers):
             asked = [names[name] for name in ANSWERS if name in names] + ["ground_truth"] * self._is_verls
             lists = dict.fromkeys(asked, answers) | lists
         if self._is_verls:
-            lists = {"data_source": [""] * len(rows), "extra_info": [{} for _ in rows]} | lists
+            lists.setdefault("data_source", [""] * len(rows))
+            lists.setdefault("extra_info", [{} for _ in rows])
             lists["solution_str"] = [_last_reply(episode) for episode in episodes]
         if any(episode.world is not None for episode in episodes):
             lists["environments"] = [episode.world for episode in episodes]
