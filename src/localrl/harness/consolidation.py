@@ -1,14 +1,14 @@
 """Turns a batch of episodes into the next experience store, by rule."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby
 
 from localrl.envs.protocol import Perceive
 from localrl.harness.belief import Belief
-from localrl.harness.entries import Entry
+from localrl.harness.entries import Entry, Key
 from localrl.harness.experience import Experience
 from localrl.harness.words import kind_of
 from localrl.recipe.harness import HarnessSettings
@@ -18,6 +18,8 @@ LONGEST_TEXT = 200
 _LONGEST_TASK = 300
 _LONGEST_SOLUTION = 2000
 _WEAKEST_TENDENCY = 0.05
+_Claim = tuple[str, str, str]
+"""A world, an item and its place."""
 
 
 def teaches(episode: Episode) -> bool:
@@ -55,10 +57,10 @@ def bounded(entries: Iterable[Entry], before: Iterable[Entry], capacity: int) ->
 
     Entries that were not there `before` have had no chance to help, so up to half of the room is theirs.
     """
-    known = {entry.key for entry in before}
+    known = {entry.meaning for entry in before}
     ranked = sorted(entries, key=lambda e: (e.helpfulness, e.kind != "note", e.updated, e.hits), reverse=True)
-    newcomers = {entry.key for entry in [e for e in ranked if e.key not in known][: (capacity + 1) // 2]}
-    ranked.sort(key=lambda entry: entry.key not in newcomers)
+    newcomers = set([entry for entry in ranked if entry.meaning not in known][: (capacity + 1) // 2])
+    ranked.sort(key=lambda entry: entry not in newcomers)
     return sorted(ranked[:capacity], key=lambda entry: entry.key)
 
 
@@ -70,13 +72,19 @@ def _step(turn: Turn, action: Action) -> str:
 
 
 class _Draft:
+    """The next store. Entries that say where an item is are indexed, so that a sighting costs only what it touches."""
+
     def __init__(self, experience: Experience, episodes: list[Episode]) -> None:
         uses = Counter(shown for episode in episodes for shown in episode.recalled)
         wins = Counter(shown for episode in episodes if episode.won for shown in episode.recalled)
-        self._entries = {
-            entry.key: replace(entry, uses=entry.uses + uses[entry.id], wins=entry.wins + wins[entry.id])
-            for entry in experience.entries
-        }
+        self._entries: dict[Key, Entry] = {}
+        """By meaning. Where a person wrote several notes with one, the others are under their keys."""
+        self._claims: defaultdict[_Claim, set[Key]] = defaultdict(set)
+        self._by_item: defaultdict[tuple[str, str], set[_Claim]] = defaultdict(set)
+        self._by_place: defaultdict[tuple[str, str], set[_Claim]] = defaultdict(set)
+        for entry in experience.entries:
+            counted = replace(entry, uses=entry.uses + uses[entry.id], wins=entry.wins + wins[entry.id])
+            self._put(entry.key if entry.meaning in self._entries else entry.meaning, counted)
         self._before = experience.entries
         self._now = experience.generation + 1
 
@@ -95,17 +103,15 @@ class _Draft:
 
     def add_sightings(self, belief: Belief) -> None:
         """In a named world, a sighting overrules what contradicts it. Elsewhere, it weakens it."""
-        looked = {kind_of(place) for place in belief.as_found}
-        seen = [(kind_of(item), kind_of(place)) for place, items in belief.as_found.items() for item in items]
-        found = {item for item, _ in seen} if belief.scope else set()
-        for key, entry in list(self._entries.items()):
-            if not entry.place or entry.scope not in ("", belief.scope) or (entry.subject, entry.place) in seen:
-                continue
-            if entry.place in looked or entry.subject in found:
-                self._entries[key] = weaker = replace(entry, misses=entry.misses + 1)
-                if entry.scope or weaker.confidence < _WEAKEST_TENDENCY:
-                    del self._entries[key]
-        for item, place in dict.fromkeys(seen):
+        seen = dict.fromkeys((kind_of(i), kind_of(place)) for place, items in belief.as_found.items() for i in items)
+        doubted: set[_Claim] = set()
+        for scope in {"", belief.scope}:
+            doubted.update(*(self._by_place[scope, kind_of(place)] for place in belief.as_found))
+            doubted.update(*(self._by_item[scope, item] for item, _ in seen if belief.scope))
+        for claim in doubted:
+            if claim[1:] not in seen:
+                self._weaken(claim)
+        for item, place in seen:
             self._support(Entry("hint", belief.scope, item, place=place))
 
     def add_skill(self, episode: Episode) -> None:
@@ -125,16 +131,36 @@ class _Draft:
                 self._support(Entry("mistake", "", kind, f"{kind}: repeating '{command[:60]}' did not help"))
 
     def finish(self, capacity: int) -> list[Entry]:
-        entries = [entry for entry in self._entries.values() if not (entry.kind == "note" and self._settled(entry))]
-        return bounded(entries, self._before, capacity)
-
-    def _settled(self, note: Entry) -> bool:
-        """Whether sightings already answer the note's claim, by agreeing or, in a named world, by disagreeing."""
-        return bool(note.place) and any(
-            (kind, scope, subject) == ("hint", note.scope, note.subject) and (scope or place == note.place)
-            for kind, scope, subject, place in self._entries
-        )
+        """A note goes if sightings already answer its claim, by agreeing or, in a named world, by disagreeing."""
+        sighted = {_question(entry) for entry in self._entries.values() if entry.kind == "hint"}
+        left = [e for e in self._entries.values() if not (e.kind == "note" and e.place and _question(e) in sighted)]
+        return bounded(left, self._before, capacity)
 
     def _support(self, entry: Entry) -> None:
-        known = self._entries.get(entry.key) or replace(entry, hits=0)
-        self._entries[entry.key] = replace(known, text=entry.text, hits=known.hits + 1, updated=self._now)
+        key = entry.key if entry.key in self._entries else entry.meaning
+        known = self._entries.get(key) or replace(entry, hits=0)
+        self._put(key, replace(known, text=entry.text, hits=known.hits + 1, updated=self._now))
+
+    def _put(self, key: Key, entry: Entry) -> None:
+        self._entries[key] = entry
+        if entry.place:
+            claim = entry.scope, entry.subject, entry.place
+            self._claims[claim].add(key)
+            self._by_item[entry.scope, entry.subject].add(claim)
+            self._by_place[entry.scope, entry.place].add(claim)
+
+    def _weaken(self, claim: _Claim) -> None:
+        (scope, item, place), keys = claim, self._claims[claim]
+        for key in list(keys):
+            self._entries[key] = weaker = replace(self._entries[key], misses=self._entries[key].misses + 1)
+            if scope or weaker.confidence < _WEAKEST_TENDENCY:
+                del self._entries[key]
+                keys.remove(key)
+        if not keys:
+            self._by_item[scope, item].remove(claim)
+            self._by_place[scope, place].remove(claim)
+
+
+def _question(entry: Entry) -> _Claim:
+    """In a named world, where an item is. Elsewhere, whether it is often at one place."""
+    return entry.scope, entry.subject, "" if entry.scope else entry.place

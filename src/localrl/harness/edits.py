@@ -113,12 +113,14 @@ class Review:
                 touched.append(self.entries[number - 1])
             if not isinstance(edit, _Delete):
                 written.append(self._note(edit, [self.entries[number - 1] for number in numbers]))
-        entries = {entry.key: entry for entry in self.experience.entries if entry not in touched}
+        entries = [entry for entry in self.experience.entries if entry not in touched]
+        meanings = {entry.meaning for entry in entries}
         for note in written:
-            entries.setdefault(note.key, note)
+            entries += [] if note.meaning in meanings else [note]
+            meanings.add(note.meaning)
         # What the rules have only just added has had no chance to help either.
         tried = [e for e in self.experience.entries if e.updated < self.experience.generation or e.uses or e.hits > 1]
-        return self.experience.with_entries(bounded(entries.values(), tried, capacity)), len(edits)
+        return self.experience.with_entries(bounded(entries, tried, capacity)), len(edits)
 
     def _note(self, edit: _Add | _Update | _Merge, sources: list[Entry]) -> Entry:
         """It inherits the record of the entries that it replaces."""

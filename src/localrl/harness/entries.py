@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from localrl.files import fingerprint
-from localrl.harness.words import keywords
+from localrl.harness.words import gist, keywords
 from localrl.recipe.scaffold import Scaffold
 
 Kind = Literal["hint", "skill", "mistake", "note", "solution"]
-Key = tuple[str, str, str, str]
+Key = tuple[str, ...]
 _CLAIM = re.compile(r"(?:the )?(\w+)(?: \d+)? (?:is|was) (?:in|on|at) (?:the )?(\w+)(?: \d+)?\.?")
 
 
@@ -39,16 +39,23 @@ class Entry:
 
     @property
     def key(self) -> Key:
-        """Entries with one key are merged. Notes have the same key when they differ only in case and small words."""
+        """A store has one entry for each key, in their order. Every wording of a note has its own."""
         if self.kind == "note":
-            detail = " ".join(keywords(self.text))
-        else:
-            detail = self.text.partition("'")[2].partition(" ")[0] if self.kind == "mistake" else self.place
+            return self.kind, self.scope, self.subject, " ".join(keywords(self.text)), self.text
+        detail = self.text.partition("'")[2].partition(" ")[0] if self.kind == "mistake" else self.place
         return self.kind, self.scope, self.subject, detail
 
     @property
+    def meaning(self) -> Key:
+        """What a model writes is merged into an entry with the same meaning."""
+        if self.kind == "note" and not self.place:
+            return self.kind, self.scope, self.subject, gist(self.text)
+        return self.key[:4]
+
+    @property
     def id(self) -> str:
-        return fingerprint(self.key)
+        """It outlasts a rewording. Notes with the same keywords are found together, and share it."""
+        return fingerprint(self.key[:4])
 
     @property
     def line(self) -> str:

@@ -34,8 +34,13 @@ _ITEM = re.compile(r"(?:[-*+]|\d+[.)])(?:[ \t]+(.*))?")
 _COMMENT = re.compile(r"(.*?)<!--\s*(\{.*\})\s*-->")
 _HINT = re.compile(r"(?:[Tt]he )?(.+?) is (?:often )?(?:at|in|on) (?:the )?([^,]+?)\.?")
 _UNSAFE = re.compile(
-    r"<|&(?=#\d+;)|[^\S \n]|[\x00-\x09\x0b-\x1f\x7f-\x9f\ufeff]|^[ \n]|[ \n]$|\n(?=\n|\Z)", re.MULTILINE
+    r"[^\S \n]|[\x00-\x09\x0b-\x1f\x7f-\x9f\ufeff]|^[ \n]|[ \n]$|\n(?=\n|\Z)"  # What reading would lose.
+    r"|^[-+*=#>|:\[]|^\d(?=\d*[.)](?: |$))|(?<= )#(?=#*$)"  # What would start a block, or end a heading.
+    r"|<(?!=? )|&(?=#?\w+;)|(?<=!)\[|\](?=[(:])"  # HTML, images and links.
+    r"|`|\\(?![^\W_])|(?<! )\*|\*(?! )|(?<![^\W_])_|_(?![^\W_])|(?<=\S)~|~(?=~)",  # Code, escapes and emphasis.
+    re.MULTILINE,
 )
+_STEP = re.compile(r"(?<=\n)&#62; (?=[A-Za-z])")
 _ENTRY = TypeAdapter(Entry)
 
 
@@ -50,17 +55,18 @@ def write(entries: Sequence[Entry], generation: int, scaffolds: Mapping[str, Kep
     blocks.append(f"## {_SCAFFOLDS}")
     for name, kept in scaffolds.items():
         blocks.append(_heading(name) + _comment({"lead": kept.lead}))
-        blocks += ["\n".join(f"- {_escaped(line)}" for line in kept.scaffold.text.split("\n"))] if kept.scaffold else []
+        blocks += ["\n".join(f"- {escaped(line)}" for line in kept.scaffold.text.split("\n"))] if kept.scaffold else []
     return "\n\n".join(blocks) + "\n"
 
 
 def _heading(name: str) -> str:
-    return "### " + _escaped(name).replace("\n", "&#10;")
+    return "### " + escaped(name).replace("\n", "&#10;")
 
 
 def _item(entry: Entry) -> str:
     named = {"subject": entry.subject} if entry.kind not in ("hint", "note") else {}
-    first, *rest = _escaped(entry.line).split("\n")
+    text = escaped(entry.line)
+    first, *rest = (_STEP.sub("> ", text) if entry.kind == "solution" else text).split("\n")
     counts = {name: value for name in _COUNTS if (value := getattr(entry, name)) != getattr(Entry, name)}
     return "\n  ".join([f"- {first}{_comment(named | counts)}", *rest])
 
@@ -69,11 +75,12 @@ def _comment(values: dict[str, Any]) -> str:
     return " <!-- {} -->".format(json.dumps(values).replace(">", "\\u003e").replace("<", "\\u003c")) if values else ""
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
+    """Text that Markdown shows as it is. Only what could be read as markup is written as a character's number."""
     return _UNSAFE.sub(lambda match: f"&#{ord(match[0])};", text)
 
 
-def _unescaped(text: str) -> str:
+def unescaped(text: str) -> str:
     return re.sub(r"&#(\d{1,5});", lambda match: chr(int(match[1])), text)
 
 
@@ -112,7 +119,7 @@ def _blocks(text: str, path: Path) -> Iterator[_Block]:
             except ValueError:
                 raise InputError(f"{path}, line {number}: the comment is damaged. It can be deleted.") from None
         if line[:1] in (" ", "\t") and block and not block.level:
-            block.text += "\n" + _unescaped(line.strip())
+            block.text += "\n" + unescaped(line.strip())
             block.values |= values
             continue
         heading, item = _HEADING.fullmatch(line.strip()), _ITEM.fullmatch(line.strip())
@@ -121,7 +128,7 @@ def _blocks(text: str, path: Path) -> Iterator[_Block]:
         if block:
             yield block
         content = heading[2] if heading else item[1] if item else ""
-        block = _Block(number, len(heading[1]) if heading else 0, _unescaped(content or ""), values)
+        block = _Block(number, len(heading[1]) if heading else 0, unescaped(content or ""), values)
     if block:
         yield block
 
@@ -179,6 +186,7 @@ class _Reader:
         entry = _ENTRY.validate_python(asdict(entry) | {k: v for k, v in block.values.items() if k in _COUNTS})
         if min(getattr(entry, name) for name in _COUNTS) < 0:
             raise ValueError("a count cannot be negative")
-        if (first := self._lines.setdefault(entry.key, block.line)) != block.line:
+        if (first := self._lines.setdefault(entry.key, block.line)) == block.line:
+            self.entries.append(entry)
+        elif kind != "note":  # A note's key is its whole text, so a repeat loses nothing.
             raise ValueError(f"this would take the place of line {first}. Join the two, or reword one as a note")
-        self.entries.append(entry)

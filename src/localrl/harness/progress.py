@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from localrl.harness.words import keywords
+from localrl.harness.words import gist
 
 
 @dataclass
@@ -15,10 +15,10 @@ class Progress:
 
     def commit(self, subgoal: str) -> bool:
         """Returns whether anything changed. An empty subgoal closes the current one, and an old one is reopened."""
-        if keywords(subgoal) == keywords(self.current):
+        if gist(subgoal) == gist(self.current):
             return False
-        self.done = [goal for goal in (*self.done, self.current) if goal and keywords(goal) != keywords(subgoal)]
-        self.planned = [goal for goal in self.planned if keywords(goal) != keywords(subgoal)]
+        self.done = [goal for goal in (*self.done, self.current) if goal and gist(goal) != gist(subgoal)]
+        self.planned = [goal for goal in self.planned if gist(goal) != gist(subgoal)]
         self.current = subgoal
         return True
 

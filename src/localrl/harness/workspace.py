@@ -109,4 +109,4 @@ class Workspace:
         return "\n".join([*([line for line, _ in found] or [f"{query}: unknown"]), *leads])
 
     def _remember(self, entries: list[Entry]) -> None:
-        self.recalled += [entry.id for entry in entries if entry.id not in self.recalled]
+        self.recalled += [id for id in dict.fromkeys(entry.id for entry in entries) if id not in self.recalled]
