@@ -285,14 +285,14 @@ def test_mini_swe_agent_works_unmodified(tmp_path):
 
 
 @both_ways
-def test_a_required_call_is_asked_for_again_and_both_ways_give_the_same_text(stream):
+def test_a_required_call_is_asked_for_again_and_only_the_reply_that_has_it_goes_out(stream):
     choice = {"type": "function", "function": {"name": "bash"}}
     with served_script(in_turn(said("No need."), said("\n\nWell.", LS, reasoning="Hm."))) as server:
         reply = server.ask("Go.", stream, tools=[BASH, string_tool("other", "Other.", "x")], tool_choice=choice)
     message = reply.choices[0].message
     assert (reply.model, message.content, message.tool_calls[0].function.name) == (
         "localrl",
-        "No need.\n\nWell.",
+        "Well.",
         "bash",
     )
     assert "other" not in names(server.requests[0])

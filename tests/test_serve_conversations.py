@@ -41,7 +41,7 @@ def reporter():
             case 0:
                 return said("", ("commit", {"subgoal": f"goal{next(secrets)}"}))
             case 1:
-                return said("", LS) if "bash" in str(request["tools"]) else said("Tell me.")
+                return said("", LS)
             case 2:
                 return said("", ("track", {"query": "ls"}))
             case 3:
@@ -51,12 +51,16 @@ def reporter():
     return script
 
 
-@pytest.mark.parametrize("way", ["header", "call ids", "history alone", "files"])
+@pytest.mark.parametrize("way", ["header", "call ids", "files"])
 def test_32_conversations_with_one_opening_stay_apart_and_lose_no_line(tmp_path, way):
-    together, tools = threading.Barrier(32), {} if way == "history alone" else {"tools": [BASH]}
+    together = threading.Barrier(32)
 
     def talk(number):
-        options = tools | {"stream": bool(number % 2), "conversation": f"n{number}" if way == "header" else None}
+        options = {
+            "tools": [BASH],
+            "stream": bool(number % 2),
+            "conversation": f"n{number}" if way == "header" else None,
+        }
         together.wait()
         first = server.ask("The same opening.", **options)
         together.wait()
@@ -72,7 +76,7 @@ def test_32_conversations_with_one_opening_stay_apart_and_lose_no_line(tmp_path,
     for number, (first, result, belief, progress) in enumerate(reports):
         assert progress == f"Done: {first.removeprefix('Now: ')} Now: end."
         assert result == f"seen{number}"
-        assert belief == (f"bash ls: seen{number}" if tools else "ls: not seen")
+        assert belief == f"bash ls: seen{number}"
     lines = log_lines(tmp_path / ".logs")
     assert (len(lines), len({line["conversation"] for line in lines})) == (64, 32)
     checked = localrl.check_data(tmp_path / ".logs")

@@ -17,16 +17,7 @@ from localrl.harness.progress import Progress
 from localrl.redaction import MASK, Redactor
 from localrl.serve import project, workspace_files
 from tests.support import commands
-from tests.support.serving import BASH, going_on, in_turn, log_lines, said, scripted, served_script
-
-
-def obedient(request):
-    """Makes the call that the user spells out, and repeats its answer."""
-    last = request["messages"][-1]
-    if last["role"] == "tool":
-        return said(last["content"])
-    name, _, text = last["content"].partition(" ")
-    return said("", (name, {{"commit": "subgoal", "note": "insight"}.get(name, "query"): text}))
+from tests.support.serving import BASH, going_on, in_turn, log_lines, obedient, said, scripted, served_script
 
 
 def answer(server, text, conversation="work"):
@@ -101,7 +92,7 @@ def test_a_damaged_file_is_named_and_left_alone(tmp_path, text):
     assert belief.read_text() == text
 
 
-GOALS = st.text(min_size=1).map(lambda text: " ".join(text.replace("<!--", "").split())).filter(bool)
+GOALS = st.text(min_size=1).map(lambda text: " ".join(text.split())).filter(bool)
 
 
 @given(st.lists(GOALS, max_size=3), GOALS, st.lists(GOALS, max_size=3))

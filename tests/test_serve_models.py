@@ -76,6 +76,11 @@ def test_ollama_can_be_behind_the_server(family_export, ollama):
             assert first.choices[0].message.tool_calls[0].function.name == "look"
             last = server.ask(going_on([QUESTION], first, "A mug."), stream, tools=[TOOL])
             assert last.choices[0].message.content == "On the shelf."
+            with pytest.raises(openai.APIError) as failure:  # Ollama would drop the first message.
+                server.ask(
+                    [{"role": "user", "content": "word " * 9000}, GREETING[1], GREETING[0]], stream, max_tokens=2
+                )
+            assert failure.value.code == "context_length_exceeded"
 
 
 def test_chat_shows_a_task_being_played(tiny_run):

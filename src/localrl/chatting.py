@@ -5,7 +5,6 @@ from contextlib import closing
 from typing import Any
 
 from localrl.chat.tool_calls import calls_in
-from localrl.chat.wire import to_wire
 from localrl.envs.opening import open_environment
 from localrl.envs.protocol import Environment
 from localrl.errors import InputError, RunError, suggest
@@ -37,8 +36,9 @@ def talk(service: Service, lines: Iterable[str], show: Show) -> None:
         except Refusal as refusal:
             show("error", f"{refusal}\n")
             continue
-        messages = [*asked, *to_wire([served.message])]
-        show("content", " [cut off]\n" if served.finish_reason == "length" else "\n")
+        messages = [*asked, completion(served)["choices"][0]["message"]]
+        ending = {"stop": "", "length": " [cut off]"}.get(served.finish_reason, f" [{served.finish_reason}]")
+        show("content", f"{served.message.get('refusal', '')}{ending}\n")
 
 
 def watch(service: Service, name: str | None, show: Show) -> Episode:
@@ -55,7 +55,7 @@ def watch(service: Service, name: str | None, show: Show) -> Episode:
 
     with closing(open_environment(recipe.env, recipe.agent.actions == "text")) as env:
         driver = Driver(Rules(env, recipe.agent, recipe.harness))
-        (episode,) = Visitor(complete, "play").play(driver, [eval_job(_task(env, name), recipe.seed)])
+        (episode,) = Visitor(complete, "play", user="").play(driver, [eval_job(_task(env, name), recipe.seed)])
     if episode.failed:
         raise RunError(episode.error)
     if episode.turns and episode.turns[-1].observation and episode.steps_left >= 0:

@@ -215,8 +215,7 @@ def _relay(stack: ExitStack, target: Target, recipe: Recipe, thinking: bool | No
     """It is asked once, so that a wrong address, key or name is found at the start."""
     timeout = (recipe.serve or ServeSettings()).timeout
     settings = named_endpoint(target.name, target.model, target.api_key_env, timeout=timeout)
-    key = key_in(target.api_key_env, "--api-key-env") if target.api_key_env else None
-    relay = stack.enter_context(closing(Relay(settings, key, thinking)))
+    relay = stack.enter_context(closing(Relay(settings, thinking)))
     probe = Episode(Task("probe", "probe"), 1, opening="Say OK.")
     tools = harness_tools(recipe.harness) if recipe.agent.actions == "tools" else []
     try:

@@ -70,6 +70,15 @@ def in_turn(*replies):
     return lambda request: next(left)
 
 
+def obedient(request):
+    """Makes the call that the user spells out, and repeats its answer."""
+    last = request["messages"][-1]
+    if last["role"] == "tool":
+        return said(last["content"])
+    name, _, text = last["content"].partition(" ")
+    return said("", (name, {{"commit": "subgoal", "note": "insight"}.get(name, "query"): text}))
+
+
 @dataclass
 class Running:
     address: str

@@ -20,7 +20,7 @@ HarnessOf = Annotated[
     str | None, typer.Option(help="A recipe or a run whose harness to use. Default: the target's own.")
 ]
 Project = Annotated[Path | None, typer.Option(metavar="DIR", help="A project's folder. The workspace is files in it.")]
-Logs = Annotated[Path | None, typer.Option(metavar="DIR", help="Log every exchange here, with keys redacted.")]
+Logs = Annotated[Path | None, typer.Option(metavar="DIR", help="Log every exchange here, redacted.")]
 _STYLES = {"reasoning_content": "dim italic", "harness": "cyan", "world": "dim", "error": "red"}
 
 

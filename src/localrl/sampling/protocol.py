@@ -6,6 +6,8 @@ from typing import Protocol
 
 from localrl.records import Episode
 
+_COLDEST, _HOTTEST = 1e-5, 1e5
+
 
 @dataclass(frozen=True)
 class Decoding:
@@ -14,6 +16,10 @@ class Decoding:
     temperature: float
     max_tokens: int
     stop_ids: frozenset[int]
+
+    def __post_init__(self) -> None:
+        """A temperature next to 0 is greedy. Dividing logits by it, or by a vast one, would overflow."""
+        object.__setattr__(self, "temperature", 0.0 if self.temperature < _COLDEST else min(self.temperature, _HOTTEST))
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,8 @@ from localrl.records import Action, Episode, Message, Turn
 from localrl.rollout.asks import Agent, Answers, Ask, NoReply, Reply
 from localrl.rollout.loop import play_on
 from localrl.serve.client import Terms
-from localrl.serve.failures import Refusal, hung_up
-from localrl.serve.orders import Order, Wishes
+from localrl.serve.failures import NO_VALID_CALL, Refusal, hung_up
+from localrl.serve.orders import ENDED, Order, Wishes
 from localrl.serve.outlet import Outlet, settled
 
 
@@ -34,6 +34,7 @@ class Answering:
         self._episode, self._agent, self._temperature, self._listener = episode, agent, temperature, listener
         self._wishes = replace(wishes, wanted=lambda: not listener.gone.is_set())
         self._told = len(episode.turns)
+        self._erred = False
         self._pending: list[Message] = []
         self._gave_up = False
 
@@ -57,24 +58,40 @@ class Answering:
             raise Refusal(502, "upstream_error", episode.error or "The model gave no reply.")
         return episode.ending == "lost" or episode.turns[-1].cut_off
 
-    def finish(self, terms: Terms) -> Message:
-        """The reply as the client gets it. A call that is cut off, or is of no tool, does not go out."""
+    def finish(self, terms: Terms) -> tuple[Message, str]:
+        """The reply as the client gets it, and why it ended. A call that is cut off does not go out."""
         last = self._episode.turns[-1]
-        if not last.valid:
-            last.message = {name: value for name, value in last.message.items() if name != "tool_calls"}
+        if not last.valid and not last.cut_off and (terms.must_call or calls_in(last.message)):
+            wanted = "the call that tool_choice asks for" if terms.must_call else "a valid call"
+            raise Refusal(502, NO_VALID_CALL, f"The model did not make {wanted}, though it was asked again.")
         self._tell(len(self._episode.turns) - 1, terms)
         self.outlet.write(last.message)
-        whole = self.outlet.whole
-        return last.message | assistant_message(whole["content"], reasoning=whole["reasoning_content"])
+        whole, own = self.outlet.whole, dict(last.message)
+        if not last.valid:
+            own.pop("tool_calls", None)
+        reason = own.pop(ENDED, "length" if last.cut_off else "stop")
+        last.message = own | {"content": own["content"] or own.get("refusal", "")}
+        message = own | assistant_message(whole["content"], reasoning=whole["reasoning_content"])
+        return message, "tool_calls" if "tool_calls" in message else reason
 
     def _tell(self, until: int, terms: Terms) -> None:
         """What the model says beside a harness call is part of its reply, as it may have gone out already."""
         for turn in self._episode.turns[self._told : until]:
             message = turn.message if turn.valid else settled(turn.message, self._wishes.stops, True)
-            self.outlet.write(message if _is_live(terms) else message | {"content": ""})
+            self.outlet.write(message if self._is_live(terms) else message | {"content": ""})
             self.outlet.next_turn()
+            self._erred |= not turn.valid
             self._listener.hidden(turn)
         self._told = max(self._told, until)
+
+    def _is_live(self, terms: Terms) -> bool:
+        """Whether all text is for the client.
+
+        A command may be the harness's, and a candidate or an answer be withdrawn. So may text in place of a call that
+        is required, and a further attempt after a mistake.
+        """
+        may_be_withdrawn = terms.harness.verify or terms.harness.check_before_finishing or terms.must_call
+        return not (terms.in_commands or may_be_withdrawn or self._erred)
 
     def _answer(self, asks: list[Ask], terms: Terms) -> Answers:
         if self._listener.gone.is_set():
@@ -96,7 +113,7 @@ class Answering:
         if ask.role != "policy":
             return ask
         wishes = self._wishes
-        if _is_live(terms) and self._listener.text:
+        if self._is_live(terms) and self._listener.text:
             wishes = replace(
                 wishes, watch=lambda partial: self.outlet.write(settled(partial, wishes.stops, bool(ask.tools)))
             )
@@ -112,10 +129,5 @@ class Answering:
         steps += filter(None, [[call for call in calls if call.name not in terms.harness_actions]])
         steps = [calls[:1]] if terms.harness.verify or reply.cut_off else steps or [[]]
         self._pending += [assistant_message("", step) for step in steps[1:]]
-        message = assistant_message(message["content"], steps[0], message.get("reasoning_content", ""))
+        message = message | assistant_message(message["content"], steps[0])
         return replace(reply, message=message, tokens=None)
-
-
-def _is_live(terms: Terms) -> bool:
-    """Whether all text is for the client. A command may be the harness's, and a candidate or an answer be withdrawn."""
-    return not (terms.in_commands or terms.harness.verify or terms.harness.check_before_finishing)

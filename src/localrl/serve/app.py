@@ -5,7 +5,6 @@ import json
 import secrets
 import threading
 import time
-import traceback
 from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import urlsplit
@@ -133,7 +132,7 @@ class _Call:
                 console.warn(str(refusal))
             self._put(refusal)
         except Exception as error:  # A bug costs one request.
-            traceback.print_exc()
+            console.say_traceback(type(error), error, error.__traceback__)
             self._put(Refusal(500, "server_error", f"localrl failed with {type(error).__name__}. Its output has more."))
         finally:
             room.release()

@@ -1,5 +1,6 @@
 """A client in the place of an environment, and the rules of a request."""
 
+import re
 from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -21,6 +22,10 @@ _UNTRAINED = {
     "recall": "recall searches the lessons of earlier conversations",
     "note": "note saves a lesson for later ones",
 }
+_NAMED_IN_A_CALL = re.compile(
+    r"""(?:<tool_call>\s*|<function=|(?:<tool_call>|<\|python_tag\|>|\A)\s*\{\s*["']name["']\s*:\s*["'])([\w.-]+)"""
+)
+_OPENED_CALL = re.compile(r"^[ \t]*(?:<tool_call>|<function=|<\|python_tag\|>)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -60,11 +65,19 @@ class _ClientActions(ActionFormat):
             return super().read(reply) if reply["content"].strip() or self.final_answer else Action.command("")
         if not calls and self.must_call:
             raise InvalidAction("Reply with a tool call.")
+        if not calls and self.final_answer and self._tries_a_call(reply["content"]):
+            raise InvalidAction("That tool call is malformed.")
         if not calls:
-            return super().read(reply) if self.final_answer else Action.final(reply["content"])
+            return Action.final(reply["content"])
         if unknown := [call.name for call in calls if parameters_of(call.name, self.offered) is None]:
             raise InvalidAction(f"There is no tool named {unknown[0]}.")
         return super().read(reply) if calls[0].name in self.own else calls[0]
+
+    def _tries_a_call(self, text: str) -> bool:
+        """Text that only speaks of calls, or is JSON with a `name`, is an answer."""
+        names = {tool["function"]["name"] for tool in self.offered}
+        client_has_tools = bool(names - set(self.own))
+        return bool(names & set(_NAMED_IN_A_CALL.findall(text)) or (client_has_tools and _OPENED_CALL.search(text)))
 
 
 class Terms(Rules):
@@ -74,6 +87,7 @@ class Terms(Rules):
         tools = request.offered
         as_trained = recipe.env is not None and bool(tools) == (recipe.agent.actions == "tools")
         self.in_commands = as_trained and not tools and not client.final_answer
+        self.must_call = request.must_call
         self._explains = not as_trained
         if not as_trained:
             client = Client(perceive=client.perceive if recipe.agent.actions == "tools" else perceive_result)

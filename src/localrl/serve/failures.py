@@ -2,6 +2,9 @@
 
 from typing import Any
 
+NO_VALID_CALL = "no_valid_call"
+"""The model's mistake, unlike other failures."""
+
 
 class Refusal(Exception):
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:

@@ -28,7 +28,7 @@ class History:
         replies = self._replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         if terms.in_commands:  # The later ones are what the commands led to.
             users = [index for index in users if index < min(replies, default=len(messages))][-1:] or users[:1]
-        self._users, self.start = users, users[-1]
+        self._users, self.start = set(users), users[-1]
         self.earlier_turns = len(users) - 1
 
     def episode(self, kind: str) -> Episode:
@@ -55,7 +55,7 @@ class History:
         for index in range(since, len(self._messages)):
             if index in self._users:
                 workspace.begin(self._messages[index]["content"])
-            elif index in self._replies:
+            elif self._messages[index]["role"] == "assistant":
                 for action, answer in zip(self._actions(index), self._answers(index), strict=False):
                     workspace.observe(action, answer["content"])
 

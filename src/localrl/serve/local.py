@@ -9,17 +9,19 @@ from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 from localrl.chat.format import RenderError
-from localrl.chat.tool_calls import assistant_message
+from localrl.chat.tool_calls import assistant_message, calls_in, parameters_of
 from localrl.rollout.asks import Agent, Ask, NoReply, Reply
 from localrl.rollout.model_agent import ModelAgent
 from localrl.rollout.routing import Queue
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
-from localrl.serve.failures import bad_request
+from localrl.serve.failures import Refusal, bad_request
 from localrl.serve.orders import Order
 from localrl.serve.outlet import until
 
 _WEIGHTS = threading.Lock()
 """A distilled verifier switches the adapter that the policy samples with."""
+_MOST_CHARS_A_TOKEN = 16
+"""Prose has about 4. Tokenizing takes some 250 bytes a character, so what cannot fit is refused before it."""
 _Job = tuple[Prompt, Future[Sample]]
 
 
@@ -80,6 +82,10 @@ class LocalModel(ModelAgent):
             raise bad_request("messages", str(error)) from None
 
     def _prompt(self, ask: Ask) -> Prompt:
+        most = _MOST_CHARS_A_TOKEN * self._max_length
+        if isinstance(ask, Order) and len(str([ask.messages, ask.tools])) > most:
+            problem = f"The conversation is over {most:,} characters, too long for {self._max_length:,} tokens"
+            raise Refusal(400, "context_length_exceeded", f"{problem} (model.max_length).", "messages")
         # A sampler drops an episode's cache when it ends, which a served one does at every reply.
         prompt = replace(super()._prompt(ask), episode=copy(ask.episode))
         if not isinstance(ask, Order):
@@ -104,6 +110,9 @@ class LocalModel(ModelAgent):
     def _read(self, ask: Ask, prompt: Prompt, sample: Sample | None) -> Reply | None:
         reply = super()._read(replace(ask, episode=replace(ask.episode, turns=[])), prompt, sample)
         assert reply
+        named = [parameters_of(call.name, ask.tools) is not None for call in calls_in(reply.message)]
+        if isinstance(ask, Order) and sample and named and not any(named) and not ask.wishes.has_tools:
+            reply = replace(reply, message=self._chat.parse(sample.ids))
         message = reply.message
         if isinstance(ask, Order) and (text := until(message["content"], ask.wishes.stops)) != message["content"]:
             message = assistant_message(text, reasoning=message.get("reasoning_content", ""))

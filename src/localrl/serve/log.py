@@ -5,6 +5,7 @@ import mmap
 import os
 import secrets
 import threading
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,6 @@ from localrl.errors import InputError
 from localrl.files import fingerprint
 from localrl.harness.context import context
 from localrl.records import Episode, Message, Tool
-from localrl.redaction import Redactor
 from localrl.serve.client import Terms
 from localrl.serve.failures import Refusal
 from localrl.serve.memory import Kept
@@ -49,7 +49,7 @@ class Exchange:
 
 
 class Log:
-    def __init__(self, folder: Path, redact: Redactor) -> None:
+    def __init__(self, folder: Path, redact: Callable[[Any], Any]) -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -2,6 +2,7 @@
 
 A client sends its whole history each time, without the harness's calls, which it never saw. So each reply is kept with
 the calls before it and the workspace after it. None is ever changed, which makes a retry or a branch safe.
+Nothing of one user's is found for another.
 """
 
 import json
@@ -28,12 +29,15 @@ _MOST_REPLIES = 1000
 @dataclass(frozen=True, eq=False)
 class Kept:
     id: str
+    user: str
     conversation: str
     parent: "Kept | None" = field(repr=False)
     seen: Message
     """The reply as the client got it."""
     key: str
     """Stands for all that the client then had."""
+    hidden: str
+    """Stands for all that the model then had, and the client had not."""
     turns: list[Turn]
     """The harness's, and last the reply."""
     guidance: dict[str, str]
@@ -52,6 +56,7 @@ class Kept:
 
 @dataclass(frozen=True)
 class Place:
+    user: str
     conversation: str
     key: str
     """Stands for the request's messages."""
@@ -62,6 +67,10 @@ class Place:
     def key_after(self, reply: Message) -> str:
         return _chained(self.key, reply)
 
+    def hidden_after(self, turns: Sequence[Turn]) -> str:
+        said = [(t.message["content"], t.message.get("reasoning_content"), t.action, t.observation) for t in turns]
+        return fingerprint(self.last and self.last.hidden, said)
+
 
 def new_call_id(conversation: str) -> str:
     """It names its conversation, where that fits in OpenAI's 40 characters, so the files are found after a restart."""
@@ -71,9 +80,11 @@ def new_call_id(conversation: str) -> str:
 class Memory:
     def __init__(self, most: int) -> None:
         self._most = most
-        self._conversations: OrderedDict[str, deque[Kept]] = OrderedDict()
+        self._conversations: OrderedDict[tuple[str, str], deque[Kept]] = OrderedDict()
         self._index: dict[str, list[Kept]] = {}
         self._continued: set[str] = set()
+        self._shared: set[str] = set()
+        """Keys that a forgotten reply had too, with another hidden state."""
         self._lock = threading.Lock()
 
     @contextmanager
@@ -92,8 +103,8 @@ class Memory:
 
     def keep(self, reply: Kept) -> None:
         with self._lock:
-            replies = self._conversations.setdefault(reply.conversation, deque())
-            self._conversations.move_to_end(reply.conversation)
+            replies = self._conversations.setdefault((reply.user, reply.conversation), deque())
+            self._conversations.move_to_end((reply.user, reply.conversation))
             replies.append(reply)
             for name in _names(reply.seen, reply.key):
                 self._index.setdefault(name, []).append(reply)
@@ -103,34 +114,43 @@ class Memory:
                 for old in self._conversations.popitem(last=False)[1]:
                     self._forget(old)
 
-    def latest(self, conversation: str) -> Kept | None:
+    def latest(self, conversation: str, user: str | None) -> list[Kept]:
+        """The last reply of each conversation of that name. With no `user`, it may be anyone's."""
         with self._lock:
-            return next(reversed(self._conversations.get(conversation, ())), None)
+            named = (replies[-1] for (_, name), replies in self._conversations.items() if name == conversation)
+            return [reply for reply in named if user in (None, reply.user)]
 
     def _forget(self, reply: Kept) -> None:
         self._continued.discard(reply.id)
+        if any(twin.hidden != reply.hidden for twin in self._index[reply.key]):
+            self._shared.add(reply.key)
         for name in _names(reply.seen, reply.key):
             self._index[name].remove(reply)
             if not self._index[name]:
                 del self._index[name]
+                self._shared.discard(name)
 
     def _find(self, request: Request) -> Place:
-        messages, named = request.messages, request.conversation
-        keys = list(accumulate(messages, _chained, initial=fingerprint(named, request.user)))[1:]
+        messages, named, user = request.messages, request.conversation, request.owner
+        keys = list(accumulate(messages, _chained, initial=fingerprint(named, user)))[1:]
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         carried = [id.rpartition("_")[2] for index in replies for id in _ids(messages[index])]
         stated = named or next(filter(_is_ours, reversed(carried)), "")
         for index in reversed(replies):
             found = [kept for name in _names(messages[index], keys[index]) for kept in self._index.get(name, ())]
+            found = [kept for kept in found if kept.user == user]
             exact = [kept for kept in found if not named and set(_ids(kept.seen)) & set(_ids(messages[index]))]
-            if found := exact or [kept for kept in found if not stated or _is_of(kept, stated)]:
+            found = exact or [kept for kept in found if not stated or _is_of(kept, stated)]
+            # Where the history fits replies whose hidden states differ, any of them may be a stranger's.
+            has_twin = len({kept.hidden for kept in found}) > 1 or (not stated and keys[index] in self._shared)
+            if found and (named or exact or not has_twin):
                 free = [kept for kept in found if kept.id not in self._continued]
                 last = (free or found)[-1]
                 conversation = last.conversation if named or free else _new_conversation()
-                return Place(conversation, keys[-1], last, _aligned(messages[: index + 1], last))
-        if replies and (own := self._conversations.get(named)):  # The client has rewritten its history.
-            return Place(named, keys[-1], own[-1], _aligned(messages, own[-1]))
-        return Place(stated or _new_conversation(), keys[-1])
+                return Place(user, conversation, keys[-1], last, _aligned(messages[: index + 1], last))
+        if replies and (own := self._conversations.get((user, named))):  # The client has rewritten its history.
+            return Place(user, named, keys[-1], own[-1], _aligned(messages, own[-1]))
+        return Place(user, stated or _new_conversation(), keys[-1])
 
 
 def _new_conversation() -> str:
@@ -170,7 +190,8 @@ def _names(reply: Message, key: str) -> list[str]:
 def _gist(message: Message) -> str:
     """Clients drop reasoning, trim text and write arguments anew."""
     calls = [(call.name, call.arguments) for call in calls_in(message)]
-    return json.dumps([message["role"], "" if calls else message["content"].strip(), calls], sort_keys=True)
+    text = "" if calls else message["content"] or message.get("refusal", "")
+    return json.dumps([message["role"], text.strip(), calls], sort_keys=True)
 
 
 def _chained(key: str, message: Message) -> str:

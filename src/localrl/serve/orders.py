@@ -7,6 +7,9 @@ from typing import Any
 from localrl.records import Message
 from localrl.rollout.asks import Ask
 
+ENDED = "finish_reason"
+"""The key of a message under which an endpoint's own reason is kept, where that is none of the usual ones."""
+
 
 @dataclass(frozen=True)
 class Wishes:
@@ -18,6 +21,8 @@ class Wishes:
     """False once the client has gone."""
     watch: Callable[[Message], None] | None = None
     """Is shown the unfinished reply."""
+    has_tools: bool = False
+    """Whether the client has any. If not, only a call of the harness is a call."""
 
 
 @dataclass(frozen=True, eq=False)

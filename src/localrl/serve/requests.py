@@ -12,6 +12,7 @@ from localrl.rows.row import require_sound
 from localrl.serve.failures import bad_request
 
 CONVERSATION = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+_MOST_MESSAGES, _MOST_TOOLS, _MOST_STOPS = 10_000, 1000, 100
 Body = TypeVar("Body", bound=BaseModel)
 
 
@@ -20,20 +21,25 @@ class Request(BaseModel):
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
-    messages: list[Any] = Field(min_length=1)
+    messages: list[Any] = Field(min_length=1, max_length=_MOST_MESSAGES)
     model: str = ""
-    tools: list[Any] = []
+    tools: list[Any] = Field([], max_length=_MOST_TOOLS)
     tool_choice: Any = None
     temperature: float | None = Field(None, ge=0)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    stop: list[str] = []
+    stop: list[str] = Field([], max_length=_MOST_STOPS)
     seed: int | None = None
     n: int = Field(1, ge=1, le=1)
     stream: bool = False
     stream_options: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
     user: str = ""
+
+    @property
+    def owner(self) -> str:
+        """Whose notes and conversations it reaches. OpenAI's newer name for `user` counts too."""
+        return self.user or str((self.model_extra or {}).get("safety_identifier") or "")
 
     @property
     def conversation(self) -> str:
@@ -73,7 +79,7 @@ class Request(BaseModel):
         messages, awaited = list[Message](), 0
         for index, one in enumerate(raw):
             try:
-                messages.append(message := _with_ids(from_wire(one), one))
+                messages.append(message := _with_ids(from_wire(_as_text(one)), one))
                 if (message["role"] == "tool") != bool(awaited):
                     raise ValueError("a call before it has no result" if awaited else "no call awaits this result")
             except ValueError as error:
@@ -102,6 +108,7 @@ class Feedback(BaseModel):
 
     id: str | None = None
     conversation: str | None = None
+    user: str | None = None
     score: float | None = Field(None, ge=0, le=1)
     kind: str | None = Field(None, max_length=200)
     comment: str | None = None
@@ -128,6 +135,17 @@ def checked(kind: type[Body], body: Any) -> Body:
         raise bad_request(param, f"{param or 'request'}: {first['msg'].removeprefix('Value error, ')}.") from None
     except ValueError as error:
         raise bad_request(None, f"request: {error}.") from None
+
+
+def _as_text(raw: Any) -> Any:
+    """Each part of a content starts a line, and a refusal is what the assistant said."""
+    if not isinstance(raw, dict):
+        return raw
+    content = raw.get("content")
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        texts = [part.get("text", part.get("refusal")) for part in content]
+        content = "\n".join(texts) if all(isinstance(text, str) for text in texts) else content
+    return raw | {"content": content or raw.get("refusal") or content}
 
 
 def _with_ids(message: Message, raw: dict[str, Any]) -> Message:

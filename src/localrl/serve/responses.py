@@ -10,7 +10,7 @@ from localrl.serve.service import Served
 
 def completion(served: Served) -> dict[str, Any]:
     message = _message(served)
-    message["content"] = message["content"] or (None if "tool_calls" in message else "")
+    message["content"] = message["content"] or (None if message.keys() & {"tool_calls", "refusal"} else "")
     choice = {"index": 0, "message": message, "finish_reason": served.finish_reason, "logprobs": None}
     head = _head(served.id, "chat.completion", served.route.member.name)
     return head | {"choices": [choice], "usage": _usage(served), "localrl": _details(served)}
@@ -26,6 +26,7 @@ def last_chunks(served: Served, with_usage: bool) -> list[dict[str, Any]]:
     id, model = served.id, served.route.member.name
     calls = [call | {"index": index} for index, call in enumerate(_message(served).get("tool_calls", ()))]
     chunks = [chunk(id, model, {"tool_calls": [call]}) for call in calls]
+    chunks += [chunk(id, model, {"refusal": served.message["refusal"]})] if "refusal" in served.message else []
     chunks.append(chunk(id, model, {}, served.finish_reason) | {"localrl": _details(served)})
     return chunks + [chunk(id, model, {}) | {"choices": [], "usage": _usage(served)}] * with_usage
 
@@ -39,7 +40,8 @@ def _head(id: str, kind: str, model: str) -> dict[str, Any]:
 
 
 def _message(served: Served) -> dict[str, Any]:
-    return to_wire([served.message], ["reasoning_content"])[0]
+    refusal = {"refusal": served.message["refusal"]} if "refusal" in served.message else {}
+    return to_wire([served.message], ["reasoning_content"])[0] | refusal
 
 
 def _usage(served: Served) -> dict[str, int]:

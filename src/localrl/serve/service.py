@@ -20,10 +20,11 @@ from localrl.rollout.routing import Cast
 from localrl.rollout.seat import scaffolded
 from localrl.serve.answering import Answering, Listener
 from localrl.serve.client import Client, Terms
-from localrl.serve.failures import Refusal
+from localrl.serve.failures import Refusal, bad_request
 from localrl.serve.history import History
 from localrl.serve.log import Exchange, Log
 from localrl.serve.memory import Kept, Memory, Place, new_call_id
+from localrl.serve.notes import MemoryNotes, ServedWorkspace
 from localrl.serve.orders import Wishes
 from localrl.serve.requests import Feedback, Request
 from localrl.serve.router import Route, Router
@@ -62,6 +63,7 @@ class Service:
         self.log: Log | None = None
         self._client, self._experience, self._verifier = client, experience, verifier
         self._memory = Memory(self.settings.conversations)
+        self._notes = MemoryNotes(experience, redact, recipe.harness.capacity, self.settings.conversations)
 
     def reply(self, request: Request, listener: Listener | None = None, id: str = "") -> Served:
         id = id or new_id()
@@ -83,9 +85,12 @@ class Service:
         """Returns the id of the reply that it is about."""
         if self.log is None:
             raise Refusal(400, "logging_is_off", "Feedback goes in the log. Start the server with --log DIR.")
-        latest = self._memory.latest(feedback.conversation or "")
-        id = feedback.id or (latest.id if latest else "")
-        if not id or not self.log.feedback(id, feedback.model_dump(exclude={"id", "conversation"}, exclude_none=True)):
+        latest = self._memory.latest(feedback.conversation or "", feedback.user)
+        if len(latest) > 1:
+            raise bad_request("user", "Several users have a conversation of that name. Name the 'user' too.")
+        id = feedback.id or (latest[0].id if latest else "")
+        said = feedback.model_dump(exclude={"id", "conversation", "user"}, exclude_none=True)
+        if not id or not self.log.feedback(id, said):
             raise Refusal(404, "not_found", "There is no such reply.", "id" if feedback.id else "conversation")
         return id
 
@@ -112,16 +117,17 @@ class Service:
             answering.run(Terms(self._client, self.recipe, request, unaided), workspace, seed, 1)
         for call in episode.turns[-1].message.get("tool_calls", ()):
             call["id"] = new_call_id(place.conversation)
-        message, turns = answering.finish(terms), episode.turns[first:]
+        (message, finish), turns = answering.finish(terms), episode.turns[first:]
 
-        finish = "length" if turns[-1].cut_off else "tool_calls" if "tool_calls" in message else "stop"
         exchange = Exchange(episode, first, terms) if self.log else None
         kept = Kept(
             id,
+            place.user,
             place.conversation,
             place.last,
             message,
             place.key_after(message),
+            place.hidden_after(turns),
             [replace(turn, choice=None) for turn in turns],
             episode.guidance,
             workspace.belief,
@@ -140,9 +146,9 @@ class Service:
     @contextmanager
     def _workspace(self, place: Place, terms: Terms) -> Iterator[Workspace]:
         workspace = (
-            FileWorkspace(terms.harness, terms.env.perceive, self.home, place.conversation)
+            FileWorkspace(terms.harness, terms.env.perceive, self.home, place.user, place.conversation)
             if self.home
-            else Workspace(terms.harness, self._experience, terms.env.perceive)
+            else ServedWorkspace(terms.harness, terms.env.perceive, self._notes, place.user)
         )
         if place.last:
             workspace.belief, workspace.progress = deepcopy((place.last.belief, place.last.progress))
@@ -161,8 +167,9 @@ class Service:
         usual = self.recipe.agent.max_reply_tokens if terms.in_commands else None
         passed_on = dict(request.model_extra or {})
         passed_on |= {"tool_choice": request.tool_choice} if request.tool_choice and request.offered else {}
-        passed_on |= request.model_dump(include={"max_completion_tokens"}, exclude_none=True)
-        return Wishes(request.max_completion_tokens or request.max_tokens or usual, tuple(request.stop), passed_on)
+        passed_on |= request.model_dump(include={"max_completion_tokens", "temperature"}, exclude_none=True)
+        longest = request.max_completion_tokens or request.max_tokens or usual
+        return Wishes(longest, tuple(request.stop), passed_on, has_tools=bool(terms.env.tools))
 
     def _temperature(self, request: Request) -> float | None:
         scored = self.recipe.eval.temperature if self.recipe.eval else None

@@ -7,21 +7,25 @@ from typing import Any
 from localrl.chat.wire import from_wire, to_wire
 from localrl.harness.experience import Experience
 from localrl.recipe.harness import HarnessSettings
-from localrl.records import Episode
+from localrl.records import Ending, Episode
 from localrl.rollout.asks import Ask, NoReply, Reply
 from localrl.rollout.driver import Driver
 from localrl.rollout.seat import Job
-from localrl.serve.failures import Refusal
+from localrl.serve.failures import NO_VALID_CALL, Refusal
 
 Complete = Callable[[dict[str, Any]], dict[str, Any]]
 """From a request's body to a chat completion."""
+_ENDINGS: dict[str, Ending] = {"context_length_exceeded": "out_of_context", NO_VALID_CALL: "stuck"}
 
 
 class Visitor:
     """The server's hidden steps count against an episode's limit, as they do in `localrl eval`."""
 
     def __init__(self, complete: Complete, conversations: str, **fields: Any) -> None:
-        """`conversations` starts their ids, and `fields` go in every request."""
+        """`conversations` starts their ids, and `fields` go in every request.
+
+        Each episode is a user of its own, so that no score depends on what another episode has noted.
+        """
         self.last_ids: dict[int, str] = {}
         """By an episode's `id()`."""
         self._complete, self._conversations, self._fields = complete, conversations, fields
@@ -37,12 +41,12 @@ class Visitor:
     def _reply(self, ask: Ask) -> Reply | NoReply:
         episode = ask.episode
         name = self._names.setdefault(id(episode), f"{self._conversations}-{ask.seed:x}")
-        body = {"messages": to_wire(ask.messages), "tools": list(ask.tools), "seed": ask.seed, **self._fields}
+        body = {"messages": to_wire(ask.messages), "tools": list(ask.tools), "seed": ask.seed, "user": name}
+        body |= self._fields
         try:
             answer = self._complete(body | {"metadata": {"conversation": name, "kind": episode.task.kind}})
         except Refusal as refusal:
-            too_long = refusal.code == "context_length_exceeded"
-            return NoReply("out_of_context") if too_long else NoReply("failed", str(refusal))
+            return NoReply(_ENDINGS[refusal.code]) if refusal.code in _ENDINGS else NoReply("failed", str(refusal))
         self.last_ids[id(episode)], (choice,) = answer["id"], answer["choices"]
         episode.max_steps -= answer["localrl"]["hidden_steps"]
         episode.spend(served_calls=answer["localrl"]["harness_calls"])

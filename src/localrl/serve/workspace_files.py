@@ -8,16 +8,21 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from localrl.errors import InputError
-from localrl.files import check_format, open_text
+from localrl.files import check_format, fingerprint, open_text
 from localrl.harness.belief import Belief
 from localrl.harness.entries import Entry
+from localrl.harness.markdown import escaped, unescaped
 from localrl.harness.progress import Progress
-from localrl.harness.words import keywords
+from localrl.harness.words import gist
 
 FORMAT = 1
+_BELIEF_FORMAT = 2
+_TAKEN = "goal_taken"
+"""The fingerprint of a goal that was taken from a message. Any other goal is a person's."""
 _STAMP = f'<!-- {{"format": {FORMAT}}} -->'
 NOTES_HEADING = f"# Notes {_STAMP}\n\n"
 _STAMPED = re.compile(r'# \w+ <!-- \{"format": (\d+)\} -->')
+_HEADING = re.compile(r"#{1,6}(?:\s|$)")
 _ITEM = re.compile(r"\s*(?:[-*+]|\d+[.)])\s+(.*)")
 _SCOPE = re.compile(r"(.*?)\s*<!-- in: (.*?) -->")
 _NOW = " <!-- now -->"
@@ -25,14 +30,16 @@ _TASK = re.compile(rf"(?P<bullet>\s*(?:[-*+]|\d+[.)])\s+)\[(?P<mark>[ xX])\] +(?
 _BELIEF = TypeAdapter(Belief)
 
 
-def read_belief(path: Path) -> Belief:
+def read_belief(path: Path) -> tuple[Belief, bool]:
+    """Also says whether a person wrote its goal."""
     try:
         content = json.loads(_text(path).strip() or "{}")
         stamped = {"format": FORMAT} | content if isinstance(content, dict) else content
-        fields = check_format(stamped, FORMAT, path)
-        if unknown := sorted(fields.keys() - {"format", *asdict(Belief())}):
+        fields = check_format(stamped, _BELIEF_FORMAT, path)
+        if unknown := sorted(fields.keys() - {"format", _TAKEN, *asdict(Belief())}):
             raise InputError(f"{path} has the unknown key '{unknown[0]}'. Put what you know under 'facts'.")
-        return _BELIEF.validate_python(fields)
+        belief = _BELIEF.validate_python(fields)
+        return belief, bool(belief.goal) and fields.get(_TAKEN) != fingerprint(belief.goal)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
@@ -40,9 +47,10 @@ def read_belief(path: Path) -> Belief:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
 
 
-def belief_text(fields: dict[str, object]) -> str:
-    shown = {name: value for name, value in fields.items() if value or name == "facts"}
-    return json.dumps({"format": FORMAT} | shown, indent=2, ensure_ascii=False) + "\n"
+def belief_text(belief: Belief, has_own_goal: bool) -> str:
+    shown = {name: value for name, value in asdict(belief).items() if value or name == "facts"}
+    shown |= {_TAKEN: fingerprint(belief.goal)} if belief.goal and not has_own_goal else {}
+    return json.dumps({"format": _BELIEF_FORMAT} | shown, indent=2, ensure_ascii=False) + "\n"
 
 
 def read_progress(path: Path) -> Progress:
@@ -53,11 +61,11 @@ def read_progress(path: Path) -> Progress:
         if not task:
             progress.remarks += [line.strip()] if line.strip() else []
         elif task["mark"] != " ":
-            progress.done.append(task["goal"])
+            progress.done.append(unescaped(task["goal"]))
         elif task["now"] and not progress.current:
-            progress.current = task["goal"]
+            progress.current = unescaped(task["goal"])
         else:
-            progress.planned.append(task["goal"])
+            progress.planned.append(unescaped(task["goal"]))
     return progress
 
 
@@ -68,7 +76,7 @@ def progress_text(progress: Progress, path: Path) -> str:
     lines = []
     for line in _lines(path) if path.is_file() else ["", *progress.remarks]:
         task = _TASK.fullmatch(line)
-        own = next((one for one in marked if task and keywords(one[0]) == keywords(task["goal"])), None)
+        own = next((one for one in marked if task and gist(one[0]) == gist(unescaped(task["goal"]))), None)
         if task and own:
             marked.remove(own)
             lines.append(f"{task['bullet']}[{own[1]}] {task['goal']}{own[2]}")
@@ -83,14 +91,15 @@ def read_notes(path: Path) -> list[Entry]:
     notes: list[str] = []
     goes_on = False
     for line in _lines(path):
-        item, is_text = _ITEM.fullmatch(line), bool(line.strip()) and not line.startswith("#")
+        item, is_text = _ITEM.fullmatch(line), bool(line.strip()) and not _HEADING.match(line)
         if is_text and goes_on and not item:
             notes[-1] += f" {line.strip()}"
         elif is_text:
             notes.append(item[1] if item else line.strip())
         goes_on = is_text
     scoped = ((_SCOPE.fullmatch(note), note) for note in notes if note)
-    return [Entry.note(match[2], match[1]) if match else Entry.note("", note) for match, note in scoped]
+    parts = ((match[2], match[1]) if match else ("", note) for match, note in scoped)
+    return [Entry.note(unescaped(scope), unescaped(text)) for scope, text in parts]
 
 
 def note_line(scope: str, text: str) -> str:
@@ -98,7 +107,7 @@ def note_line(scope: str, text: str) -> str:
 
 
 def _one_line(text: str) -> str:
-    return " ".join(text.replace("<!--", "<! --").split())
+    return escaped(" ".join(text.split()))
 
 
 def _lines(path: Path) -> list[str]:

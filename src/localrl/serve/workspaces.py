@@ -1,32 +1,34 @@
 """Workspaces that are files in a project's folder. Each is read before it is used, so an edit counts at once."""
 
+import codecs
+import re
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 
 from localrl.envs.protocol import Perceive
 from localrl.errors import InputError
-from localrl.files import files_in, staged, write_text
+from localrl.files import files_in, fingerprint, staged, write_text
 from localrl.harness.belief import Belief
 from localrl.harness.experience import Experience
 from localrl.harness.progress import Progress
-from localrl.harness.workspace import Workspace
 from localrl.recipe.harness import HarnessSettings
 from localrl.records import Action, Turn, clipped
 from localrl.redaction import Redactor
 from localrl.serve import project
 from localrl.serve import workspace_files as forms
+from localrl.serve.notes import LONGEST_NOTE, MOST_INDEXES, ServedWorkspace, with_notes
 
-_LONGEST_NOTE = 1000
-_BELIEF, _PROGRESS = "belief.json", "progress.md"
+_BELIEF, _PROGRESS, _NOTES = "belief.json", "progress.md", "experience/notes.md"
+_UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
 class Home:
-    """`PROJECT/.localrl`."""
+    """`PROJECT/.localrl`. Requests that name a user have a folder of the same form within it."""
 
     def __init__(self, folder: Path, learned: Experience, redact: Redactor) -> None:
         """`learned` is a run's experience, which the files add to."""
@@ -35,39 +37,47 @@ class Home:
         self.project, self.path = folder, folder / ".localrl"
         self.redact, self._redact_all = redact.keys_only, redact
         self.lock = threading.RLock()
-        self._notes = self.path / "experience" / "notes.md"
-        self._learned = self._experience = learned
-        self._stamps: object = None
+        self._learned = learned
+        self._indexed = lru_cache(MOST_INDEXES)(self._read)
         self._own: dict[Path, int | None] = {}
         try:
-            for path, text in ((self.path / ".gitignore", "*\n"), (self._notes, forms.NOTES_HEADING)):
+            for path, text in ((self.path / ".gitignore", "*\n"), (self.path / _NOTES, forms.NOTES_HEADING)):
                 if not path.exists():
                     write_text(path, text)
         except OSError as error:
             raise InputError(f"--workspace: cannot write in {self.path}: {error.strerror}.") from None
-        self.experience()
+        self.experience("")
 
-    def experience(self) -> Experience:
+    def folder_of(self, user: str) -> Path:
+        name = f"{re.sub('[^A-Za-z0-9]', '_', user[:40])}-{fingerprint(user)}"
+        return self.path / "users" / name if user else self.path
+
+    def experience(self, user: str) -> Experience:
+        """The files that a person has put beside the topmost notes.md are for every user."""
+        topmost, own = self.path / _NOTES, self.folder_of(user) / _NOTES
         with self.lock:
-            files = [path for path in files_in(self._notes.parent) if path.suffix.lower() in (".md", ".txt")]
-            if (stamps := [(path, path.stat().st_mtime_ns, path.stat().st_size) for path in files]) != self._stamps:
-                entries = [*self._learned.entries, *(note for path in files for note in forms.read_notes(path))]
-                self._experience = self._learned.with_entries({entry.key: entry for entry in entries}.values())
-                self._stamps = stamps
-            return self._experience
+            paths = {*files_in(topmost.parent)} - {topmost} | {*files_in(own.parent)}
+            files = sorted(path for path in paths if path.suffix.lower() in (".md", ".txt"))
+            return self._indexed(tuple((path, path.stat().st_mtime_ns, path.stat().st_size) for path in files))
+
+    def _read(self, stamped: tuple[tuple[Path, int, int], ...]) -> Experience:
+        return with_notes(self._learned, [note for path, _, _ in stamped for note in forms.read_notes(path)])
 
     def describe(self, query: str) -> str:
         return project.describe(self.project, query, self._redact_all)
 
-    def note(self, scope: str, text: str) -> None:
+    def note(self, user: str, scope: str, text: str) -> None:
         """It only ever appends."""
-        line = forms.note_line(scope, self.redact(text)[:_LONGEST_NOTE]).encode()
+        path, line = self.folder_of(user) / _NOTES, forms.note_line(scope, self.redact(text)[:LONGEST_NOTE])
         with self.lock:
-            self._notes.parent.mkdir(parents=True, exist_ok=True)
-            with self._notes.open("a+b") as stream:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a+b") as stream:
                 stream.seek(0)
-                if line not in (before := stream.read()):
-                    stream.write(line if before.endswith(b"\n") or not before else b"\n" + line)
+                encoding = _UTF_16.get((data := stream.read())[:2], "utf-8")
+                before = data.decode(encoding, errors="replace")
+                if line.rstrip() not in before.splitlines():
+                    gap = forms.NOTES_HEADING if not before else "" if before.endswith("\n") else "\n"
+                    stream.write((gap + line).encode(encoding))
 
     def write(self, path: Path, data: bytes | None) -> None:
         """None removes it. A file that has been edited stays known as that."""
@@ -90,11 +100,14 @@ class Home:
                 link.symlink_to(target)
 
 
-class FileWorkspace(Workspace):
-    def __init__(self, settings: HarnessSettings, perceive: Perceive, home: Home, conversation: str) -> None:
-        super().__init__(settings, home.experience(), perceive)
+class FileWorkspace(ServedWorkspace):
+    """What it is given is cleared of keys on the way in, so that what a person wrote is never rewritten."""
+
+    def __init__(self, settings: HarnessSettings, perceive: Perceive, home: Home, user: str, conversation: str) -> None:
+        super().__init__(settings, perceive, home, user)
         self._home = home
-        self._folder = home.path / "conversations" / conversation
+        self._folder = home.folder_of(user) / "conversations" / conversation
+        self._has_own_goal = False
         self._written: dict[Path, tuple[bytes | None, bytes]] = {}
         """What a file held before this request, and what it was given last."""
 
@@ -118,8 +131,9 @@ class FileWorkspace(Workspace):
 
     def begin(self, opening: str) -> None:
         with self._on_disk():
+            own = self.belief.goal
             super().begin(self._home.redact(opening))
-            self.belief.goal = clipped(self.belief.goal, _LONGEST_NOTE)
+            self.belief.goal = own if self._has_own_goal else clipped(self.belief.goal, LONGEST_NOTE)
 
     def observe(self, action: Action, observation: str) -> None:
         """Belief keeps only the start of a text, in which a key would no longer be known as one."""
@@ -128,38 +142,42 @@ class FileWorkspace(Workspace):
             super().observe(Action(action.name, redact(action.arguments)), redact(observation))
 
     def call(self, action: Action, in_view: Sequence[Turn]) -> tuple[str, bool]:
-        if action.name == "note":
-            self._home.note(self.belief.scope, action.argument)
-        self._experience = self._home.experience()
         with self._on_disk():
-            answer, useless = super().call(action, in_view)
-        return self._with_project(answer, action.argument) if action.name == "track" else answer, useless
+            answer, useless = super().call(Action(action.name, self._home.redact(action.arguments)), in_view)
+        answer = self._with_project(answer, action.argument) if action.name == "track" else answer
+        return self._home.redact(answer), useless
 
     def shown(self) -> dict[str, str]:
         with self._on_disk():
             parts = super().shown()
-        return parts | {"belief": self._with_project(parts["belief"], "")} if "belief" in parts else parts
+        parts |= {"belief": self._with_project(parts["belief"], "")} if "belief" in parts else {}
+        return {title: self._home.redact(text) for title, text in parts.items()}
 
     def _with_project(self, known: str, query: str) -> str:
         """Nothing else lets a model read its progress without changing it."""
+        goal = f"Goal: {self.belief.goal}" if self._has_own_goal and not query else ""
         progress = self.progress.summary() if self.progress != Progress() and not query else ""
         seen = self._home.describe(query)
         is_blank = known in (Belief().track(query), "")
-        return "\n".join(filter(None, ["" if is_blank and seen else known, progress, seen]))
+        return "\n".join(filter(None, [goal, "" if is_blank and seen else known, progress, seen]))
 
     @contextmanager
     def _on_disk(self) -> Iterator[None]:
         """A file is written only if the block changes what it holds, so a person's layout stays."""
-        belief, progress, redact = self._folder / _BELIEF, self._folder / _PROGRESS, self._home.redact
+        belief, progress = self._folder / _BELIEF, self._folder / _PROGRESS
         with self._home.lock:
-            self.belief = forms.read_belief(belief) if belief.is_file() else self.belief
+            if belief.is_file():
+                self.belief, self._has_own_goal = forms.read_belief(belief)
             self.progress = forms.read_progress(progress) if progress.is_file() else self.progress
             before = deepcopy((self.belief, self.progress))
             yield
             if self.belief != before[0] or not belief.is_file():
-                self._write(belief, forms.belief_text(redact(asdict(self.belief))))
+                # The result of a command such as `get token` is known as a key only by its subject.
+                new = self.belief.facts.items() - before[0].facts.items()
+                self.belief.facts |= {subject: self._home.redact({subject: fact}).popitem()[1] for subject, fact in new}
+                self._write(belief, forms.belief_text(self.belief, self._has_own_goal))
             if self.progress != before[1] or not progress.is_file():
-                self._write(progress, forms.progress_text(Progress(**redact(asdict(self.progress))), progress))
+                self._write(progress, forms.progress_text(self.progress, progress))
             self._home.point_at(self._folder)
 
     def _write(self, path: Path, text: str) -> None:
