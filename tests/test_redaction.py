@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from localrl import write_report
+from localrl.harness.markdown import escaped
 from localrl.redaction import MASK, Redactor
 from localrl.serve import project
 from tests.support.serving import in_turn, said, served_script
@@ -53,6 +54,16 @@ def test_addresses_stay_told_apart_at_any_depth_and_this_users_home_is_known(mon
 )
 def test_what_only_looks_personal_stays(text):
     assert Redactor()(text) == text
+
+
+@pytest.mark.parametrize(
+    "secret",
+    ["sk-" + "a1_-b2__hidden0123456789", "password=a1*hidden", "-----BEGIN " + "PRIVATE KEY-----\nhidden"],
+)
+def test_a_key_is_known_in_escaped_markdown_which_still_shows_no_image(secret):
+    masked = Redactor()(escaped(f"![t](u)\n{secret}"))
+    assert "hidden" not in masked and "![t](" not in masked
+    assert Redactor()(escaped("- a *b*")) == escaped("- a *b*")
 
 
 def test_the_report_masks_an_email_address_in_an_episode(tiny_run, tmp_path):

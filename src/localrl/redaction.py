@@ -36,6 +36,8 @@ _AFTER_A_SIGN = (
     # A bare value needs a digit, so that `token = next_token` stays code.
     re.compile(rf"(?i)({_SIGN}(?:\s*[:=]\s*|\s+is\s+)|--{_SIGN} +)(?={_BARE}{{0,200}}\d){_BARE}{{6,}}+(?![(\[])"),
 )
+_NUMBERED = re.compile(r"&#(42|45|95);")
+"""`*`, `-` and `_`, which keys hold, as our Markdown files may write them."""
 _NOWHERE = "redacted.invalid"
 _LATIN = r"A-Za-z0-9_À-ɏ"
 _EMAIL = re.compile(
@@ -91,10 +93,11 @@ class Redactor:
         return masked
 
     def _without_keys(self, text: str) -> str:
-        text = _FORMS.sub(MASK, self._known.sub(MASK, text))
+        bare = _NUMBERED.sub(lambda found: chr(int(found[1])), text)
+        masked = _FORMS.sub(MASK, self._known.sub(MASK, bare))
         for pattern in _AFTER_A_SIGN:
-            text = pattern.sub(rf"\1{MASK}", text)
-        return text
+            masked = pattern.sub(rf"\1{MASK}", masked)
+        return text if masked == bare else masked
 
     def _without_persons(self, text: str) -> str:
         return self._homes.sub("~", _EMAIL.sub(self._stand_in, text) if "@" in text else text)
