@@ -15,7 +15,7 @@ env:
   name: alfworld
   max_steps: 40 # The published runs allow 70. Harness calls count as steps.
   admissible_commands: false # The model must work out what it can do.
-  validation_tasks: 40 # Kept out of training, to tune on.
+  validation_tasks: 40 # Kept out of training, to tune on and to choose the step that is kept.
 
 agent:
   max_reply_tokens: 16
@@ -34,6 +34,7 @@ grpo:
   temperature: 0.6 # At 1, so small a model wanders, and a step takes nearly twice as long.
   learning_rate: 1.5e-4
   schedule: linear
+  validate_every: 6
   rewards:
     success: {}
     harness_cost: {price: 0.2} # Above what a commit is worth to this model, and far below a recall.

@@ -94,6 +94,7 @@ def tiny_recipe(apprentice, tmp_path_factory):
             "learning_rate": 4e-3,  # Enough to move the model by far more than FP8 rounds.
             "schedule": "linear",
             "kl": 0.01,
+            "validate_every": 0,  # At that rate it could be undone, and tests of other things need its last step.
             "rewards": {"success": {}, "call_budget": {"calls": 1}},
         },
         "eval": {"tasks": 8},

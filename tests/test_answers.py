@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from localrl import InputError
+from localrl import InputError, RunError
 from localrl.envs.own.answers import answers_match
+from localrl.recipe.fitting import SftSettings
+from localrl.rollout.demonstrations import demonstrate
 from tests.support.own import benches
 from tests.support.playing import Script, play_one
 
@@ -157,3 +159,33 @@ def test_a_run_with_no_win_shows_what_was_expected_and_what_was_given(bench_of, 
     assert not wins_once or play_one(bench.driver, Script("458")).won
     bench.close()
     assert (lost.reason in capsys.readouterr().err) != wins_once
+
+
+@pytest.mark.parametrize(
+    ("row", "override", "system"),
+    [
+        ({"prompt": "The total?", "answer": 458}, "seed=0", "{form}"),
+        ({"prompt": "The total?", "answer": 458, "system": "Be brief."}, "seed=0", "Be brief.\n{form}"),
+        ({"prompt": "The total, in \\boxed{}?", "answer": 458}, "seed=0", ""),
+        ({"prompt": "The total?", "answer": 458}, "sft.data={rows}", ""),
+        ({"prompt": "The total?"}, "seed=0", ""),
+    ],
+)
+def test_the_model_is_told_the_form_of_an_answer_unless_something_else_teaches_it(
+    bench_of, tmp_path, row, override, system
+):
+    bench = bench_of("", PROMPTS, override.format(rows=tmp_path / "rows.jsonl"), rows=[row])
+    form = type(bench.recipe.env).model_fields["answer_form"].default
+    played = play_one(bench.driver, Script())
+    assert (played.system, played.opening) == (system.format(form=form), row["prompt"]) and "Answer:" in form
+
+
+def test_a_run_names_its_long_prompts_and_a_teachers_wrong_answer_before_the_model_loads(
+    bench_of, random_models, tmp_path, capsys
+):
+    rows = [{"prompt": "the kettle " * count, "answer": 458} for count in (1, 900)]
+    bench = bench_of("", PROMPTS, f"model.name={random_models['llama']}", "model.max_length=512", rows=rows)
+    assert bench.chat and "1 of 2 training tasks" in capsys.readouterr().err
+    teacher, settings = Script("458 for order 43"), SftSettings(demonstrations=2)
+    with pytest.raises(RunError, match=r"won none.*'458'.*'43'"):
+        demonstrate(bench.driver, teacher, bench.experience, settings, 0, tmp_path)

@@ -9,9 +9,9 @@ from localrl.models.source import adapter_settings
 from localrl.runs.checkpoints import DIGESTS, Checkpoints
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_episodes, read_metrics
-from localrl.train import validation
 from localrl.train.grpo import Grpo
 from tests.support.damage import DAMAGES, flip
+from tests.support.validation import script_validation
 from tests.test_night import weights
 from tests.test_training import from_sft
 
@@ -88,8 +88,7 @@ def grpo(tiny_recipe, tiny_run, tmp_path, monkeypatch):
 
 
 def validating(monkeypatch, *successes):
-    left = iter(successes)
-    monkeypatch.setattr(validation, "behaviour", lambda episodes: {"success": next(left), "harness_calls": 1})
+    script_validation(monkeypatch, *successes)
     return "env.validation_tasks=2", "grpo.validate_every=1"
 
 
@@ -119,7 +118,7 @@ def test_a_damaged_best_step_gives_way_to_the_best_that_is_whole(grpo, monkeypat
     assert grpo(*overrides)["grpo"] == {"steps": 4, "kept_step": 3}
     output = capsys.readouterr().err
     assert "step-000001 validated best, but is damaged" in output
-    assert "Keeping the adapter of step 3" in output
+    assert "Keeping step 3" in output
 
 
 def test_an_sft_checkpoint_says_how_its_base_was_loaded(tiny_recipe, tmp_path, monkeypatch):

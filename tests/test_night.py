@@ -15,10 +15,11 @@ from localrl.recipe.loading import load_recipe
 from localrl.recipe.smoke import rehearsal
 from localrl.runs.logs import read_metrics
 from localrl.sampling.shared import SharedSampler
-from localrl.train import clock, validation
+from localrl.train import clock
 from localrl.train.gap import require_agreement
 from tests.support.commands import in_new_process
 from tests.support.servers import mock_server
+from tests.support.validation import script_validation
 from tests.test_training import from_sft, grpo_steps
 
 
@@ -51,14 +52,7 @@ def test_a_run_out_of_time_goes_on_to_its_next_stage_and_can_be_given_more(tiny_
 def test_the_step_that_validates_best_is_kept_across_a_restart(tiny_recipe, tiny_run, tmp_path, monkeypatch):
     overrides = [*from_sft(tiny_run), "eval=null", "env.validation_tasks=2", "grpo.schedule=constant"]
     localrl.run(tiny_recipe, [*overrides, "grpo.steps=2"], tmp_path / "two")
-    successes = iter([0.1, 0.3, 0.9, KeyboardInterrupt, 0.5, 0.2])
-
-    def scripted(episodes):
-        if (success := next(successes)) is KeyboardInterrupt:
-            raise success
-        return {"success": success, "harness_calls": 1}
-
-    monkeypatch.setattr(validation, "behaviour", scripted)
+    script_validation(monkeypatch, 0.1, 0.3, 0.9, KeyboardInterrupt, 0.5, 0.2)
     with pytest.raises(KeyboardInterrupt):
         localrl.run(tiny_recipe, [*overrides, "grpo.validate_every=1"], tmp_path / "four")
     summary = localrl.run(tiny_recipe, [*overrides, "grpo.validate_every=1"], tmp_path / "four")

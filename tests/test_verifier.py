@@ -21,6 +21,7 @@ from tests.support.commands import localrl as command
 from tests.support.models import perturb, reference_logprobs, tuned_policy
 from tests.support.riddles import NUMBERS, question, write_recipe
 from tests.support.servers import completion, mock_server
+from tests.test_training import from_sft
 
 VERIFY = "harness.verify={by: adapter, max_tokens: 8}"
 ANSWERS = ("yes", "no")
@@ -135,3 +136,12 @@ def test_one_is_added_to_a_finished_run_and_the_generator_is_unchanged(tiny_run,
     summary = localrl.run(run / "recipe.yaml", [verifier, "eval.models=[grpo]"])
     assert summary["verifier"]["after"]["duels"] and "verifier" in summary["seconds"]
     assert before == {path: path.read_bytes() for path in before}
+
+
+def test_one_is_trained_again_when_grpo_goes_on(tiny_recipe, tiny_run, tmp_path):
+    verifier = "verifier={tasks: 4, test_tasks: 2, candidates: 3, max_tokens: 10, learning_rate: 0.01}"
+    overrides, adapters = [*from_sft(tiny_run), verifier, "eval=null", "grpo.steps=2"], []
+    for hours, steps in ((1e-9, 1), (1, 2)):
+        assert localrl.run(tiny_recipe, [*overrides, f"grpo.max_hours={hours}"], tmp_path)["grpo"]["steps"] == steps
+        adapters.append((tmp_path / "verifier/adapter/adapter_model.safetensors").read_bytes())
+    assert adapters[0] != adapters[1]

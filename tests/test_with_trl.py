@@ -67,6 +67,7 @@ REPLIES = [
     "<think>\nOne and one.\n</think>\n\n2<|im_end|>",
     "2<|im_end|>",
     "<think>\nOne and",
+    "<think></think> 2<|im_end|>",
     "I pass.<|im_end|>",
 ]
 
@@ -98,6 +99,6 @@ def test_a_reward_is_shown_what_trl_shows_it_and_gives_the_same_advantages(bench
         (counted,) = Rewards(bench.recipe.grpo).score([group], 1)
         theirs, ours = (tmp_path / "mine.py.log").read_text().splitlines()[-2:]
         assert ours == theirs
-        assert [episode.reward for episode in counted][:3] == [1, 0, 0] and len(counted) == count - 1
+        assert [episode.reward for episode in counted] == [1, 0, 0, 1]
         advantages = [turns[0] for turns in turn_advantages(counted, bench.recipe.grpo)]
         assert [*advantages, 0] == pytest.approx(list(trainer._logs["advantages"]))

@@ -57,7 +57,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores a run, an adapter, a model, a GGUF file or an endpoint, by model as in a summary's `eval`.
 
-    What is in a run or an export uses its recipe. Anything else uses `recipe`, which may be a run, or the quickstart.
+    What is in a run or an export uses its recipe. Anything else uses `recipe`, which may be a run.
 
     With `against`, `out`, `eval.harnesses`, `eval.runs` or `eval.ablate`, it returns a `comparison` instead.
     """

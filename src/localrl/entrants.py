@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from localrl import console
 from localrl.chat.format import ChatFormat
@@ -100,7 +101,10 @@ def _local(
         if not trained and (merged or recipe.model.adapter):
             _mention_missing_experience(recipe)
         models = bench.models_to_score(trained).items()
-        yield bench, [bench.entrant("merged" if merged else name, adapter) for name, adapter in models]
+        entrants = [bench.entrant("merged" if merged else name, adapter) for name, adapter in models]
+        if run and trained and recipe.harness.experience_file == str(run.experience(list(trained)[-1])):
+            entrants = [replace(one, experience=bench.experience_in(run, one.name)) for one in entrants]
+        yield bench, entrants
 
 
 def _mention_missing_experience(recipe: Recipe) -> None:
@@ -156,7 +160,7 @@ def _endpoint(target: Target, bench: Workbench) -> Entrant:
     agent = EndpointAgent(settings, bench.recipe)
     return Entrant(
         "endpoint",
-        fingerprint(target.name, settings.model),
+        uuid4().hex,  # Nothing tells whether the model behind a name is still the same.
         lambda: nullcontext(agent),
         bench.evaluator,
         lambda: agent.require_answer(target.name),

@@ -6,6 +6,7 @@ Modules that import torch are imported by the stage that needs them, so that bad
 import math
 import os
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +14,14 @@ from localrl import console
 from localrl.data.conversations import from_episode
 from localrl.data.corpus import Corpus, any_tools
 from localrl.data.examples import Example, check_proposal_limit, check_reply_limit, proposal_examples, tokenize
+from localrl.data.gates.overlap import Overlap
+from localrl.data.held_out import openings
 from localrl.data.spool import Spool
 from localrl.errors import CheckError, InputError, RunError
 from localrl.export_stage import ExportStage
+from localrl.files import staged
 from localrl.harness.experience import Experience
+from localrl.models.base_weights import base_record
 from localrl.models.source import require_plain_lora
 from localrl.recipe.fitting import SftSettings, VerifierSettings
 from localrl.recipe.schema import Recipe
@@ -37,6 +42,7 @@ from localrl.scorecard import Scorecard
 from localrl.workbench import Workbench
 
 if TYPE_CHECKING:
+    from localrl.models.policy import Weights
     from localrl.train.lessons import Lessons
     from localrl.train.team import Team
 
@@ -134,8 +140,9 @@ class _Pipeline:
         self._require_helpers(left)
         if recipe.sft and recipe.grpo and recipe.grpo.scaffolding:
             check_proposal_limit(recipe.sft.scaffolds, self.bench.chat, recipe.grpo.scaffolding.max_tokens)
-        examples = self._data.examples(self.bench.chat, recipe.model.max_length) if "sft" in left else Spool()
-        lessons = self._lessons() if "distill" in left else None
+        held_out = self._held_out(left)
+        examples = self._data.examples(self.bench.chat, recipe.model.max_length, held_out) if "sft" in left else Spool()
+        lessons = self._lessons(held_out) if "distill" in left else None
         if left:
             self._require_room(left)
         if recipe.grpo and (recipe.grpo.server or recipe.grpo.asynchronous) and "grpo" in left:
@@ -153,11 +160,21 @@ class _Pipeline:
         if recipe.verifier and "verifier" in left:
             self._train_verifier(recipe.verifier)
         if self._scorecard:
-            self._scorecard.record(self._experience())
+            self._scorecard.record()
             scores = self._folder.summary()["eval"]
             self._folder.trackers.send("eval", 0, {model: score["splits"] for model, score in scores.items()})
-        if self._export:
+        if not self._export:
+            return
+        if recipe.model.adapter or self._folder.trained_stages() != self._folder.undone_stages():
             self._export.run()
+        elif recipe.export:
+            console.warn(f"No training did better than {recipe.model.name} itself, so nothing is exported.")
+
+    def _held_out(self, left: list[str]) -> Overlap:
+        """The tasks to keep out of the data that is still to be learned."""
+        recipe, driver = self._recipe, self.bench.driver
+        reads_data = any(getattr(recipe, stage).data for stage in ("sft", "distill") if stage in left)
+        return Overlap(openings(driver.rules.env) if driver and reads_data else {}, recipe.gates.overlap)
 
     def _require_helpers(self, left: list[str]) -> None:
         """A verifier is first used after all training, which is late to learn that it cannot be."""
@@ -217,16 +234,42 @@ class _Pipeline:
                 try_longest_sft(policy, largest_batch(policy, examples, settings))
             experience.publish(folder.experience("sft"))
             self._record_backend()
-            train_sft(policy, chat.tokenizer, examples, settings, recipe.seed, folder, "sft", settings.curriculum)
+            validate = partial(self._undo_if_worse, "sft", policy.weights(), experience)
+            train_sft(
+                policy, chat.tokenizer, examples, settings, recipe.seed, folder, "sft", settings.curriculum, validate
+            )
 
-    def _lessons(self) -> "Lessons":
+    def _undo_if_worse(self, stage: str, start: "Weights", experience: Experience) -> None:
+        """For a stage that has no steps to choose among. Both models recall the same experience."""
+        from localrl.train.validation import Validator, clearly_better, describe
+
+        bench, folder = self.bench, self._folder
+        if not bench.driver or not bench.driver.rules.env.has_verdict:
+            return
+        validator = Validator(bench.policy, bench.chat, bench.driver, self._recipe)
+        if not validator.tasks:
+            return
+        with bench.policy.using(start):
+            before = validator.score(experience)
+        if not before["success"] and not before["score"]:  # There is nothing to lose.
+            return
+        after = validator.score(experience)
+        if undone := clearly_better(before, after):
+            with staged(folder.undone_adapter(stage)) as scratch:
+                bench.policy.save(scratch)
+                bench.chat.tokenizer.save_pretrained(scratch)
+            bench.policy.set_weights(start)
+        kept = before if undone else after
+        folder.record_validation(stage, validator.evidence, describe(kept), describe(after), undone)
+
+    def _lessons(self, held_out: Overlap) -> "Lessons":
         from localrl.train.lessons import DataLessons, TaskLessons
 
         bench, recipe = self.bench, self._recipe
         assert recipe.distill
         bench.staff.require_teacher(bench.chat)
         if recipe.distill.data:
-            return DataLessons(recipe, bench.chat)
+            return DataLessons(recipe, bench.chat, held_out)
         assert bench.driver
         return TaskLessons(recipe, bench.chat, bench.driver)
 
@@ -239,8 +282,9 @@ class _Pipeline:
         with self._folder.timed("distill"):
             self._load_newest_adapter()
             self._record_backend()
+            validate = partial(self._undo_if_worse, "distill", bench.policy.weights(), self._experience())
             Distiller(bench.policy, bench.staff.teacher(bench.chat), lessons, self._experience(), settings).train(
-                self._folder, bench.chat
+                self._folder, bench.chat, validate
             )
         release()
 
@@ -283,6 +327,7 @@ class _Pipeline:
         policy = self.bench.policy
         with self._folder.editing_summary() as summary:
             summary["backend"] = {"name": policy.backend, "sampler": policy.sampler, "trees": policy.shares_prefixes}
+            summary["base"] = base_record(policy.settings.name)
 
     def _load_newest_adapter(self) -> None:
         for stage in self._folder.trained_stages()[-1:]:

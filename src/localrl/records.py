@@ -76,6 +76,8 @@ class Tokens:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     """In a GRPO rollout, for each token of the reply, how many steps the weights that sampled it had completed."""
+    text: str | None = field(default=None, compare=False)
+    """The reply as it was written, with its thinking and less its special tokens."""
 
     @classmethod
     def after(cls, previous: list[int], prompt: list[int], reply: list[int]) -> "Tokens":

@@ -1,12 +1,14 @@
-"""A run's evaluation. All models are scored after training, so that they recall the same experience."""
+"""A run's evaluation. Each stage's model recalls its own experience, and the base that of the last stage."""
 
 from pathlib import Path
+from typing import Any
 
 from localrl import console
 from localrl.errors import RunError
+from localrl.files import fingerprint, publish, read_json, remove, write_json
 from localrl.harness.experience import Experience
 from localrl.records import Episode
-from localrl.runs.folder import RunFolder
+from localrl.runs.folder import FORMAT, RunFolder
 from localrl.runs.identity import of_play
 from localrl.runs.logs import write_episodes
 from localrl.workbench import Workbench
@@ -35,26 +37,45 @@ class Scorecard:
             for column in harnesses(bench.recipe, bench.experience):
                 bench.evaluator(column.recipe.harness)
 
-    def record(self, experience: Experience) -> None:
-        bench, folder = self._bench, self._folder
+    def record(self) -> None:
+        bench, folder, summary = self._bench, self._folder, self._folder.summary()
         played = of_play(bench.recipe, bench.staff.own_verifier)
         protocol = self._settings.model_dump(include={"tasks", "temperature", "empty_experience"})
         protocol |= {key: value for key, value in played.items() if key.startswith(_AFTER_TRAINING)}
-        with folder.editing_summary() as summary:
-            if summary.get("eval_settings") != protocol:
-                summary |= {"eval": {}, "eval_settings": protocol}
-            summary.pop("comparison", None)
-        for name, adapter in self._models.items():
-            if name not in summary["eval"]:
-                with folder.timed("eval"):
-                    score, episodes = bench.score(bench.entrant(name, adapter), experience)
-                    if name == list(self._models)[-1]:
-                        self._mark_needless_calls(adapter, episodes)
-                    write_episodes(folder.episodes / f"eval-{name}.jsonl", episodes)
-                    with folder.editing_summary() as summary:
-                        summary["eval"][name] = score
+        if summary["eval"] and summary.get("eval_settings") != protocol:
+            self._replace_scores(protocol)
+        for name in [name for name in self._models if name not in folder.summary()["eval"]]:
+            score = self._score(name, folder.episodes)
+            with folder.editing_summary() as summary:
+                summary["eval"][name], summary["eval_settings"] = score, protocol
         if self._settings.compares:
-            self._compare(experience)
+            self._compare(bench.experience_in(folder))
+        elif "comparison" in summary:
+            with folder.editing_summary() as summary:
+                del summary["comparison"]
+
+    def _replace_scores(self, protocol: dict[str, Any]) -> None:
+        """The old ones stay until every model has a new one."""
+        folder = self._folder
+        waiting = folder.new_scores / fingerprint(protocol)
+        for name in self._models:
+            if not (waiting / f"{name}.json").is_file():
+                write_json(waiting / f"{name}.json", FORMAT, {"score": self._score(name, waiting)})
+        for path in waiting.glob("eval-*.jsonl"):
+            publish(path, folder.episodes / path.name)
+        with folder.editing_summary() as summary:
+            summary["eval"] = {name: read_json(waiting / f"{name}.json", FORMAT)["score"] for name in self._models}
+            summary["eval_settings"] = protocol
+        remove(folder.new_scores)
+
+    def _score(self, name: str, episodes_folder: Path) -> dict[str, Any]:
+        bench, adapter = self._bench, self._models[name]
+        with self._folder.timed("eval"):
+            score, episodes = bench.score(bench.entrant(name, adapter), bench.experience_in(self._folder, name))
+            if name == list(self._models)[-1]:
+                self._mark_needless_calls(adapter, episodes)
+            write_episodes(episodes_folder / f"eval-{name}.jsonl", episodes)
+        return score
 
     def _mark_needless_calls(self, adapter: Path | None, episodes: list[Episode]) -> None:
         """For the report. It takes about as long as playing did, so only the last model's wins are reviewed."""

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from localrl import console
 from localrl.entrants import Opened, Target, opened
 from localrl.errors import InputError
 from localrl.evaluation.grid import Grid, harnesses
@@ -26,9 +25,11 @@ def score_target(
     if recipe_name and run and target.path == run.path:
         raise InputError(f"{target.name} has its own recipe, so --recipe does not apply. Change it with key=value.")
     raw = named_recipe(recipe_name) if recipe_name else recipe_around(target.path)
-    if not raw:
-        console.warn("The target has no recipe, so the quickstart's tasks and limits apply. --recipe names another.")
-        raw = named_recipe("quickstart")
+    if raw is None or not (raw.get("env") or any(one.strip().startswith("env") for one in overrides)):
+        raise InputError(
+            f"There are no tasks to score {target.name} on. Name a run or a recipe that has an env section, "
+            "as in --recipe quickstart."
+        )
     raw |= NO_TRAINING | {"export": None, "serve": None, "eval": raw.get("eval") or {}, "model": raw.get("model") or {}}
     verifier = verifier_around(recipe_name or target.path)
 
@@ -36,7 +37,7 @@ def score_target(
         bench, entrants = first = stack.enter_context(opened(target, raw, overrides, verifier, not recipe_name))
         assert bench.recipe.eval
         if not (against or out or bench.recipe.eval.compares):
-            return {entrant.name: bench.score(entrant, bench.experience)[0] for entrant in entrants}
+            return {one.name: bench.score(one, one.experience or bench.experience)[0] for one in entrants}
         targets = {_label(target): first}
         for other in (_beside(target, name) for name in against):
             if _label(other) in targets:

@@ -68,7 +68,7 @@ def opened(
     key: str | None = None,
 ) -> Iterator[Service]:
     target = target.resolved()
-    around = None if target.is_endpoint else recipe_around(target.path)
+    around = None if target.is_endpoint or recipe_name else recipe_around(target.path)
     raw = (named_recipe(recipe_name) if recipe_name else around) or {"agent": {"actions": "tools"}}
     target, own = _weights_of(target), raw.get("model") or {}
     raw |= NO_TRAINING | {"export": None, "serve": raw.get("serve") or {}, "model": _model_of(target, own)}

@@ -15,6 +15,7 @@ from localrl.envs.protocol import NO_VERDICT
 from localrl.errors import InputError, suggest
 from localrl.files import digest, fingerprint
 from localrl.harness.experience import Experience
+from localrl.models.base_weights import hub_revision, require_own_base
 from localrl.models.source import ADAPTER_WEIGHTS, base_identity, load_tokenizer, read_adapter_config, trained_with
 from localrl.recipe.environments import OwnTasksSettings
 from localrl.recipe.harness import HarnessSettings
@@ -22,6 +23,7 @@ from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Task
 from localrl.rollout.asks import Agent
 from localrl.rollout.driver import Driver
+from localrl.rollout.long_prompts import count_long_prompts
 from localrl.rollout.model_agent import ModelAgent
 from localrl.rollout.rules import Rules
 from localrl.runs.folder import RunFolder
@@ -81,6 +83,7 @@ class Workbench:
                     f"model.max_length is {recipe.model.max_length}, "
                     f"but the instructions and one reply alone take {needed} tokens."
                 )
+            count_long_prompts(rules, chat, recipe.model.max_length)
         return chat
 
     @cached_property
@@ -98,10 +101,10 @@ class Workbench:
         console.say(f"It runs on {policy.device} in {precision}: the {backend} back end, the {policy.sampler} sampler.")
         return policy
 
-    def experience_in(self, run: RunFolder) -> Experience:
-        """As the run's last finished stage left it."""
+    def experience_in(self, run: RunFolder, model: str = "") -> Experience:
+        """As the stage `model` left it. For a model that is no stage's, as the last finished stage did."""
         stages = run.trained_stages()
-        return Experience.load(run.experience(stages[-1])) if stages else self.experience
+        return Experience.load(run.experience(model if model in stages else stages[-1])) if stages else self.experience
 
     def models_to_score(self, trained: dict[str, Path]) -> dict[str, Path | None]:
         """The adapter of each model that `eval.models` names and that exists. The base has none."""
@@ -156,7 +159,7 @@ class Workbench:
         weights = digest(adapter / ADAPTER_WEIGHTS) if adapter else None
         return Entrant(
             name,
-            fingerprint(base_identity(model), model.precision, weights),
+            fingerprint(base_identity(model), hub_revision(model.name), model.precision, weights),
             playing,
             self.evaluator,
             lambda: self.chat,
@@ -165,10 +168,11 @@ class Workbench:
     def score(self, entrant: "Entrant", experience: Experience) -> tuple[dict[str, Any], list[Episode]]:
         from localrl.evaluation.scores import evaluate
 
-        assert self.recipe.eval
+        assert self.recipe.eval and self.recipe.env
         driver = self.evaluator(self.recipe.harness)
         with entrant.playing() as agent:
-            return evaluate(entrant.name, driver, agent, experience, self.recipe.eval, self.recipe.seed)
+            score, episodes = evaluate(entrant.name, driver, agent, experience, self.recipe.eval, self.recipe.seed)
+        return score | {"env": self.recipe.env.model_dump(include={"name", "max_steps"})}, episodes
 
     def subject(
         self, adapter: Path, run: RunFolder | None, experience: Experience, data: Iterable[Conversation]
@@ -180,6 +184,7 @@ class Workbench:
             played = from_run(run, stage, self.driver.rules) if run and self.driver else ()
             return (one for pair in zip_longest(data, played) for one in pair if one)
 
+        require_own_base(adapter, self.recipe.model.name)
         model = self.recipe.model.model_copy(update=trained_with(adapter) if run else {})
         recipe = self.recipe.model_copy(update={"model": model.model_copy(update={"adapter": str(adapter)})})
         subject = Subject(recipe, self.chat, conversations, driver=self.driver, experience=experience)
@@ -219,6 +224,5 @@ class Workbench:
             advice = f"eval.tasks.{empty[0]}=0" if len(wanted) > len(empty) else "eval=null, or give it some"
             raise InputError(f"The environment has no '{empty[0]}' tasks. Set {advice}.")
         needs: dict[str, object] = {"eval": recipe.eval, "sft.demonstrations": demonstrations}
-        needs["grpo.validate_every"] = recipe.grpo and recipe.grpo.validate_every
         if not env.has_verdict and (needy := [name for name, used in needs.items() if used]):
             raise InputError(f"{needy[0]} needs episodes that can be won. {NO_VERDICT}")

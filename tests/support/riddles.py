@@ -36,7 +36,7 @@ def write_recipe(folder, lessons, **sections):
     (folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
     recipe = {
         "model": {"name": "./model", "precision": "float32", "quantization": "none", "max_length": 256},
-        "env": {"name": "prompts", "tasks": "tasks.jsonl", "held_out": 0.4},
+        "env": {"name": "prompts", "tasks": "tasks.jsonl", "held_out": 0.4, "answer_form": ""},
         "agent": {"max_reply_tokens": 4},
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe | sections))

@@ -51,16 +51,18 @@ def print_agreement(verifier: Figures) -> None:
 def _print_cells(split: str, cells: list[Figures]) -> None:
     ks = list(dict.fromkeys(["1", str(cells[0]["runs"])]))
     verifier = ["verifier_calls", "unreadable"] if any(cell["verifier_calls"] for cell in cells) else []
+    failed = ["failed"] if any(cell["failed"] for cell in cells) else []
     rows = (
         [
             *_names(cell),
             *(_rate(cell["pass"].get(k)) for k in ks),
             *(f"{cell[name]:.1f}" for name in ("harness_calls", *verifier)),
             figure(cell["tokens"], ".0f"),
+            *(str(cell[name]) for name in failed),
         ]
         for cell in cells
     )
-    figures = [*(f"Pass@{k}, %" for k in ks), "calls", *(["verdicts", "unread"] if verifier else []), "tokens"]
+    figures = [*(f"Pass@{k}, %" for k in ks), "calls", *(["verdicts", "unread"] if verifier else []), "tokens", *failed]
     title = f"{split}: {cells[0]['pass']['1']['tasks']} tasks, with 95% intervals, and means for an episode"
     _print(title, ["model", "harness"], figures, rows)
 

@@ -15,6 +15,7 @@ from localrl.cli.failures import explained
 from localrl.cli.options import AsJson, EndpointKey, EndpointModel, Overrides, RecipeArgument
 from localrl.cli.tables import print_builds, print_checkup, print_plan, print_rounds, print_scores
 from localrl.errors import CheckError
+from localrl.recipe.stages import undoing
 from localrl.report.writing import NAME as REPORT
 
 app = typer.Typer(
@@ -84,7 +85,7 @@ def evaluate(
     target: Annotated[str, typer.Argument(help="A run, an adapter, a model, a GGUF file or an endpoint's address.")],
     overrides: Overrides = None,
     recipe: Annotated[
-        str | None, typer.Option(help="A recipe or a run to play with. Default: the target's own, or quickstart.")
+        str | None, typer.Option(help="A recipe or a run to play with. Default: the target's own.")
     ] = None,
     model: EndpointModel = None,
     api_key_env: EndpointKey = None,
@@ -192,6 +193,9 @@ def _print_evaluation(result: Result) -> None:
 def _print_run(summary: Result) -> None:
     if summary["eval"]:
         print_scores(summary["eval"])
+    for stage, outcome in summary.get("validation", {}).items():
+        if outcome["undone"]:
+            print(undoing(stage, outcome))
     if "kl_after" in summary.get("distill", ()):
         print(
             "Held-out KL from the teacher: {kl_before:.3f} before, {kl_after:.3f} after.".format(**summary["distill"])

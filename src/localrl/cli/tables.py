@@ -14,11 +14,14 @@ _VERDICTS = {True: "passed", False: "FAILED", None: "unchecked"}
 
 
 def print_scores(scores: dict[str, Any]) -> None:
-    table = Table("split", "model", box=box.SIMPLE_HEAD, caption="Calls and tokens are means for an episode.")
+    caption = "Calls and tokens are means for an episode."
+    if env := next(iter(scores.values())).get("env"):
+        caption += " One of {name} may take {max_steps} steps.".format(**env)
+    table = Table("split", "model", box=box.SIMPLE_HEAD, caption=caption)
     figures = [score for model in scores.values() for score in model["splits"].values()]
     extras = {
         "score": any(score.get("score", score["success"]) != score["success"] for score in figures),
-        "flagged": any(score.get("flagged") for score in figures),
+        **{name: any(score.get(name) for score in figures) for name in ("flagged", "failed")},
     }
     shown = [name for name, needed in extras.items() if needed]
     for title in ("tasks", "success", "95% interval", *shown, "harness calls", "tokens"):

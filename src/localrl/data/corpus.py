@@ -7,6 +7,8 @@ from localrl.chat.format import ChatFormat
 from localrl.data.conversations import Conversation, from_transcript
 from localrl.data.demand import Predictor
 from localrl.data.examples import Example, Tokenizer
+from localrl.data.gates.overlap import Overlap
+from localrl.data.held_out import ScreenedTally
 from localrl.data.spool import Spool
 from localrl.data.tally import Tally
 from localrl.recipe.fitting import SftSettings
@@ -27,17 +29,19 @@ class Corpus:
     def __iter__(self) -> Iterator[Conversation]:
         return (from_transcript(transcript) for source in self._sources for transcript in Tally().read(source))
 
-    def examples(self, chat: ChatFormat, max_length: int) -> Spool[Example]:
+    def examples(self, chat: ChatFormat, max_length: int, held_out: Overlap) -> Spool[Example]:
         examples: Spool[Example] = Spool()
         if not self._settings or not self._sources:
             return examples
-        tally, tokenizer = Tally(), Tokenizer(chat, max_length, self._settings.split_long, self.predictor)
+        tally = ScreenedTally(held_out)
+        tokenizer = Tokenizer(chat, max_length, self._settings.split_long, self.predictor)
         with console.progress("Tokenizing", self._count) as advance:
             for example in (example for source in self._sources for example in tokenizer.read(source, tally)):
                 examples.extend([example] if example else [])
                 advance(1, "")
         tally.settle(self._settings.skip_bad_rows)
         tally.announce()
+        tally.announce_leaks("sft.data")
         tokenizer.settle()
         return examples
 

@@ -18,6 +18,9 @@ NO_VERDICT = (
     "or give the class a get_reward method."
 )
 
+USUAL_VALIDATION_TASKS = 32
+_FEWEST_TO_DIVIDE = 64
+
 Expert = Generator[Action, str, None]
 """Yields actions and is sent their results. Unless it replays a task's solution, it sees only what a model would."""
 
@@ -79,7 +82,7 @@ def perceive_result(observation: str) -> Percept:
     return Percept(goal=observation, result=" ".join(observation.split())[:_REMEMBERED_CHARS])
 
 
-def tasks_of(split: str, pool: Callable[[str], list[Task]], set_aside: int) -> list[Task]:
+def tasks_of(split: str, pool: Callable[[str], list[Task]], set_aside: int | None) -> list[Task]:
     """Validation takes the first training tasks, so that choosing a checkpoint never sees those of evaluation.
 
     A task that is held out comes once, as its copies would pass for further evidence. In training they add weight.
@@ -87,7 +90,10 @@ def tasks_of(split: str, pool: Callable[[str], list[Task]], set_aside: int) -> l
     if split not in ("train", "validation"):
         return list(dict.fromkeys(pool(split)))
     tasks = pool("train")
-    aside = dict.fromkeys(list(dict.fromkeys(tasks))[:set_aside])
+    distinct = list(dict.fromkeys(tasks))
+    if set_aside is None:
+        set_aside = min(len(distinct) // 8, USUAL_VALIDATION_TASKS) if len(distinct) >= _FEWEST_TO_DIVIDE else 0
+    aside = dict.fromkeys(distinct[:set_aside])
     return list(aside) if split == "validation" else [task for task in tasks if task not in aside]
 
 

@@ -162,7 +162,9 @@ def _last_reply(episode: Episode) -> str:
 
 
 def _as_written(turn: Turn) -> str:
-    """A reply with its thinking in place."""
+    """A reply with its thinking in place. An endpoint gives the two apart."""
+    if turn.tokens and turn.tokens.text is not None:
+        return turn.tokens.text
     content, thought = turn.message["content"], turn.message.get("reasoning_content")
     if not thought:
         return str(content)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from localrl import console
-from localrl.errors import InputError, RunError
+from localrl.errors import InputError
 from localrl.evaluation.comparison import Cell, Result, compare
-from localrl.evaluation.scores import eval_job, held_out, mention_trouble, tokens_of
+from localrl.evaluation.scores import eval_job, held_out, mention_trouble, require_enough_played, tokens_of
 from localrl.files import claimed, fingerprint, write_json
 from localrl.harness.experience import Experience
 from localrl.harness.workspace import is_on
@@ -34,11 +34,13 @@ _TABLES_A_FILE = 2
 class Entrant:
     name: str
     identity: str
-    """It changes when the weights do, where that can be told."""
+    """It changes whenever the weights may have."""
     playing: Callable[[], AbstractContextManager[Agent]]
     driver: Callable[[HarnessSettings], Driver]
     check: Callable[[], object] = lambda: None
     """Finds what would stop it from playing, where that is quick."""
+    experience: Experience | None = None
+    """Its own, where it is one of a run's models. In a comparison, all recall the same."""
 
 
 @dataclass(frozen=True)
@@ -131,12 +133,11 @@ class Grid:
                 for run in runs:
                     jobs = [eval_job(task, recipe.seed, run) for task in tasks]
                     episodes = self._played(f"{key}/{split}-{run + 1}", jobs, size, play, advance)
+                    require_enough_played(entrant.name, split, episodes)
                     mention_trouble(episodes)
                     cell.failed += sum(episode.failed for episode in episodes)
                     for episode in (episode for episode in episodes if not episode.failed):
                         cell.results.setdefault(episode.task.id, []).append(_result(episode))
-                if not cell.results:
-                    raise RunError(f"{entrant.name} could play no {split} task under '{column.name}'.")
                 self._cells.append(cell)
 
     def _played(

@@ -1,7 +1,7 @@
 """Pass@k, and 95% confidence intervals. Tasks are what is sampled: runs of one task are not independent."""
 
 from collections.abc import Sequence
-from math import comb, sqrt
+from math import comb, inf, sqrt
 from statistics import fmean, pvariance, stdev
 from typing import Any
 
@@ -35,11 +35,17 @@ def rate_interval(rates: Sequence[float], tries: float = 1) -> tuple[float, floa
 
 
 def paired_difference(first: Sequence[float], second: Sequence[float]) -> tuple[float, float, float]:
-    """The mean of first minus second over the same tasks, and the ends of Student's interval for it."""
+    """The mean of first minus second over the same tasks, and the ends of Student's interval for it.
+
+    Tasks that all differ alike do not show that others would. So it reaches at least as far as the share of tasks
+    that a sample of this size could have missed, if each of those differed by one more.
+    """
     differences = [a - b for a, b in zip(first, second, strict=True)]
     mean, count = fmean(differences), len(differences)
     half = float(stats.t.ppf(0.975, count - 1)) * stdev(differences) / count**0.5
-    return mean, mean - half, mean + half
+    half = max(half, 1 - 0.05 ** (1 / count))
+    most = 1 if all(0 <= value <= 1 for value in (*first, *second)) else inf
+    return mean, max(mean - half, -most), min(mean + half, most)
 
 
 def stored_difference(first: Sequence[float], second: Sequence[float]) -> dict[str, Any]:

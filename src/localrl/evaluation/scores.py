@@ -18,6 +18,8 @@ from localrl.rollout.driver import Driver
 from localrl.rollout.seat import Job
 
 _USUAL_UNREADABLE = 0.1
+_MOST_FAILED = 0.1
+"""Outages need not strike at random, so a score can be off by as much as their share."""
 
 
 def evaluate(
@@ -34,8 +36,8 @@ def evaluate(
             played[split] = attempt(driver, jobs, agent, experience, lambda episode: advance(1, ""))
     episodes = [episode for split in played.values() for episode in split]
     mention_trouble(episodes)
-    if any(all(episode.failed for episode in split) for split in played.values()):
-        raise RunError("A whole split could not be played, so there is no score.")
+    for split, own in played.items():
+        require_enough_played(name, split, own)
 
     splits = {split: _score(played[split]) for split in played}
     headline = next(iter(splits))
@@ -52,6 +54,14 @@ def held_out(env: Environment, settings: EvalSettings) -> dict[Split, list[Task]
 
 def eval_job(task: Task, seed: int, run: int = 0) -> Job:
     return Job(task, derive_seed(seed, "eval", task.id, *([run] if run else [])))
+
+
+def require_enough_played(model: str, split: str, episodes: Sequence[Episode]) -> None:
+    if len(errors := [episode.error for episode in episodes if episode.failed]) > _MOST_FAILED * len(episodes):
+        raise RunError(
+            f"{len(errors)} of {model}'s {len(episodes)} {split} episodes could not be played, which is too many "
+            f"for a score. Mend the cause, and give the same command again. The first: {errors[0]}"
+        )
 
 
 def mention_trouble(episodes: Sequence[Episode]) -> None:

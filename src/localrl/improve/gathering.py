@@ -41,7 +41,7 @@ def gather(service: Service, driver: Driver, tasks: Sequence[Task], seed: int, f
             jobs = [Job(task, derive_seed(seed, index)) for index, task in batch]
             if not path.is_dir():
                 with staged(path) as scratch:
-                    service.log = Log(scratch, service.redact)
+                    service.log = Log(scratch, service.redact.keys_only)  # A task must be learned as it is.
                     for member in service.router.members:
                         visitor = Visitor(complete, f"tier{member.tier}", model=member.name, temperature=temperature)
                         jobs = _play(service, visitor, driver, jobs)

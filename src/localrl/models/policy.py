@@ -18,6 +18,7 @@ from transformers.utils import logging as transformers_logging
 from localrl.errors import InputError, RunError
 from localrl.files import write_json
 from localrl.models import attention
+from localrl.models.base_weights import base_record, require_own_base
 from localrl.models.precision import ROUNDING, pick_device, pick_dtype
 from localrl.models.room import Room
 from localrl.models.source import ADAPTER_WEIGHTS, FORMAT, TRAINING_MARK, trained_with
@@ -191,11 +192,12 @@ class Policy:
         self.mark(folder)
 
     def mark(self, folder: Path) -> None:
-        """Says beside a saved adapter how its base was loaded."""
+        """Says beside a saved adapter which base it has, and how that was loaded."""
         stored = {"quantization": self.settings.quantization, "precision": str(self.dtype).removeprefix("torch.")}
-        write_json(folder / TRAINING_MARK, FORMAT, stored)
+        write_json(folder / TRAINING_MARK, FORMAT, stored | {"base": base_record(self.settings.name)})
 
     def load(self, folder: Path) -> None:
+        require_own_base(folder, self.settings.name)
         set_peft_model_state_dict(self.model, load_file(folder / ADAPTER_WEIGHTS))
 
     def _load_base(self) -> Any:
@@ -240,6 +242,7 @@ class Policy:
             raise self._misfit(error) from None
 
     def _continue(self, adapter: Path) -> None:
+        require_own_base(adapter, self.settings.name)
         stored = load_file(adapter / ADAPTER_WEIGHTS)
         if set(stored) != {name.replace(".default.", ".") for name in self.parameters()}:
             raise self._misfit("it adapts other layers than the model has.")

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from localrl.errors import InputError
 from localrl.files import fingerprint, read_json
 from localrl.recipe.model import ModelSettings
+from localrl.recipe.paths import moved_paths
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TRAINING_MARK = "training.json"
@@ -162,6 +163,7 @@ def _unopened(model: str, error: Exception) -> InputError:
 def adapter_settings(folder: Path) -> dict[str, Any]:
     """An adapter that localrl did not train is taken to have had its base as it is stored."""
     base = read_adapter_config(folder).get("base_model_name_or_path")
+    base = moved_paths(folder.parent.parent).get(str(base), base)
     return {"name": base, "adapter": str(folder), "quantization": "none"} | trained_with(folder)
 
 

@@ -135,7 +135,7 @@ def _disk(recipe: Recipe, shape: Shape, teacher: Shape | None) -> Parts:
     adapter = 4 * shape.adapter(recipe.model.lora_rank)
     stages = sum(bool(getattr(recipe, stage)) for stage in NO_TRAINING)
     checkpoint = adapter * (1 + STATE_BYTES[recipe.model.optimizer] / 4)
-    standing = KEPT + 1 + bool(recipe.grpo and recipe.grpo.validate_every) if stages else 0
+    standing = KEPT + 1 + bool(recipe.grpo and recipe.grpo.validate_every != 0) if stages else 0
     if recipe.grpo and recipe.grpo.max_hours and recipe.verifier:  # GRPO's may stay while the verifier is trained.
         standing += KEPT
     sizes = {"model": 2 * shape.parameters, "run": stages * adapter + standing * checkpoint}

@@ -8,7 +8,9 @@ from localrl.recipe.section import Section
 
 
 class AnyEnvSettings(Section):
-    validation_tasks: int = Field(0, ge=0, description="Training tasks that are set aside for `grpo.validate_every`.")
+    validation_tasks: int | None = Field(
+        None, ge=0, description="Training tasks that are set aside. Null takes an eighth, up to 32, if there are 64."
+    )
 
 
 class HouseholdSettings(AnyEnvSettings):
@@ -35,7 +37,14 @@ class OwnTasksSettings(AnyEnvSettings):
     pass_score: float = Field(1.0, description="An episode with this score or more is won.")
 
 
-class ToolsSettings(OwnTasksSettings):
+class AnsweredSettings(OwnTasksSettings):
+    answer_form: str = Field(
+        'End your reply with "Answer:" and then the answer alone.',
+        description="Joins the system prompt where the rows' answers grade. With `sft.data`, it is empty by default.",
+    )
+
+
+class ToolsSettings(AnsweredSettings):
     name: Literal["tools"] = Field(description="The environment.")
     file: str = Field(description="A Python file that defines the class.")
     factory: str = Field("Environment", description="The name of the class, or of a function that returns an instance.")
@@ -48,7 +57,7 @@ class ToolsSettings(OwnTasksSettings):
     timeout: float = Field(60.0, gt=0, description="Seconds that a method may take, before its episode is given up.")
 
 
-class PromptsSettings(OwnTasksSettings):
+class PromptsSettings(AnsweredSettings):
     name: Literal["prompts"] = Field(description="The environment.")
     tasks: str = Field(description="Rows with a `prompt` column: a file, a folder or a hub data set.")
     file: str | None = Field(None, description="A Python file that defines `env.verdict`.")
@@ -95,6 +104,17 @@ BY_NAME: dict[str, type[Section]] = {
 }
 
 
+def teaches_answer_form(raw: dict[str, Any]) -> bool:
+    """Whether a recipe has SFT data, whose prompts must stay as they are."""
+    return isinstance(raw.get("sft"), dict) and bool(raw["sft"].get("data"))
+
+
+def without_answer_form(raw: dict[str, Any]) -> None:
+    """Unless the recipe names one."""
+    if isinstance(env := raw.get("env"), dict) and env.get("name") in ("tools", "prompts"):
+        env.setdefault("answer_form", "")
+
+
 def with_defaults_of_env(raw: Any) -> Any:
     """A recipe, with the defaults that depend on its environment filled in."""
     sections: list[Any] = (
@@ -107,6 +127,8 @@ def with_defaults_of_env(raw: Any) -> Any:
     if name == "prompts":
         harness = {"mode": "off"} | harness
         env = env if harness["mode"] == "off" else {"max_steps": 4} | env
+    if teaches_answer_form(raw):
+        without_answer_form({"env": (env := dict(env))})
     if name in ("tools", "terminal") or (name == "prompts" and harness["mode"] != "off"):
         agent = {"actions": "tools"} | agent
     return raw | {"env": env, "agent": agent, "harness": harness} if env else raw

@@ -80,7 +80,9 @@ class GrpoSettings(Section):
     scaffolding: ScaffoldingSettings | None = Field(None, description="Learn to propose scaffolds, and keep the best.")
     checkpoint_every: int = Field(1, ge=1, description="Steps between checkpoints.")
     max_hours: float | None = Field(None, gt=0, description="End GRPO within this time, and go on to the next stage.")
-    validate_every: int | None = Field(None, ge=1, description="Steps between validations. The best step is kept.")
+    validate_every: int | None = Field(
+        None, ge=0, description="Steps between validations. Null goes by their cost. 0 keeps the last step unseen."
+    )
     max_sampler_gap: float | None = Field(
         None, gt=0, description="Stop if the sampler's log-probs are this far off. Null goes by the precision."
     )

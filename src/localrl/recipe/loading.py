@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from localrl.errors import InputError
 from localrl.recipe import paths, yaml_io
+from localrl.recipe.environments import without_answer_form
 from localrl.recipe.explain import explain
 from localrl.recipe.limits import require_products_within_limits
 from localrl.recipe.lookup import find
@@ -26,6 +27,8 @@ def read_raw(path: Path, keep_comments: bool = False) -> dict[str, Any]:
     if not isinstance(raw, dict):
         raise InputError(f"{path} is not a recipe: it should hold keys such as 'model' and 'env'.")
     paths.anchor(raw, path.parent)
+    if path.name == "recipe.yaml" and path.with_name("run.json").is_file():
+        without_answer_form(raw)  # A run saves every setting, so one that lacks this was trained before it existed.
     return raw
 
 

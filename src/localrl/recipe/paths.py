@@ -1,5 +1,6 @@
 """The settings that name files and folders."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from localrl.errors import InputError
+from localrl.files import read_json
 
+RELATIVE_PATHS, FORMAT = "relative-paths.json", 1
 Kind = Literal["file", "folder", "file or folder"]
 _KINDS: dict[Kind, tuple[str, ...]] = {
     "file": (
@@ -78,8 +81,9 @@ def path_settings(raw: dict[str, Any]) -> Iterator[PathSetting]:
 
 def anchor(raw: dict[str, Any], base: Path) -> None:
     """Makes relative paths absolute, from `base`."""
+    moved = moved_paths(base)
     for setting in path_settings(raw):
-        path = base / Path(setting.value).expanduser()
+        path = base / Path(moved.get(setting.value, setting.value)).expanduser()
         if "://" in setting.value:
             elsewhere = setting.key.endswith(".target")
         elif setting.key in ("model.name", "distill.teacher.name"):
@@ -88,6 +92,20 @@ def anchor(raw: dict[str, Any], base: Path) -> None:
             elsewhere = setting.kind == "file or folder" and is_hub_data(setting.value) and not path.exists()
         if not elsewhere:
             setting.set(str(path.resolve()))
+
+
+def relative_paths(raw: dict[str, Any], run: Path) -> dict[str, str]:
+    """For each absolute path in a recipe, the way to it from a run's folder."""
+    paths = (setting.value for setting in path_settings(raw) if Path(setting.value).is_absolute())
+    return {path: os.path.relpath(path, run.resolve()) for path in paths}
+
+
+def moved_paths(run: Path) -> dict[str, str]:
+    """Where a run's files are now, if they were moved or copied along with it. Those that stayed are not named."""
+    if not (record := run / RELATIVE_PATHS).is_file():
+        return {}
+    places = {old: (run.resolve() / way).resolve() for old, way in read_json(record, FORMAT)["paths"].items()}
+    return {old: str(place) for old, place in places.items() if place.exists() and str(place) != old}
 
 
 def require_existing(raw: dict[str, Any]) -> None:

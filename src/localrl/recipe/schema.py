@@ -55,8 +55,6 @@ class Recipe(Section):
         playing["distill, which has no data"] = self.distill and not self.distill.data
         if self.env is None and (names := [name for name, used in playing.items() if used]):
             raise ValueError(f"env is not set, and is needed by {', '.join(names)}")
-        if self.env and self.grpo and self.grpo.validate_every and not self.env.validation_tasks:
-            raise ValueError("grpo.validate_every needs tasks that are not trained on. Set env.validation_tasks")
         scripted = self.sft and self.sft.demonstrations and not self.sft.teacher
         if scripted and isinstance(self.env, ToolsSettings) and not self.env.expert:
             raise ValueError("sft.demonstrations needs someone to play them. Set env.expert or sft.teacher")

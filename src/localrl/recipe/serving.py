@@ -28,7 +28,7 @@ class ServeSettings(Section):
         8, ge=1, description="Harness calls and corrections before one reply, which must then come."
     )
     timeout: float = Field(600.0, gt=0, description="Seconds that an endpoint may be silent.")
-    max_request_mb: float = Field(8.0, gt=0, description="A larger request is refused.")
+    max_request_mb: float = Field(4.0, gt=0, description="A larger request is refused.")
     conversations: int = Field(1000, ge=1, description="The most that are remembered. The least recent goes first.")
 
     @model_validator(mode="after")

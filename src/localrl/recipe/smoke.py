@@ -35,6 +35,8 @@ def rehearsal(recipe: Recipe) -> Recipe:
         if section := raw[name]:
             section |= {key: min(section[key], most) for key, most in limits.items() if section[key]}
             section |= _SET.get(name, {})
+    if raw["env"] and raw["env"]["validation_tasks"] is None:
+        raw["env"]["validation_tasks"] = _MOST_TASKS
     if raw["eval"]:
         raw["eval"]["tasks"] = {split: min(count, _MOST_TASKS) for split, count in raw["eval"]["tasks"].items()}
     return Recipe.model_validate(raw)

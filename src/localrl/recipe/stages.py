@@ -1,6 +1,6 @@
 """The stages that train the policy, and the models that they leave."""
 
-from typing import Literal
+from typing import Any, Literal
 
 Stage = Literal["base", "start", "sft", "distill", "grpo"]
 TITLES = {"sft": "SFT", "distill": "Distillation", "grpo": "GRPO"}
@@ -8,3 +8,11 @@ POLICY_STAGES = tuple(TITLES)
 """Those that leave an adapter for the policy, in order."""
 NO_TRAINING = dict.fromkeys((*POLICY_STAGES, "verifier", "improve"))
 """The sections to take out of a recipe that is only to be played."""
+
+
+def undoing(stage: str, validation: dict[str, Any]) -> str:
+    """Says why a stage hands on the model that it was given. `validation` is the stage's in a summary."""
+    return (
+        f"{TITLES[stage]} made the model worse, and was undone: its adapter is the model that it started from. "
+        f"On {validation['evidence']}, that had {validation['kept']}, and the trained one {validation['last']}."
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from localrl.recipe.stages import undoing
 from localrl.report.figures import Row, at, counted, figure, listed, number, numbers, percent, title
 from localrl.report.findings import share_of_episodes, share_of_replies
 from localrl.report.reading import Run
@@ -22,6 +23,7 @@ def verdict(run: Run, differences: Sequence[Difference], waste: WasteCounts) -> 
     can_win = run.expects_wins or any(any(numbers(_splits(run, name).values(), "success")) for name in run.scores)
     success = [*_success(run, model, before, paired), *_unseen_gap(splits)]
     paragraphs = [
+        [undoing(stage, outcome) for stage, outcome in run.summary.get("validation", {}).items() if outcome["undone"]],
         success if can_win else ["No task was won, and the recipe does not reward winning, so success says nothing."],
         list(_grades(run, model, before)),
         [*_calls(run, model, before, paired), *_wasted({split: waste[split].get(model) for split in splits})],
@@ -37,6 +39,8 @@ def _success(run: Run, model: str, before: str | None, paired: Mapping[str, Diff
         if before and (theirs := _splits(run, before).get(split)):
             sentence += f", against {percent(theirs.get('success'))} for {title(before)}: {_clarity(paired.get(split))}"
         yield f"{sentence}."
+        if failed := int(number(score, "failed") or 0):
+            yield f"That leaves out {counted(failed, 'task')} that could not be played."
 
 
 def _clarity(difference: Difference | None) -> str:

@@ -52,9 +52,10 @@ def demonstrate(
     if failures := [episode.error for episode in episodes if episode.failed]:
         console.warn(f"{len(failures)} of {count} demonstrations could not be played. The first: {failures[0]}")
     if not any(episode.won for episode in episodes):
+        reasons = (f"In task {episode.task.id}: {episode.reason}" for episode in episodes if episode.reason)
         raise RunError(
             f"The teacher won none of its {count} episodes, so there is nothing to imitate. "
-            f"They are in {folder}. Try another env.max_steps or sft.teacher, with a new --out."
+            f"They are in {folder}. {next(reasons, 'Try another env.max_steps or sft.teacher, with a new --out.')}"
         )
     return episodes, experience
 

@@ -44,6 +44,7 @@ class ModelAgent:
             return None
         chat, before = (self._aside, []) if ask.max_tokens else (self._chat, _last_sequence(ask.episode))
         tokens = Tokens.after(before, prompt.ids, sample.ids)
+        tokens.text = chat.tokenizer.decode(sample.ids, skip_special_tokens=True)
         return Reply(
             chat.parse(sample.ids, ask.tools),
             cut_off=sample.ids[-1] not in self._decoding.stop_ids,

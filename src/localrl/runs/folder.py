@@ -12,17 +12,18 @@ from typing import Any
 from localrl import console
 from localrl.errors import InputError
 from localrl.files import claimed, read_json, remove, write_json, write_text
-from localrl.recipe import yaml_io
-from localrl.recipe.paths import path_settings
+from localrl.recipe import paths, yaml_io
 from localrl.recipe.schema import Recipe
-from localrl.recipe.stages import POLICY_STAGES
+from localrl.recipe.stages import POLICY_STAGES, undoing
 from localrl.runs.checkpoints import GRPO_STATE, Checkpoints
 from localrl.runs.identity import (
     Reached,
     affects_training,
+    blamed_code,
     changed_keys,
     completed,
     identity,
+    is_edit,
     is_pinned,
     open_to_change,
     shapes_duels,
@@ -42,6 +43,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.episodes = path / "episodes"
         self.export = path / "export"
+        self.new_scores = path / ".new-scores"
         self.comparison = path / "comparison"
         self.trackers = Trackers(path)
         self._identity = path / "run.json"
@@ -53,6 +55,10 @@ class RunFolder:
     def adapter(self, stage: str) -> Path:
         """Appears when the stage has finished."""
         return self.path / stage / "adapter"
+
+    def undone_adapter(self, stage: str) -> Path:
+        """What SFT or distillation trained, where that was worse than its start."""
+        return self.path / stage / "undone"
 
     def experience(self, stage: str) -> Path:
         """The experience as the stage left it."""
@@ -96,6 +102,17 @@ class RunFolder:
         yield summary
         write_json(self._summary, FORMAT, summary)
 
+    def record_validation(self, stage: str, evidence: str, kept: str, last: str, undone: bool) -> None:
+        """`kept` and `last` describe two models. A stage is `undone` where it hands on the one that it was given."""
+        with self.editing_summary() as summary:
+            outcome = {"evidence": evidence, "kept": kept, "last": last, "undone": undone}
+            summary.setdefault("validation", {})[stage] = outcome
+        if undone:
+            console.warn(undoing(stage, outcome))
+
+    def undone_stages(self) -> list[str]:
+        return [stage for stage, outcome in self.summary().get("validation", {}).items() if outcome["undone"]]
+
     def record_error(self, message: str) -> None:
         """It stands in the summary until the run is started again."""
         with self.editing_summary() as summary:
@@ -118,22 +135,34 @@ class RunFolder:
         with claimed(self.path, self._identity.name, "run"):
             self._adopt(recipe)
             raw = recipe.model_dump()
-            for setting in path_settings(raw):
+            for setting in paths.path_settings(raw):
                 if home and Path(setting.value).is_relative_to(home.resolve()):
                     setting.set(os.path.relpath(setting.value, self.path.resolve()))
             write_text(self.recipe, yaml_io.dump(raw))
+            self._record_paths(raw)
             yield
+
+    def _record_paths(self, raw: dict[str, Any]) -> None:
+        """So that the run can be moved with its project, or alone. Adapters may still name an earlier place."""
+        record = self.path / paths.RELATIVE_PATHS
+        earlier = read_json(record, paths.FORMAT)["paths"] if record.is_file() else {}
+        if ways := earlier | paths.relative_paths(raw, self.path):
+            write_json(record, paths.FORMAT, {"paths": ways})
 
     def _adopt(self, recipe: Recipe) -> None:
         settings, reached = identity(recipe), self._reached()
         if self.exists() and (reached != "nothing" or any(self.episodes.glob("verifier-*"))):
             old = completed(stored := read_json(self._identity, FORMAT)["settings"], recipe)
+            moved = paths.moved_paths(self.path)
+            old |= {key: moved[value] for key, value in old.items() if isinstance(value, str) and value in moved}
             changed = changed_keys(old, settings)
-            done = self._grpo_steps_done(stored["grpo.steps"]) if reached == "grpo" else 0
+            done = self._grpo_steps_done(stored["grpo.steps"]) if self._has_saved("grpo") else 0
             free = open_to_change(stored, settings, done) if done else set()
+            free |= blamed_code(recipe, self.summary().get("error", ""))
             if refused := [key for key in changed if is_pinned(key, reached) and key not in free]:
                 lines = "".join(f"\n  {key}: {old.get(key)} -> {settings.get(key)}" for key in refused[:10])
-                raise InputError(f"{self.path} holds a run of a different recipe:{lines}\n{self._ways_on()}")
+                edited = any(is_edit(old.get(key), settings.get(key)) for key in refused)
+                raise InputError(f"{self.path} holds a run of a different recipe:{lines}\n{self._ways_on(edited)}")
             new_hours, finished = "grpo.max_hours" in changed, self.adapter("grpo").is_dir()
             goes_on = bool(done) and done < settings["grpo.steps"] and (new_hours or "grpo.steps" in changed)
             if goes_on and finished and done < stored["grpo.steps"] and not new_hours:
@@ -147,6 +176,7 @@ class RunFolder:
                 if reached in ("demonstrations", "sft", "distill"):
                     self.forget_episodes_after(0)
             if goes_on and finished:
+                self._forget_verifier()
                 self._reopen_grpo(done)
         if "error" in self.summary():
             with self.editing_summary() as summary:
@@ -163,7 +193,7 @@ class RunFolder:
         """Takes back its adapter, once a checkpoint holds the weights. Where none does, the optimizer starts afresh."""
         checkpoints, ended = self.checkpoints("grpo"), self.summary().get("grpo", {})
         states = [row["reward_state"] for row in read_metrics(self.metrics) if "reward_state" in row]
-        for step in sorted({ended.get("kept_step", last), last}):
+        for step in sorted({ended.get("kept_step") or last, last}):
             if checkpoints.damage(step):
                 with checkpoints.saving(step) as partial:
                     shutil.copytree(self.adapter("grpo"), partial)
@@ -171,22 +201,30 @@ class RunFolder:
                     write_json(partial / GRPO_STATE, FORMAT, {"rewards": states[-1] if states else {}})
         remove(self.adapter("grpo"))
 
-    def _reached(self) -> Reached:
-        def saved(stage: str) -> bool:
-            return self.adapter(stage).is_dir() or bool(self.checkpoints(stage).steps())
+    def _forget_verifier(self) -> None:
+        """It learned from the replies of a policy that is about to change."""
+        with self.editing_summary() as summary:
+            summary.pop("verifier", None)
+        for path in (*self.episodes.glob("verifier-*"), self.adapter("verifier").parent):
+            remove(path)
 
-        if saved("verifier"):
+    def _has_saved(self, stage: str) -> bool:
+        return self.adapter(stage).is_dir() or bool(self.checkpoints(stage).steps())
+
+    def _reached(self) -> Reached:
+        if self._has_saved("verifier"):
             return "verifier"
-        if saved("grpo"):
+        if self._has_saved("grpo"):
             return "grpo"
-        if saved("distill"):
+        if self._has_saved("distill"):
             return "distill"
-        if saved("sft") or self.summary()["eval"] or self.export.exists():
+        if self._has_saved("sft") or self.summary()["eval"] or self.export.exists():
             return "sft"
         return "demonstrations" if any(self.episodes.glob("demonstrations-*")) else "nothing"
 
-    def _ways_on(self) -> str:
-        ways = f"Name a new folder with --out, or resume the old run with: localrl run {self.recipe}"
+    def _ways_on(self, edited: bool) -> str:
+        first = "put the edited files back as they were, and " if edited else ""
+        ways = f"Name a new folder with --out, or {first}resume the old run with: localrl run {self.recipe}"
         if "sft" in self.trained_stages():
             ways += (
                 "\nA new run can reuse this one's SFT, with: "
@@ -196,6 +234,7 @@ class RunFolder:
 
     def _forget_results(self) -> None:
         """More training is to come, so scores and builds are made again."""
+        remove(self.new_scores)
         with self.editing_summary() as summary:
             summary["eval"] = {}
             summary.pop("export", None)

@@ -1,13 +1,16 @@
 """What makes two recipes the same run."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
-from localrl.files import digest
+from localrl.files import digest, fingerprint
 from localrl.recipe.fitting import FitSettings
+from localrl.recipe.imported import imported_files
 from localrl.recipe.paths import path_settings
 from localrl.recipe.schema import Recipe
 
+_CONTENT, _IMPORTS = "content ", ".imports"
 _PACING = (
     "model.backend",
     "model.token_budget",
@@ -64,15 +67,17 @@ Reached = Literal["nothing", "demonstrations", "sft", "distill", "grpo", "verifi
 
 def identity(recipe: Recipe) -> dict[str, Any]:
     """The settings by dotted key. Files stand as digests, so that editing one is a change and moving it is not."""
-    raw = recipe.model_dump()
+    raw, imports = recipe.model_dump(), {}
     for setting in path_settings(raw):
         if _within(setting.key, "serve", "improve"):  # No run reads them, and logs grow.
             continue
+        if setting.is_content and setting.value.endswith(".py") and (files := imported_files(Path(setting.value))):
+            imports[setting.key + _IMPORTS] = f"{_CONTENT}{fingerprint([digest(file) for file in files])}"
         if setting.is_content:
             setting.set(_digest(Path(setting.value)))
         elif setting.key in ("model.adapter", "distill.teacher.adapter"):
             setting.set(_digest(Path(setting.value, "adapter_model.safetensors")))
-    return _flatten(raw, "")
+    return _flatten(raw, "") | imports
 
 
 def of_play(recipe: Recipe, own_verifier: Path | None) -> dict[str, Any]:
@@ -89,13 +94,32 @@ def completed(old: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     """A setting that is newer than a run counts as having been at its default there."""
     sections, chosen = {key.rpartition(".")[0] for key in old}, _flatten(recipe.model_dump(exclude_defaults=True), "")
     defaults = {key: value for key, value in _flatten(recipe.model_dump(), "").items() if key not in chosen}
+    if "env.answer_form" in chosen | defaults:  # Before there was this setting, nothing was added.
+        defaults["env.answer_form"] = ""
     tops = {key.partition(".")[0] for key in old}
     newer = (key for key in defaults if key.rpartition(".")[0] in sections or key.partition(".")[0] not in tops)
     return {key: defaults[key] for key in newer} | old
 
 
 def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
+    """Imports that come or go change the file that has them, and release 0.1 recorded none."""
+    keys = (key for key in old.keys() | new.keys() if not key.endswith(_IMPORTS) or (key in old and key in new))
+    return sorted(key for key in keys if old.get(key) != new.get(key))
+
+
+def is_edit(old: Any, new: Any) -> bool:
+    """Whether a setting's two values are the contents of files."""
+    return all(str(value).startswith(_CONTENT) for value in (old, new))
+
+
+def blamed_code(recipe: Recipe, error: str) -> set[str]:
+    """The settings of the user's Python files that an error names. They must be mended for the run to go on."""
+    keys = set()
+    for setting in path_settings(recipe.model_dump()):
+        if (file := Path(setting.value)).suffix == ".py" and file.is_file():
+            names = (re.escape(one.name) for one in (file, *imported_files(file)))
+            keys |= {setting.key, setting.key + _IMPORTS} if re.search(rf"\b({'|'.join(names)})\b", error) else set()
+    return keys
 
 
 def is_pacing(key: str) -> bool:
@@ -136,7 +160,7 @@ def _within(key: str, *sections: str) -> bool:
 
 
 def _digest(path: Path) -> str:
-    return f"content {digest(path)}"
+    return f"{_CONTENT}{digest(path)}"
 
 
 def _flatten(section: dict[str, Any], prefix: str) -> dict[str, Any]:

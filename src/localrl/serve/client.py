@@ -42,10 +42,10 @@ class Client:
 
     @classmethod
     def like(cls, recipe: Recipe) -> "Client":
-        """Only a class of the user's has to be opened, to learn its instructions."""
+        """Only the user's own environments have to be opened, to learn their instructions."""
         if recipe.env is None:
             return cls()
-        if recipe.env.name == "tools":
+        if recipe.env.name in ("tools", "prompts"):
             with closing(open_environment(recipe.env, recipe.agent.actions == "text")) as env:
                 return cls(env.instructions, env.perceive, env.reversible, env.final_answer)
         kind: Any = KINDS[recipe.env.name]

@@ -4,6 +4,7 @@ TRL's trainer does not fit. It has no loss over the top tokens, and renders and 
 """
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -34,8 +35,11 @@ class Distiller:
         self._teacher = Teacher(teacher, student)
         self._stepper = Stepper(student, _MAX_GRAD_NORM, "distill")
 
-    def train(self, folder: RunFolder, chat: ChatFormat) -> None:
-        """Continues from the newest whole checkpoint. Held-out KL is over the whole vocabulary."""
+    def train(self, folder: RunFolder, chat: ChatFormat, validate: Callable[[], None]) -> None:
+        """Continues from the newest whole checkpoint. Held-out KL is over the whole vocabulary.
+
+        `validate` is called once training has ended, and may put other weights in the student.
+        """
         settings, checkpoints = self._settings, folder.checkpoints("distill")
         done, checkpoint = checkpoints.resume()
         if checkpoint:
@@ -59,6 +63,7 @@ class Distiller:
                 "Held-out KL did not fall. Lower distill.learning_rate, or raise distill.top_k: "
                 "a student that is unsure has most of its probability in the last bin, where the teacher says little."
             )
+        validate()
         self._experience.publish(folder.experience("distill"))
         with staged(folder.adapter("distill")) as scratch:
             self._student.save(scratch)

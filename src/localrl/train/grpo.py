@@ -5,6 +5,7 @@ over the batch's tokens and not over each episode's, and the upper clip is wider
 Beside its loss, wins are imitated without their needless calls.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -17,18 +18,16 @@ from localrl.chat.format import ChatFormat
 from localrl.evaluation.scores import behaviour
 from localrl.files import read_json, staged, write_json
 from localrl.harness.experience import Experience
-from localrl.models.policy import Policy
+from localrl.models.policy import Policy, Weights
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Group, derive_seed
 from localrl.rewards.combined import Rewards
 from localrl.rewards.judge import Judge
 from localrl.rollout.driver import Driver
-from localrl.rollout.model_agent import ModelAgent
 from localrl.rollout.scaffolding import ProposingSeat
 from localrl.runs.checkpoints import GRPO_STATE, Checkpoints
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog, read_episodes, write_episodes
-from localrl.sampling.choice import PolicySampler
 from localrl.train.clock import Clock
 from localrl.train.gap import require_agreement
 from localrl.train.hindsight import Hindsight
@@ -39,11 +38,12 @@ from localrl.train.scaffolds import ScaffoldStep
 from localrl.train.stalls import StallWatch
 from localrl.train.team import Team
 from localrl.train.update import Updater
-from localrl.train.validation import Validation
+from localrl.train.validation import Validator, clearly_better, describe, ranking
 
 FORMAT = 1
 _CHECK_SERVER_EVERY = 5
 """Where every token lags, no step shows that a server has come back as another model."""
+_EPISODES_A_VALIDATED_TASK, _MOST_VALIDATIONS = 4, 10
 
 
 class Grpo:
@@ -73,17 +73,19 @@ class Grpo:
         self._hindsight = Hindsight(policy, retelling)
         self._imitation = Imitation(retelling, rewards, recipe.grpo.imitation)
         self._proposals: list[Episode] = []
+        self._validator = Validator(policy, chat, driver, recipe)
 
     def train(self, folder: RunFolder, check_server: Callable[[], None]) -> None:
         """Continues from the newest whole checkpoint, and leaves the adapter and the experience in the run folder."""
         settings, checkpoints = self._settings, folder.checkpoints("grpo")
         step, checkpoint = checkpoints.resume()
+        folder.forget_episodes_after(step)
+        log, validation = folder.log("grpo", step), folder.log("validation", step if checkpoint else -1)
+        clock = Clock(settings, step, sum(sum(row["seconds"].values()) for row in log.rows + validation.rows))
+        start, watch = (self._policy.weights(), self.experience), StallWatch()
+        self._validate(validation, 0)
         if checkpoint:
             self._load(checkpoint)
-        folder.forget_episodes_after(step)
-        log, scores = folder.log("grpo", step), folder.log("validation", step if checkpoint else -1)
-        validation, watch = Validation(self._driver, scores, self._recipe.seed), StallWatch()
-        clock = Clock(settings, step, sum(sum(row["seconds"].values()) for row in log.rows + scores.rows))
         if self._validates_at(step):
             self._validate(validation, step)
         with console.progress("GRPO", settings.steps, step) as advance, closing(self):
@@ -105,7 +107,7 @@ class Grpo:
                 watch.see(metrics)
                 clock.estimate(step)
                 advance(1, _status(metrics))
-        self._finish(folder, validation, step)
+        self._finish(folder, validation, step, start)
 
     def close(self) -> None:
         """Ends the rollouts that are being played ahead."""
@@ -142,14 +144,18 @@ class Grpo:
         return metrics | self._updater.update(groups, step, imitated)
 
     def _validates_at(self, step: int) -> bool:
-        return self._settings.validate_every is not None and step % self._settings.validate_every == 0
+        """Unless told, it is seldom enough to cost little beside training."""
+        settings, every = self._settings, self._settings.validate_every
+        if every is None:
+            episodes = _EPISODES_A_VALIDATED_TASK * len(self._validator.tasks)
+            every = math.ceil(episodes / (settings.tasks_per_step * settings.rollouts_a_task))
+            every = max(every, math.ceil(settings.steps / _MOST_VALIDATIONS))
+        return every > 0 and step % every == 0
 
-    def _validate(self, validation: Validation, step: int) -> None:
-        """It decodes as evaluation will."""
-        if not validation.has(step):
-            temperature = self._recipe.eval.temperature if self._recipe.eval else 0.0
-            agent = ModelAgent(PolicySampler(self._policy), self._chat, self._recipe, temperature)
-            validation.score(step, agent, self.experience)
+    def _validate(self, validation: MetricsLog, step: int) -> None:
+        if self._settings.validate_every != 0 and all(row["step"] != step for row in validation.rows):
+            validation.append(step, figures := self._validator.score(self.experience, by_reward=True))
+            console.say(f"Validation at step {step}: {describe(figures)}.")
 
     def _require_agreement(self, log: MetricsLog) -> None:
         if "sampler_gap" in log.rows[-1]:
@@ -157,19 +163,22 @@ class Grpo:
             rounding = self._policy.rounding / min(self._settings.temperature, 1)
             require_agreement(gaps, rounding, self._settings.max_sampler_gap)
 
-    def _finish(self, folder: RunFolder, validation: Validation, step: int) -> None:
+    def _finish(self, folder: RunFolder, validation: MetricsLog, step: int, start: tuple[Weights, Experience]) -> None:
         settings, checkpoints = self._settings, folder.checkpoints("grpo")
         if step not in checkpoints.steps():
             self._save(checkpoints, step)
-        if settings.validate_every:
-            self._validate(validation, step)
+        self._validate(validation, step)
         _prune(checkpoints, validation)
-        kept = _best_whole(checkpoints, validation, step)
+        kept = _step_to_keep(checkpoints, validation, step)
         if step < settings.steps:
             console.say(f"grpo.max_hours ended GRPO at step {step} of {settings.steps}. Raise it to go on from there.")
-        validation.announce(kept)
-        if kept != step:
+        if kept == 0:
+            weights, self.experience = start
+            self._policy.set_weights(weights)
+        elif kept != step:
             self._load(checkpoints.path(kept))
+        if step in (rows := {row["step"]: row for row in validation.rows}):
+            self._announce(folder, rows[kept], rows[step])
         with folder.editing_summary() as summary:
             summary["grpo"] = {"steps": step, "kept_step": kept}
         self.experience.publish(folder.experience("grpo"))
@@ -177,6 +186,12 @@ class Grpo:
             self._policy.save(partial)
             self._chat.tokenizer.save_pretrained(partial)
         folder.tidy_checkpoints()
+
+    def _announce(self, folder: RunFolder, kept: dict[str, Any], last: dict[str, Any]) -> None:
+        evidence = self._validator.evidence + (", judged by reward as none was won" if "reward" in kept else "")
+        folder.record_validation("grpo", evidence, describe(kept), describe(last), undone=not kept["step"])
+        if kept["step"]:
+            console.say(f"Keeping step {kept['step']}: {describe(kept)}, on {evidence}.")
 
     def _describe(self, episodes: Sequence[Episode]) -> dict[str, Any]:
         scored = [episode for episode in episodes if not episode.failed]
@@ -214,20 +229,25 @@ class Grpo:
         self.experience = Experience.load(path / "experience.json")
 
 
-def _prune(checkpoints: Checkpoints, validation: Validation) -> None:
+def _prune(checkpoints: Checkpoints, validation: MetricsLog) -> None:
     """The best step is judged as of the fallback. If the newest is better, it is kept anyway, but may yet be undone."""
-    fallback = checkpoints.fallback()
-    checkpoints.prune(next((step for step in validation.ranking() if step <= fallback), None))
+    settled = [step for step in checkpoints.steps() if step <= checkpoints.fallback()]
+    checkpoints.prune(next(iter(ranking(validation.rows, settled)), None))
 
 
-def _best_whole(checkpoints: Checkpoints, validation: Validation, last: int) -> int:
-    """The `last` step's weights are in memory."""
-    for place, step in enumerate(validation.ranking()):
-        if step == last or (problem := checkpoints.damage(step)) is None:
-            return step
-        if place == 0:
-            console.warn(f"{checkpoints.path(step)} validated best, but is damaged: {problem}.")
-    return last
+def _step_to_keep(checkpoints: Checkpoints, validation: MetricsLog, last: int) -> int:
+    """The last, unless the best checkpoint is clearly better, or the start is clearly better than that."""
+    rows, kept = {row["step"]: row for row in validation.rows}, last
+    if last not in rows:
+        return last
+    for step in ranking(validation.rows, checkpoints.steps()):
+        if step == last or not clearly_better(rows[step], rows[last]):
+            break
+        if (problem := checkpoints.damage(step)) is None:
+            kept = step
+            break
+        console.warn(f"{checkpoints.path(step)} validated best, but is damaged: {problem}.")
+    return 0 if clearly_better(rows[0], rows[kept]) else kept
 
 
 def _status(metrics: dict[str, Any]) -> str:

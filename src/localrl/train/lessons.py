@@ -9,8 +9,9 @@ from localrl.chat.format import ChatFormat, RenderError
 from localrl.data.conversations import from_transcript
 from localrl.data.curriculum import demand_of, in_stages, stages
 from localrl.data.demand import Predictor
+from localrl.data.gates.overlap import Overlap
+from localrl.data.held_out import ScreenedTally
 from localrl.data.spool import Spool
-from localrl.data.tally import Tally
 from localrl.errors import InputError
 from localrl.harness.experience import Experience
 from localrl.recipe.schema import Recipe
@@ -29,7 +30,7 @@ class Lessons(Protocol):
 
 
 class DataLessons:
-    def __init__(self, recipe: Recipe, chat: ChatFormat) -> None:
+    def __init__(self, recipe: Recipe, chat: ChatFormat, held_out: Overlap) -> None:
         """Whole conversations are held out, as the prompts of one hold each other."""
         assert recipe.distill
         settings = self._settings = recipe.distill
@@ -38,7 +39,7 @@ class DataLessons:
             Decoding(settings.temperature, recipe.agent.max_reply_tokens, chat.stop_ids),
         )
         self._prompts: Spool[list[int]] = Spool()
-        groups, demands = self._read(chat)
+        groups, demands = self._read(chat, ScreenedTally(held_out))
         if len(groups) < 2:
             raise InputError(
                 "distill.data needs two conversations whose prompts fit in model.max_length with a reply, "
@@ -63,8 +64,8 @@ class DataLessons:
         samples = [sample for batch in batches for sample in complete(sampler, batch, self._decoding)]
         return [[Tokens(0, prompt.ids, sample.ids)] for prompt, sample in zip(prompts, samples, strict=True)]
 
-    def _read(self, chat: ChatFormat) -> tuple[list[range], list[float]]:
-        curriculum, tally = self._settings.curriculum, Tally()
+    def _read(self, chat: ChatFormat, tally: ScreenedTally) -> tuple[list[range], list[float]]:
+        curriculum = self._settings.curriculum
         predictor = Predictor.load(curriculum.router if curriculum else None)
         room = self._recipe.model.max_length - self._decoding.max_tokens
         groups, demands, too_long = list[range](), list[float](), 0
@@ -82,6 +83,7 @@ class DataLessons:
             self._prompts.extend(fitting)
         if tally.rejected:
             raise InputError(f"distill.data: {tally.rejections()}\n`localrl data convert` writes the good ones.")
+        tally.announce_leaks("distill.data")
         if too_long:
             console.warn(f"{too_long} prompts of distill.data leave no room for a reply, and are left out.")
         return groups, demands

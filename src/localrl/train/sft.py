@@ -17,6 +17,7 @@ from localrl.data.examples import Example
 from localrl.data.spool import Spool
 from localrl.errors import RunError
 from localrl.files import remove, staged
+from localrl.models.base_weights import require_own_base
 from localrl.models.lean import lean_layers
 from localrl.models.policy import Policy
 from localrl.recipe.fitting import CurriculumSettings, FitSettings
@@ -42,10 +43,16 @@ def train_sft(
     folder: RunFolder,
     stage: Literal["sft", "verifier"] = "sft",
     curriculum: CurriculumSettings | None = None,
+    validate: Callable[[], None] = lambda: None,
 ) -> None:
-    """Continues from the newest whole checkpoint, and leaves the adapter in the run folder."""
+    """Continues from the newest whole checkpoint, and leaves the adapter in the run folder.
+
+    `validate` is called once training has ended, and may put other weights in the policy.
+    """
     checkpoints = folder.checkpoints(stage)
     done, checkpoint = checkpoints.resume()
+    if checkpoint:
+        require_own_base(checkpoint, policy.settings.name)
     remove(unfinished := checkpoints.folder / ".unfinished")
     rows = Spool(row for example in examples for row in _rows(segments(example), policy))
     steps = math.ceil(settings.epochs * math.ceil(len(rows) / (settings.batch_size * settings.accumulation)))
@@ -76,6 +83,7 @@ def train_sft(
         else:
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     policy.model.zero_grad()
+    validate()
     with staged(folder.adapter(stage)) as partial:
         policy.save(partial)
         tokenizer.save_pretrained(partial)

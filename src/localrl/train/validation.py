@@ -1,54 +1,109 @@
-"""Scores the policy along the way, on training tasks that were set aside, and knows which step did best."""
+"""Validation: scores the policy on tasks set aside from training, so that no stage hands on a worse model."""
 
 import time
+from collections.abc import Collection, Sequence
+from statistics import fmean
 from typing import Any
 
-from localrl import console
+from scipy import stats
+
+from localrl.chat.format import ChatFormat
+from localrl.envs.protocol import USUAL_VALIDATION_TASKS
 from localrl.errors import RunError
 from localrl.evaluation.scores import behaviour
 from localrl.harness.experience import Experience
-from localrl.records import derive_seed
-from localrl.rollout.asks import Agent
+from localrl.models.policy import Policy
+from localrl.recipe.schema import Recipe
+from localrl.records import Episode, derive_seed
+from localrl.rewards.combined import Rewards
 from localrl.rollout.driver import Driver
-from localrl.runs.logs import MetricsLog
+from localrl.rollout.model_agent import ModelAgent
+from localrl.sampling.choice import PolicySampler
+
+Figures = dict[str, Any]
+"""Means over the tasks, and under `by_task` a list for each measure, with None where a task could not be played."""
+_CHANCE = 0.1
+"""A lead is clear if the sign test gives luck less than this chance of it. Four tasks to none are enough."""
+_LANDSLIDE = 0.5
+"""A lead in success that is clear on however few tasks."""
 
 
-class Validation:
-    """Its whole state is in the log, so it resumes with it."""
+class Validator:
+    """Plays the validation tasks with the policy's present weights. With none set aside, it plays training tasks."""
 
-    def __init__(self, driver: Driver, log: MetricsLog, seed: int) -> None:
-        self._driver = driver
-        self._log = log
-        self._seed = seed
+    def __init__(self, policy: Policy, chat: ChatFormat, driver: Driver, recipe: Recipe) -> None:
+        self._policy, self._chat, self._driver, self._recipe = policy, chat, driver, recipe
+        env = driver.rules.env
+        self.split = "validation" if env.tasks("validation") else "train"
+        self.tasks = env.tasks("validation") or list(dict.fromkeys(env.tasks("train")))[:USUAL_VALIDATION_TASKS]
 
-    def has(self, step: int) -> bool:
-        return any(row["step"] == step for row in self._log.rows)
+    @property
+    def evidence(self) -> str:
+        where = "tasks that were set aside" if self.split == "validation" else "training tasks, as none are set aside"
+        return f"{len(self.tasks)} {where}"
 
-    def score(self, step: int, agent: Agent, experience: Experience) -> None:
-        started, tasks = time.monotonic(), self._driver.rules.env.tasks("validation")
-        jobs = [(task, derive_seed(self._seed, "validation", task.id)) for task in tasks]
+    def score(self, experience: Experience, by_reward: bool = False) -> Figures:
+        """It decodes as evaluation will. `by_reward` adds GRPO's rewards, less costs, where nothing else is earned."""
+        recipe, started = self._recipe, time.monotonic()
+        temperature = recipe.eval.temperature if recipe.eval else 0.0
+        agent = ModelAgent(PolicySampler(self._policy), self._chat, recipe, temperature)
+        jobs = [(task, derive_seed(recipe.seed, "validation", task.id)) for task in self.tasks]
         episodes = self._driver.play(jobs, agent, experience)
-        scored = [episode for episode in episodes if not episode.failed]
-        if not scored:
+        if not (played := [episode for episode in episodes if not episode.failed]):
             raise RunError(f"No validation task could be played. The first: {episodes[0].error}")
-        seconds = {"rollout": round(time.monotonic() - started, 2)}
-        self._log.append(step, behaviour(scored) | {"failed": len(episodes) - len(scored), "seconds": seconds})
-        console.say(f"Validation at {_describe(self._log.rows[-1])}.")
+        measures: dict[str, list[float]] = {
+            "success": [int(episode.won) for episode in episodes],
+            "score": [episode.score for episode in episodes],
+            "harness_calls": [episode.harness_calls for episode in episodes],
+        }
+        figures = behaviour(played) | {"failed": len(episodes) - len(played)}
+        if by_reward and not any(episode.won or episode.score for episode in played):
+            measures["reward"] = self._earned(episodes)
+            figures["reward"] = fmean(r for r, e in zip(measures["reward"], episodes, strict=True) if not e.failed)
+        figures["by_task"] = {
+            name: [None if episode.failed else value for value, episode in zip(values, episodes, strict=True)]
+            for name, values in measures.items()
+        }
+        return figures | {"seconds": {"rollout": round(time.monotonic() - started, 2)}}
 
-    def ranking(self) -> list[int]:
-        """The steps, best first. Step 0 is there to compare with, but is no result of GRPO."""
-        return [row["step"] for row in sorted(self._log.rows, key=_rank, reverse=True) if row["step"]]
-
-    def announce(self, step: int) -> None:
-        if kept := next((row for row in self._log.rows if row["step"] == step), None):
-            console.say(f"Keeping the adapter of {_describe(kept)}.")
-            if _rank(first := self._log.rows[0])[:-1] > _rank(kept)[:-1]:
-                console.warn(f"The model did better before GRPO, at {_describe(first)}.")
+    def _earned(self, episodes: Sequence[Episode]) -> list[float]:
+        """Always as at the first step, and with a state of its own, so that the rewards of two steps compare."""
+        assert self._recipe.grpo
+        rewards = Rewards(self._recipe.grpo, self._driver.rules.env)
+        rewards.score([[episode] for episode in episodes], 1)
+        return [rewards.earned(episode) if episode.is_counted else 0.0 for episode in episodes]
 
 
-def _rank(row: dict[str, Any]) -> tuple[float, float, float, int]:
-    return row["success"], row.get("score", 0), -row["harness_calls"], row["step"]
+def ranking(rows: Sequence[Figures], among: Collection[int]) -> list[int]:
+    """The steps `among` that were validated, best first, with no regard to noise."""
+    return [row["step"] for row in sorted(rows, key=_rank, reverse=True) if row["step"] in among]
 
 
-def _describe(row: dict[str, Any]) -> str:
-    return f"step {row['step']}: success {row['success']:.0%}, calls {row['harness_calls']:.2f}"
+def clearly_better(earlier: Figures, later: Figures) -> bool:
+    """Whether to undo the training between the two: by success first and calls second, and never for noise."""
+    if "by_task" not in earlier or "by_task" not in later:  # Release 0.1 logged only means.
+        return _rank(earlier) > _rank(later)
+    first, second = earlier["by_task"], later["by_task"]
+    for measure in (name for name in ("success", "score", "reward") if name in first and name in second):
+        leads = [a - b for a, b in zip(first[measure], second[measure], strict=True) if None not in (a, b)]
+        if _is_clear(leads) or (measure == "success" and sum(leads) > _LANDSLIDE * len(leads)):
+            return True
+        if sum(leads) < 0:
+            return False
+    # A model that has stopped trying makes few calls, so they count only where both won.
+    calls = zip(first["harness_calls"], second["harness_calls"], first["success"], second["success"], strict=True)
+    return _is_clear([b - a for a, b, *won in calls if all(won)])
+
+
+def describe(figures: Figures) -> str:
+    reward = f", reward {figures['reward']:.3g}" if "reward" in figures else ""
+    return f"success {figures['success']:.0%}{reward}, calls {figures['harness_calls']:.2f}"
+
+
+def _is_clear(leads: Sequence[float]) -> bool:
+    ahead, differing = sum(lead > 0 for lead in leads), sum(lead != 0 for lead in leads)
+    return sum(leads) > 0 and bool(stats.binomtest(ahead, differing, alternative="greater").pvalue < _CHANCE)
+
+
+def _rank(row: Figures) -> tuple[float, ...]:
+    return row["success"], row.get("score", 0), row.get("reward", 0), -row["harness_calls"], row["step"]

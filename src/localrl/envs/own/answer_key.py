@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from localrl.envs.own.answers import answer_read, answers_match, final_answer
+from localrl.envs.own.answers import answer_read, answers_match, final_answer, names_a_form
+from localrl.envs.own.prompting import messages_of
 from localrl.envs.task_rows import each_row
-from localrl.records import FINAL, Episode
+from localrl.records import FINAL, Episode, Message, Task
 from localrl.rows.columns import answer_of
 from localrl.rows.row import Row, unpacked
 
@@ -49,6 +50,20 @@ class AnswerKey:
         if any(answers_match(action.argument, answer) for answer in accepted):
             return 1.0, ""
         return 0.0, f"{expected}, and the reply was read as {answer_read(action.argument, accepted[0])!r:.200}."
+
+
+def form_to_tell(form: str, instructions: str, tasks: Sequence[Task]) -> str:
+    """Nothing, where every task asks for a form already."""
+    prompts = (messages_of(task.row.get("prompt", "")) for task in tasks)
+    is_told = names_a_form(instructions) or all(any(names_a_form(m["content"]) for m in one) for one in prompts)
+    return "" if is_told else form
+
+
+def told(history: Sequence[Message], form: str) -> Sequence[Message]:
+    """A row's own system message takes the place of the environment's, so it needs the form too."""
+    if not form or not history or history[0]["role"] != "system":
+        return history
+    return [history[0] | {"content": f"{history[0]['content']}\n{form}"}, *history[1:]]
 
 
 def _read(row: Row, with_commas: set[Path]) -> tuple[str, list[Any]]:

@@ -83,6 +83,11 @@ def final_answer(text: str) -> str:
     return text.strip().partition("\n")[0]
 
 
+def names_a_form(prompt: str) -> bool:
+    """Whether it shows one of the marks of a final answer."""
+    return bool(_MARK.search(prompt) or re.search(r"\\boxed|####", prompt))
+
+
 def answer_read(reply: str, expected: object) -> str:
     """The part of a reply that is compared with this answer."""
     given = final_answer(reply)

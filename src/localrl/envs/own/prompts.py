@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from localrl.envs.own.answer_key import AnswerKey
+from localrl.envs.own.answer_key import AnswerKey, form_to_tell, told
 from localrl.envs.own.grading import Grader, Grading, by_function
 from localrl.envs.own.prompting import TaskRows, messages_of, prompted_task
 from localrl.envs.protocol import Environment, Expert, Game, Outcome, Percept, Verdict
@@ -30,13 +30,16 @@ class Prompts(Environment):
             self._grader = by_function(settings.file, settings.verdict, tasks, has_world=False)
         elif key := AnswerKey(rows):
             self._grader = key.grade
+            self.instructions = form_to_tell(settings.answer_form, "", tasks + unseen)
         self.has_verdict = self._grader is not None
 
     def tasks(self, split: str) -> list[Task]:
         return self._splits[split]
 
     def start(self, task: Task) -> Game:
-        return _Question(task, self._verdict)
+        game: Game = _Question(task, self._verdict)
+        game.history = told(game.history, self.instructions)
+        return game
 
     @staticmethod
     def perceive(observation: str) -> Percept:

@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 from localrl.envs.crashes import Crash, described
-from localrl.envs.own.answer_key import AnswerKey
+from localrl.envs.own.answer_key import AnswerKey, form_to_tell, told
 from localrl.envs.own.grading import Grader, Grading, by_function
 from localrl.envs.own.player import Player
 from localrl.envs.own.prompting import TaskRows, asked_task, messages_of, prompted_task
@@ -60,7 +60,9 @@ class Tools(Environment):
         return self._splits[split]
 
     def start(self, task: Task) -> Game:
-        return _Game(self._forker, task, self._verdict)
+        game: Game = _Game(self._forker, task, self._verdict)
+        game.history = told(game.history, self._form)
+        return game
 
     def expert(self, episode: Episode, rng: Random) -> Expert:
         assert self._expert
@@ -114,10 +116,13 @@ class Tools(Environment):
         self.withheld = {name for name in description["hidden"] if name != "reset"}
         self._scores_itself = description["scores"]
         self._grader: Grader | None = None
+        self._form = ""
         if settings.verdict:
             self._grader = by_function(settings.file, settings.verdict, tasks, has_world=True)
         elif not self._scores_itself and settings.tasks and (key := AnswerKey(rows)):
             self._grader = key.grade
+            self._form = form_to_tell(settings.answer_form, self.instructions, tasks)
+            self.instructions = f"{self.instructions}\n{self._form}".strip()
         self.has_verdict = bool(self._scores_itself or self._grader)
 
     def _verdict(self, episode: Episode, player: Any) -> Verdict | None:

@@ -1,0 +1,47 @@
+"""Keeps an environment's held-out and validation tasks out of the data that is trained on."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from localrl import console
+from localrl.data.gates.overlap import Overlap
+from localrl.data.tally import Tally
+from localrl.data.transcripts import Transcript
+from localrl.envs.protocol import EnvFailure, Environment
+from localrl.errors import InputError, RunError
+
+
+class ScreenedTally(Tally):
+    """Reads conversations as any tally does, less those in which `overlap` finds a task."""
+
+    def __init__(self, overlap: Overlap) -> None:
+        super().__init__()
+        self._overlap, self._leaks, self._first = overlap, 0, ""
+
+    def read(self, source: str) -> Iterator[Transcript]:
+        for transcript in super().read(source):
+            if leak := self._overlap.leak_in(transcript.messages):
+                self._leaks += 1
+                self._first = self._first or f"In {transcript.row.place}, {leak}."
+            else:
+                yield transcript
+
+    def announce_leaks(self, setting: str) -> None:
+        if self._leaks and self._leaks == self.formats.total():
+            raise InputError(f"Every conversation of {setting} holds a task that is held out. {self._first}")
+        if self._leaks:
+            console.say(f"{self._leaks} conversations of {setting} are left out, as held-out tasks. {self._first}")
+
+
+def openings(env: Environment) -> dict[str, str]:
+    """Of every held-out task, also those that the recipe does not score."""
+    tasks, texts = [task for split in ("validation", "seen", "unseen") for task in env.tasks(split)], {}
+    with console.progress("Reading the evaluation tasks", len(tasks)) as advance:
+        for task in tasks:
+            try:
+                with closing(env.start(task)) as game:
+                    texts[task.id] = game.opening
+            except EnvFailure as failure:
+                raise RunError(f"The task {task.id} cannot be opened, to look for it in the data: {failure}") from None
+            advance(1, "")
+    return texts
