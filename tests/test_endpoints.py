@@ -4,6 +4,7 @@ import json
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import openai
 import pytest
 
 from localrl.chat.actions import ActionFormat, InvalidAction
@@ -16,7 +17,7 @@ from localrl.rollout.endpoints import named_endpoint, scored_endpoint
 from tests.support.families import TOOL, family_chat
 from tests.support.playing import Script, call, episode, household_driver, play_one
 from tests.support.servers import completion, mock_server
-from tests.support.serving import said
+from tests.support.serving import said, served
 
 HELLO = [{"role": "user", "content": "Hello."}]
 
@@ -158,3 +159,12 @@ def test_no_reply_is_taken_from_a_prompt_that_ollama_shortened(cramped, capsys, 
     assert ("OLLAMA_CONTEXT_LENGTH" in capsys.readouterr().err) != fits
     if fits:  # So Ollama has read the limit and the temperature.
         assert answer_of(agent, messages) == answer
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_server_refuses_what_ollama_behind_it_would_shorten(cramped, stream):
+    with served(f"{cramped.base_url}#cramped", "harness.mode=off") as server:
+        assert server.ask(talk(90, 10, 90), stream=stream, max_tokens=2).choices[0].finish_reason == "length"
+        for messages, max_tokens in ((talk(150, 10, 150), 2), (talk(90, 10, 90), 90)):
+            with pytest.raises(openai.APIError, match="context length"):
+                server.ask(messages, stream=stream, max_tokens=max_tokens)

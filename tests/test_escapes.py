@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from rich.table import Table
 
 from localrl import console
+from localrl.cli.tables import print_rounds
 from tests.support import commands
 from tests.support.servers import mock_server
 
@@ -47,3 +48,14 @@ def test_a_cell_an_exception_and_an_upstreams_error_do_not_reach_the_terminal(tm
             result = commands.localrl("run", "quickstart", override, "export=null", "--out", tmp_path / "out")
             assert result.exit_code == 2 and r"\x1b]0;title" in result.stderr, result.stderr
             assert "\x1b" not in result.output
+
+
+def test_a_kind_of_task_is_text_in_a_table(capsys):
+    print_rounds({"start": {"success": 1, "kinds": {CODES: {"success": 1}}}, "rounds": []})
+    assert SHOWN in capsys.readouterr().out
+
+
+def test_a_bugs_traceback_is_text():
+    bug = f"from localrl import api\ndef run(*given, **named): raise KeyError(1) from OSError({CODES!r})\napi.run = run"
+    result = commands.in_new_process("run", "quickstart", prelude=bug)
+    assert (result.returncode, "Traceback" in result.stderr, SHOWN in result.stderr) == (1, True, True)

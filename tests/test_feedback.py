@@ -10,6 +10,7 @@ from localrl.data.demand import Predictor
 from localrl.data.routing import outcomes_in
 from localrl.improve.selection import select
 from localrl.recipe.fitting import SftSettings
+from tests.support import commands
 from tests.support.serving import BASH, going_on, in_turn, said, served_script
 
 
@@ -67,3 +68,13 @@ def test_a_round_learns_only_the_turns_that_succeeded(log, tmp_path):
     kept, data = tmp_path / "gated/kept.jsonl", tmp_path / "data.jsonl"
     select(kept, {"any": 1}, 10, lambda transcript: "", Predictor.load(None), 0, data)
     assert learned(data) == ["right"]
+
+
+def test_the_gates_own_pass_score_stands(log, tmp_path):
+    localrl.gate_data(log, tmp_path / "gated", ["gates.pass_score=0.1"])
+    assert "poor" in learned(tmp_path / "gated/kept.jsonl")
+
+
+def test_a_failed_reply_is_not_shown_as_learned(log, apprentice):
+    shown = commands.localrl("data", "show", log, "--model", apprentice)
+    assert shown.exit_code == 0 and "Sequence" not in shown.stdout and "failed" in shown.stderr

@@ -151,7 +151,7 @@ def test_a_round_made_worse_is_not_promoted_and_earlier_models_stay(recipe, impr
     assert result.exit_code == 0 and result.stdout.strip().endswith("rounds/001/run")
     first, second = json.loads((folder / "improve.json").read_text())["rounds"]
     assert (second["promoted"], second["from"]) == (False, "rounds/001/run")
-    assert second["scores"]["success"] < first["scores"]["success"]
+    assert json.loads((folder / second["run"] / "summary.json").read_text())["validation"]["sft"]["undone"]
     assert [digest(folder / run / "sft/adapter") for run in ("start", "rounds/001/run")] == kept
     assert improved["path"] not in (folder / "rounds/001/run/recipe.yaml").read_text()
     assert localrl.evaluate(folder.rename(tmp_path / "moved"))["sft"]["success"] == first["scores"]["success"]

@@ -9,7 +9,7 @@ from localrl.chat.format import ChatFormat
 from localrl.data.conversations import from_transcript
 from localrl.data.examples import Tokenizer
 from localrl.data.tally import Tally
-from localrl.data.transcripts import Transcript, read_transcripts
+from localrl.data.transcripts import Transcript, read_transcripts, without_failures
 from localrl.errors import InputError
 from localrl.files import require_new, staged
 from localrl.models.source import fitting_length, load_tokenizer
@@ -49,7 +49,7 @@ def convert(source: str, out: Path) -> dict[str, Any]:
 
 def show(source: str, number: int | None, recipe_name: str | None, model: str | None) -> dict[str, Any]:
     """The sequences that SFT makes of one row, as pieces of text that are learned or not."""
-    transcript = _find(source, number)
+    transcript = without_failures(_find(source, number))
     recipe, conversation = _recipe(recipe_name, model), from_transcript(transcript)
     chat = chat_for(recipe, conversation.uses_tools)
     tokenizer = _tokenizer(recipe, chat)
@@ -64,7 +64,7 @@ def show(source: str, number: int | None, recipe_name: str | None, model: str | 
     return {
         "title": f"{transcript.row.place} ({transcript.format}), as {recipe.model.name} reads it",
         "sequences": texts,
-        "warnings": tokenizer.warnings(),
+        "warnings": tokenizer.warnings() or ["Its feedback says that every reply failed."] * (not sequences),
     }
 
 

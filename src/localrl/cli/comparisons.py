@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Column, Table
 
+from localrl import console
 from localrl.cli.tables import figure
 
 Figures = dict[str, Any]
@@ -26,12 +26,12 @@ def print_comparison(comparison: Figures) -> None:
         _print_differences(f"{split}: what each action is worth", ["action"], own["ablation"])
     for flip in comparison["flips"]:
         leads = ", and ".join(f"{model} is ahead under '{harness}'" for harness, model in flip["ahead"].items())
-        print(
+        console.show(
             f"The ranking flips on {flip['split']} tasks: {leads}." + ("" if flip["clear"] else " That may be chance.")
         )
     if not comparison["flips"] and all(len({cell[key] for cell in cells}) > 1 for key in ("model", "harness")):
-        print("No harness changes the ranking of the models.")
-    print(f"Comparison folder: {comparison['path']}")
+        console.show("No harness changes the ranking of the models.")
+    console.show(f"Comparison folder: {comparison['path']}")
 
 
 def print_agreement(verifier: Figures) -> None:
@@ -107,4 +107,4 @@ def _print(title: str, names: list[str], figures: list[str], rows: Iterable[Sequ
     table = Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
     for row in rows:
         table.add_row(*row)
-    Console(markup=False, emoji=False).print(table)
+    console.show(table)

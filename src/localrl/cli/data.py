@@ -55,8 +55,9 @@ def show(
         example = inspecting.show(source, row, recipe, model)
     screen = Console(soft_wrap=True)
     coloured = screen.color_system and not screen.no_color
+    title = console.plain(example["title"])
     opening, closing = ("", "") if coloured else ("⟦", "⟧")
-    screen.print(Text(f"{example['title']}. What is learned is {'green' if coloured else 'in ⟦ ⟧'}.", "bold"))
+    screen.print(Text(f"{title}. What is learned is {'green' if coloured else 'in ⟦ ⟧'}.", "bold"))
     for number, pieces in enumerate(example["sequences"], 1):
         screen.print(Text(f"\nSequence {number} of {len(example['sequences'])}", "bold"))
         styled = [
@@ -90,7 +91,7 @@ def gate(
         * (not report["evaluation_tasks"]),
         *["There was no judge, so instructions and evidence were not evaluated."] * (not report["judge"]),
     ]
-    print(json.dumps(report, indent=2) if as_json else "\n".join(lines))
+    console.show(json.dumps(report, indent=2) if as_json else "\n".join(lines))
 
 
 @app.command()
@@ -107,11 +108,11 @@ def router(
         lines.append(
             "Log loss on a held-out fifth: {fitted:.3f}, against {shipped:.3f} as shipped.".format(**report["log_loss"])
         )
-    print(json.dumps(report, indent=2) if as_json else "\n".join(lines))
+    console.show(json.dumps(report, indent=2) if as_json else "\n".join(lines))
 
 
 def _finish(report: dict[str, Any], as_json: bool) -> None:
-    print(json.dumps(report, indent=2) if as_json else console.plain("\n".join(_lines(report))))
+    console.show(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
     raise typer.Exit(2 if report["rejected"] else 0)
 
 

@@ -38,6 +38,7 @@ def explained(resumable: bool = False) -> Iterator[None]:
             _exit(1, f"error: the GPU is out of memory. {_MEMORY_ADVICE}")
         if isinstance(error, PermissionError):
             _exit(1, f"error: permission denied: {error.filename}")
+        sys.excepthook = console.say_traceback
         raise
 
 

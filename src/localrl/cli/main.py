@@ -45,7 +45,7 @@ def recipes() -> None:
     """List the bundled recipes."""
     known = api.recipes()
     for name, description in known.items():
-        print(f"{name:{max(map(len, known))}}  {description}")
+        console.show(f"{name:{max(map(len, known))}}  {description}")
 
 
 @app.command()
@@ -55,7 +55,7 @@ def init(
     """Copy a recipe, with the files that it names, for editing."""
     with explained():
         path = api.init(recipe, folder)
-    print(f"Edit {path}, then: localrl run {shlex.quote(str(path))}")
+    console.show(f"Edit {path}, then: localrl run {shlex.quote(str(path))}")
 
 
 @app.command()
@@ -144,8 +144,8 @@ def report(
         written = api.write_report(runs, out)
     for name, problems in written.problems.items():
         for problem in problems:
-            console.warn(console.plain(f"{name}: {problem}."))
-    print(f"Report: {written.path}")
+            console.warn(f"{name}: {problem}.")
+    console.show(f"Report: {written.path}")
 
 
 app.command()(serving.serve)
@@ -195,9 +195,9 @@ def _print_run(summary: Result) -> None:
         print_scores(summary["eval"])
     for stage, outcome in summary.get("validation", {}).items():
         if outcome["undone"]:
-            print(undoing(stage, outcome))
+            console.show(undoing(stage, outcome))
     if "kl_after" in summary.get("distill", ()):
-        print(
+        console.show(
             "Held-out KL from the teacher: {kl_before:.3f} before, {kl_after:.3f} after.".format(**summary["distill"])
         )
     if "verifier" in summary:
@@ -207,12 +207,12 @@ def _print_run(summary: Result) -> None:
     if "export" in summary:
         print_builds(summary["export"]["builds"], Path(summary["path"], "export"))
     _print_report(summary)
-    print(f"Run folder: {summary['path']}")
+    console.show(f"Run folder: {summary['path']}")
 
 
 def _print_report(result: Result) -> None:
     if (page := Path(result["path"], REPORT)).is_file():
-        print(f"Report: {page}")
+        console.show(f"Report: {page}")
 
 
 def _print_improvement(result: Result) -> None:
@@ -221,8 +221,8 @@ def _print_improvement(result: Result) -> None:
     if "export" in result:
         print_builds(result["export"]["builds"], best / "export")
     _print_report(result)
-    print(f"The best model: {best}")
+    console.show(f"The best model: {best}")
 
 
 def _print_json(result: Result) -> None:
-    print(json.dumps(result, indent=2))
+    console.show(json.dumps(result, indent=2))

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
-from rich.text import Text
+
+from localrl import console
 
 _NAMES = {"sft": "SFT", "grpo": "GRPO", "gguf": "GGUF"}
 _ORDER = ("base", "start", "sft", "distill", "grpo", "merged", "gguf", "endpoint")
@@ -39,7 +39,7 @@ def print_scores(scores: dict[str, Any]) -> None:
                 f"{score['harness_calls']:.2f}",
                 figure(score["tokens"], ".0f"),
             )
-    Console().print(table)
+    console.show(table)
 
 
 def print_builds(builds: list[dict[str, Any]], folder: Path) -> None:
@@ -60,10 +60,10 @@ def print_builds(builds: list[dict[str, Any]], folder: Path) -> None:
             *([won] if played else []),
             _VERDICTS[build["ok"]],
         )
-    Console().print(table)
+    console.show(table)
     for build in builds:
         for line in (*([str(folder / build["path"])] if build["path"] else []), *build["notes"]):
-            print(f"{build['name']}: {line}")
+            console.show(f"{build['name']}: {line}")
 
 
 def print_rounds(result: dict[str, Any]) -> None:
@@ -71,7 +71,7 @@ def print_rounds(result: dict[str, Any]) -> None:
     caption = "For each capability: its success, and the examples of it that the round learned from."
     table = Table("round", box=box.SIMPLE_HEAD, caption=caption)
     for title in ("success", *kinds, "promoted"):
-        table.add_column(Text(title), justify="right")
+        table.add_column(title, justify="right")
     for record in ({"round": "start", "scores": result["start"]}, *result["rounds"]):
         scores, counts = record["scores"] or {"kinds": {}}, record.get("learned_from")
         cells = [
@@ -81,7 +81,7 @@ def print_rounds(result: dict[str, Any]) -> None:
         ]
         promoted = {True: "yes", False: "no", None: ""}[record.get("promoted")]
         table.add_row(str(record["round"]), figure(scores.get("success"), ".1%"), *cells, promoted)
-    Console().print(table)
+    console.show(table)
 
 
 def print_plan(plan: dict[str, Any]) -> None:
@@ -93,12 +93,12 @@ def print_plan(plan: dict[str, Any]) -> None:
     for part in sorted(dict.fromkeys(part for parts in plan["parts"].values() for part in parts), key="margin".__eq__):
         table.add_row(part, *(figure(parts.get(part), ".2f") for parts in plan["parts"].values()))
     table.add_row("total", *(f"{total:.2f}" for total in plan["phases"].values()), style="bold")
-    print(f"{plan['parameters']:,} parameters")
-    Console().print(table)
+    console.show(f"{plan['parameters']:,} parameters")
+    console.show(table)
     disk = ", ".join(f"{name} {size:.1f}" for name, size in plan["disk_gb"].items())
-    print(f"Disk: {sum(plan['disk_gb'].values()):.1f} GB ({disk}).")
+    console.show(f"Disk: {sum(plan['disk_gb'].values()):.1f} GB ({disk}).")
     verdict = f"The peak of {plan['peak_gib']:.1f} GiB {'fits' if plan['fits'] else 'does not fit'} {plan['machine']}."
-    print(verdict if plan["fits"] else f"{verdict} {advice_sentence(plan)}")
+    console.show(verdict if plan["fits"] else f"{verdict} {advice_sentence(plan)}")
 
 
 def print_checkup(report: dict[str, Any]) -> None:
@@ -107,7 +107,7 @@ def print_checkup(report: dict[str, Any]) -> None:
     verdicts = {name: f"{entry['status']}: {entry['detail']}" for name, entry in report["backends"].items()}
     notes = [("note", note) for note in report["notes"]]
     for name, text in [*report["machine"].items(), ("versions", versions), *verdicts.items(), *notes]:
-        print(f"{name:13} {text}")
+        console.show(f"{name:13} {text}")
 
 
 def figure(value: float | None, form: str) -> str:

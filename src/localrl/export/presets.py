@@ -76,8 +76,7 @@ def load_presets(settings: ExportSettings, earlier: Sequence[Preset] = ()) -> li
 def _load(name: str) -> Preset:
     # Before any path, as `fp8` and `gguf` are also the names of folders that an export makes.
     path = bundled("export").get("q8_0" if name.lower() == "gguf" else name.lower()) or find("export", name)
-    with open_text(path) as stream:
-        raw = yaml_io.parse(stream.read(), str(path))
+    raw = yaml_io.read(path)
     try:
         preset = Preset.model_validate(raw)
     except ValidationError as error:

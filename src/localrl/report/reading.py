@@ -10,7 +10,7 @@ from typing import Any, get_args
 from localrl.errors import InputError
 from localrl.evaluation import grid
 from localrl.export import ledger
-from localrl.files import check_format, open_text, read_json
+from localrl.files import check_format, read_json
 from localrl.recipe import yaml_io
 from localrl.recipe.stages import POLICY_STAGES, Stage
 from localrl.report.figures import Row, at, number
@@ -131,6 +131,5 @@ def _optional(path: Path, version: int) -> Row:
 def _recipe(path: Path) -> Row:
     if not path.is_file():
         return {}
-    with open_text(path) as stream:
-        raw = yaml_io.parse(stream.read(), str(path))
+    raw = yaml_io.read(path)
     return raw if isinstance(raw, dict) else {}

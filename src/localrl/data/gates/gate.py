@@ -40,7 +40,7 @@ class Gates:
 
     def run(self, sources: Sequence[str], out: Path) -> dict[str, Any]:
         """Writes the folder `out`, whole or not at all, and returns its report."""
-        items = Spool(_read(row) for source in sources for row in read_rows(source))
+        items = Spool(_read(row, self._settings.pass_score) for source in sources for row in read_rows(source))
         if not items:
             raise InputError(f"{', '.join(sources)} holds no conversations.")
         counts: dict[str, Counter[str]] = {name: Counter() for name in ("gate", "structure", "defects", *CHECKS)}
@@ -148,7 +148,7 @@ class Gates:
             verdict.reject(gate, f"the judge gave no verdict: {silence}")
 
 
-def _read(row: Row) -> _Item:
+def _read(row: Row, pass_score: float) -> _Item:
     verdict, problem = Verdict(str(row.file), row.number), row.problem
     if not problem:
         try:
@@ -157,7 +157,8 @@ def _read(row: Row) -> _Item:
             problem = str(error)
         else:
             verdict.id = written.labels.id or fingerprint(written.messages)
-            return verdict, replace(written, labels=written.labels.model_copy(update={"id": verdict.id}))
+            labels = written.labels.model_copy(update={"id": verdict.id, "pass_score": pass_score})
+            return verdict, replace(written, labels=labels)
     verdict.structure = Structure("quarantined", 0, "unreadable", problem)
     verdict.reject("structure", problem)
     return verdict, None
