@@ -1,20 +1,31 @@
-"""Reading users' text files, and writing files and folders that appear whole or not at all."""
+"""Reading users' text files, and writing files and folders that appear whole or not at all.
+
+There is one rule for writing: localrl replaces only what it wrote and nobody has edited since. A path that a user
+names goes through `destination`, as `created` and `claimed` see to. `staged` is for names within a claimed folder.
+"""
 
 import codecs
+import errno
 import gzip
 import hashlib
 import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
 from filelock import FileLock, Timeout
 
 from localrl.errors import InputError
+
+_BAD_PLACE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ENAMETOOLONG)
+_MARK_KEYS = {"settings", "builds", "harnesses"}
+"""Beside its format, the file that marks a folder as ours has one of these, once it has anything."""
+_SEAL = "\n<!-- localrl rewrites this {noun} until it is edited: "
 
 
 @contextmanager
@@ -91,44 +102,95 @@ def publish(source: Path, path: Path) -> None:
     """Flushes a file or folder to disk, then renames it."""
     for item in (*source.rglob("*"), source):
         _sync(item)
-    _set_aside(path)
+    _doom(path)
     source.replace(path)
     _sync(path.parent)
-    _clear_aside(path)
+    _clear_doomed(path)
 
 
-def require_new(out: Path, source: str) -> None:
-    """For the result of a command that reads the data in `source`."""
-    if out.exists():
-        raise InputError(f"{out} already exists, and localrl never overwrites data. Name another with --out.")
-    if Path(source).is_dir() and out.resolve().is_relative_to(Path(source).resolve()):
+def destination(path: Path, objection: Callable[[Path], str | None]) -> Path:
+    """Where `path` leads, past links and `..`. If something is there, `objection` says why it may not be replaced."""
+    with _writable(path):
+        for part in (*reversed(path.absolute().parents), path):
+            place = Path(os.path.realpath(part))
+            if Path(os.path.realpath(part.parent), part.name).is_symlink() and not place.exists():
+                raise InputError(f"Cannot write {path}: {part} is a link that leads nowhere.")
+            if part is not path and place.exists() and not place.is_dir():
+                raise InputError(f"Cannot write {path}: {part} is not a folder. Name another file with --out.")
+        if place.exists() and (problem := objection(place)):
+            raise InputError(f"{path} {problem}")
+    return place
+
+
+def require_new(out: Path, source: str | None = None) -> Path:
+    """For what is never replaced, such as the result of a command that reads the data in `source`."""
+    place = destination(out, _is_data)
+    if source and Path(source).is_dir() and place.is_relative_to(Path(source).resolve()):
         raise InputError(f"{out} is inside {source}, and would be read with it. Name another with --out.")
+    return place
 
 
-def remove(path: Path) -> None:
-    _set_aside(path)
-    path.unlink(missing_ok=True)
-    _clear_aside(path)
+def _is_data(_: Path) -> str:
+    return "already exists, and localrl never overwrites data. Name another place."
 
 
 @contextmanager
-def claimed(folder: Path, mark: str, noun: str) -> Iterator[None]:
-    """Holds a folder that is new or has the file `mark`. The system frees the lock if the process dies."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
-        raise InputError(f"Cannot use {folder} as the {noun} folder: {error.strerror}.") from None
-    if not (folder / mark).is_file() and any(not item.name.startswith(".") for item in folder.iterdir()):
-        raise InputError(f"{folder} holds other files and is no {noun} folder. Name a new folder with --out.")
-    lock = FileLock(folder / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"Another {noun} is using {folder}. Wait for it, or name a new folder with --out.") from None
-    try:
+def created(path: Path, objection: Callable[[Path], str | None] = _is_data) -> Iterator[Path]:
+    """`staged`, for a path that a user named. One process writes it at a time, and the rule holds at the end too."""
+    place = destination(path, objection)
+    lock = place.with_name(f".partial-{place.name}.lock")
+    with _locked(lock, path, f"Another command is writing {path}. Name another place."):
+        try:
+            with staged(place) as partial:
+                yield partial
+                destination(place, objection)
+        finally:
+            lock.unlink(missing_ok=True)
+
+
+def require_claimable(folder: Path, mark: str, noun: str) -> Path:
+    """The folder must be new, or hold only hidden files, or have a file `mark` that localrl wrote."""
+
+    def objection(place: Path) -> str | None:
+        if not place.is_dir():
+            return f"is a file, so it cannot be the {noun} folder. Name a new folder with --out."
+        lock = place / ".lock"
+        is_ours = _is_mark(place / mark) or all(item.name.startswith(".") for item in place.iterdir())
+        if not is_ours or lock.is_symlink() or (lock.exists() and lock.stat().st_size):
+            return f"holds other files and is no {noun} folder. Name a new folder with --out."
+        return None
+
+    return destination(folder, objection)
+
+
+@contextmanager
+def claimed(folder: Path, mark: str, noun: str, waiting: Callable[[], object] | None = None) -> Iterator[None]:
+    """Holds a folder of ours. If another process has it, that is an error, or else it calls `waiting` and waits."""
+    require_claimable(folder, mark, noun)
+    busy = f"Another {noun} is using {folder}. Wait for it, or name a new folder with --out."
+    with _locked(folder / ".lock", folder, busy, waiting):
         yield
-    finally:
-        lock.release()
+
+
+def set_aside(path: Path, folder: Path) -> Path:
+    """Keeps something that is in the way, and is not as localrl wrote it, under a new name in `folder`."""
+    names = (f"{path.stem}.edited{f'-{number}' * (number > 1)}{path.suffix}" for number in count(1))
+    return path.rename(next(folder / name for name in names if not os.path.lexists(folder / name)))
+
+
+def sealed(text: str, noun: str) -> str:
+    """HTML or Markdown, with a closing comment by which an edit shows."""
+    return f"{text}{_SEAL.format(noun=noun)}{fingerprint(text)} -->\n"
+
+
+def is_sealed(whole: str, noun: str) -> bool:
+    return whole == sealed(whole.rpartition(_SEAL.format(noun=noun))[0], noun)
+
+
+def remove(path: Path) -> None:
+    _doom(path)
+    path.unlink(missing_ok=True)
+    _clear_doomed(path)
 
 
 def digest(path: Path) -> str:
@@ -142,22 +204,61 @@ def fingerprint(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def _set_aside(path: Path) -> None:
+def _is_mark(path: Path) -> bool:
+    try:
+        content = json.loads(path.read_bytes()) if path.is_file() else None
+    except ValueError:
+        return False
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        return False
+    return len(content) == 1 or bool(_MARK_KEYS & content.keys())
+
+
+@contextmanager
+def _locked(file: Path, path: Path, busy: str, waiting: Callable[[], object] | None = None) -> Iterator[None]:
+    """The system frees the lock if the process dies."""
+    lock = FileLock(file)
+    with _writable(path):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            if waiting is None:
+                raise InputError(busy) from None
+            waiting()
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _writable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _BAD_PLACE:
+            raise
+        raise InputError(f"Cannot write {path}: {error.strerror}. Name another place.") from None
+
+
+def _doom(path: Path) -> None:
     """Renames a folder that is to be deleted, so that a kill cannot leave half of it under a name that means "done"."""
     if path.is_dir():
-        _clear_aside(path)
-        path.rename(_aside(path))
+        _clear_doomed(path)
+        path.rename(_doomed(path))
 
 
-def _clear_aside(path: Path) -> None:
-    """Also what an earlier process set aside, and was killed before it had deleted."""
-    if (doomed := _aside(path)).is_symlink():
+def _clear_doomed(path: Path) -> None:
+    """Also what an earlier process renamed, and was killed before it had deleted."""
+    if (doomed := _doomed(path)).is_symlink():
         doomed.unlink()
     elif doomed.exists():
         shutil.rmtree(doomed)
 
 
-def _aside(path: Path) -> Path:
+def _doomed(path: Path) -> Path:
     return path.with_name(f".removed-{path.name}")
 
 

@@ -26,7 +26,7 @@ _PROMPTS = ("prompt", "question", "instruction", "problem", "text")
 def gate(
     source: str, out: Path, overrides: Sequence[str], recipe_name: str | None, keep_out: Sequence[str]
 ) -> dict[str, Any]:
-    require_new(out, source)
+    place = require_new(out, source)
     raw = named_recipe(recipe_name) if recipe_name else {"model": {"name": "none"}}
     recipe = resolve(raw | NO_TRAINING | {"export": None, "serve": {}}, overrides)
     next(read_rows(source), None)
@@ -34,7 +34,7 @@ def gate(
     if recipe.env:
         with closing(open_environment(recipe.env, recipe.agent.actions == "text")) as env:
             held_out |= openings(env)
-    return Gates(recipe.gates, held_out, judge).run([source], out) | {"path": str(out)}
+    return Gates(recipe.gates, held_out, judge).run([source], place) | {"path": str(out if out.exists() else place)}
 
 
 def judge_for(settings: GateSettings) -> GateJudge | None:

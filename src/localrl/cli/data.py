@@ -83,6 +83,7 @@ def gate(
     """Remove duplicates and evaluation tasks, then check each conversation's structure and meaning, and label it."""
     with explained():
         report = api.gate_data(source, out, overrides or (), recipe=recipe, keep_out=keep_out or ())
+    out = Path(report["path"])
     rejected = ", ".join(f"{name} {count}" for name, count in report["rejected_by"].items())
     lines = [
         f"Kept {report['kept']} of {report['rows']} rows, in {out / 'kept.jsonl'}.",

@@ -16,6 +16,8 @@ _MEMORY_ADVICE = (
     "Close other programs that use it, or set model.gradient_checkpointing=true, and the run resumes. "
     "`localrl plan` names other settings, which may need a new run."
 )
+_TORCH_SHORT_WRITE = ("PytorchStreamWriter failed writing", "] . unexpected pos ")
+"""All that `torch.save` says when it is given a path, as in transformers' trainer."""
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def _disk_is_full(error: BaseException | None) -> bool:
     """Native writers, such as torch's and safetensors', report it only in their text or in a chained error."""
     if error is None:
         return False
-    signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "PytorchStreamWriter failed writing")
+    signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), *_TORCH_SHORT_WRITE)
     return any(sign in str(error) for sign in signs) or _disk_is_full(error.__context__)
 
 

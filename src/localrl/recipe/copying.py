@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from localrl.errors import InputError
-from localrl.files import write_text
+from localrl.files import created, destination
 from localrl.recipe import yaml_io
 from localrl.recipe.loading import load_recipe, read_raw
 from localrl.recipe.lookup import find
@@ -36,10 +36,15 @@ def copy_recipe(name: str, folder: Path) -> Path:
     target = folder / "recipe.yaml"
     if folder.is_file():
         raise InputError(f"{folder} is a file. Name a folder.")
-    if taken := [path for path in (target, *copies) if path.exists()]:
-        raise InputError(f"{taken[0]} already exists, and init never overwrites. Name another folder.")
+    for path in (target, *copies):
+        destination(path, _is_taken)
     for path, source in copies.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, path)
-    write_text(target, yaml_io.dump(raw))
-    return target
+        with created(path, _is_taken) as partial:
+            shutil.copyfile(source, partial)
+    with created(target, _is_taken) as partial:
+        partial.write_text(yaml_io.dump(raw), encoding="utf-8")
+    return target if target.is_file() else target.resolve()
+
+
+def _is_taken(_: Path) -> str:
+    return "already exists, and init never overwrites. Name another folder."

@@ -19,7 +19,7 @@ from localrl.data.gates.verdicts import CHECKS, GATES, Structure, Verdict
 from localrl.data.spool import Spool
 from localrl.data.transcripts import Transcript, as_written, is_learned, paired, read_rows
 from localrl.errors import InputError, RunError
-from localrl.files import fingerprint, staged, write_json
+from localrl.files import created, fingerprint, write_json
 from localrl.recipe.improving import GateSettings
 from localrl.rows.row import Row
 
@@ -45,7 +45,7 @@ class Gates:
             raise InputError(f"{', '.join(sources)} holds no conversations.")
         counts: dict[str, Counter[str]] = {name: Counter() for name in ("gate", "structure", "defects", *CHECKS)}
         answers = self._judge.remembering(out.with_name(f".judged-{out.name}")) if self._judge else nullcontext()
-        with answers, staged(out) as folder:
+        with answers, created(out) as folder:
             folder.mkdir()
             with (folder / KEPT).open("w") as kept, (folder / VERDICTS).open("w") as verdicts:
                 for verdict, transcript in self._verdicts(items):
