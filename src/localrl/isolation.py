@@ -1,15 +1,18 @@
-"""Calls a function in a new Python process, which can crash, patch libraries or keep a card's memory at no cost here.
+"""Child processes, which end with this one however it ends.
 
+`isolated` calls a function in one, which can crash, patch libraries or keep a card's memory at no cost here.
 Not multiprocessing: its spawn would run the caller's script again, and its fork breaks CUDA.
 """
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +21,31 @@ from localrl.errors import InputError, RunError
 T = TypeVar("T")
 _STANDARD_ERROR = 2
 _SECONDS_TO_EXIT = 30
+_GUARD = ("/bin/sh", "-c", "read line; kill -s KILL 0")
+"""Kills its process group when its input closes, as that does even if this process is killed."""
+
+
+@contextmanager
+def child(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[Any]]:
+    """Starts a program. It and all that it starts end with the block, or with this process."""
+    nothing = subprocess.DEVNULL
+    with (
+        subprocess.Popen(_GUARD, stdin=subprocess.PIPE, stdout=nothing, stderr=nothing, process_group=0) as guard,
+        subprocess.Popen(command, stdin=nothing, process_group=guard.pid, **options) as process,
+    ):
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(guard.pid, signal.SIGKILL)
+
+
+def run_child(command: Sequence[str], environment: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    """Runs a program to its end, and keeps what it prints."""
+    pipe = subprocess.PIPE
+    with child(command, env=environment, stdout=pipe, stderr=pipe, text=True, errors="replace") as process:
+        output, errors = process.communicate()
+    return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
 
 def isolated(
@@ -50,8 +78,8 @@ def _call(
         exchange.write_bytes(pickle.dumps((function, arguments)))
         command, environment = [sys.executable, "-P", "-m", __name__, str(exchange)], os.environ | (variables or {})
         try:
-            seconds = minutes and 60 * minutes
-            status = subprocess.call(command, stdout=output, stderr=output, env=environment, timeout=seconds)
+            with child(command, stdout=output, stderr=output, env=environment) as process:
+                status = process.wait(minutes and 60 * minutes)
         except subprocess.TimeoutExpired:
             raise RunError(f"The process had not ended after {minutes:g} minutes.") from None
         if not (answer := exchange.with_suffix(".answer")).is_file():

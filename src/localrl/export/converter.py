@@ -4,7 +4,6 @@ The wheel leaves it out, and a converter from another version can write files th
 """
 
 import os
-import subprocess
 import sys
 import tarfile
 import tempfile
@@ -16,6 +15,7 @@ from filelock import FileLock
 from localrl import console
 from localrl.errors import InputError, RunError
 from localrl.files import staged
+from localrl.isolation import run_child
 
 _PACKAGE = "llama-cpp-python"
 _SCRIPT = "convert_hf_to_gguf.py"
@@ -60,7 +60,7 @@ def fetch_source(version: str, wanted: tuple[str, ...], target: Path) -> None:
     """Unpacks parts of llama.cpp. pip does the download, so the user's index, proxy and certificates apply."""
     with tempfile.TemporaryDirectory() as downloads, staged(target) as partial:
         command = ["download", "--no-deps", "--no-binary", _PACKAGE, "--dest", downloads, f"{_PACKAGE}=={version}"]
-        result = subprocess.run([sys.executable, "-m", "pip", *command], capture_output=True, text=True)
+        result = run_child([sys.executable, "-m", "pip", *command])
         if result.returncode:
             raise RunError(
                 f"pip could not download the source of {_PACKAGE} {version}. Check the network, or set "

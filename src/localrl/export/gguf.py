@@ -7,11 +7,11 @@ import errno
 import json
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 from localrl.errors import RunError
+from localrl.isolation import run_child
 
 _QUANTIZE = """
 import os, sys, llama_cpp
@@ -47,7 +47,7 @@ def quantize(source: Path, target: Path, gguf_type: str) -> None:
 
 def _run(arguments: list[str], target: Path, purpose: str) -> None:
     target.parent.mkdir(exist_ok=True)
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, errors="replace")
+    result = run_child([sys.executable, *arguments])
     if not result.returncode:
         return
     if shutil.disk_usage(target.parent).free < _NEARLY_FULL:  # Neither program says so in plain words.

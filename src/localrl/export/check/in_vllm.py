@@ -4,7 +4,6 @@ vLLM runs in a process of its own, `python -m` of this module, as it does not gi
 """
 
 import json
-import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -15,6 +14,7 @@ import torch
 from localrl.export.check.findings import Findings
 from localrl.export.check.reference import Reference
 from localrl.export.streamed import text_config
+from localrl.isolation import run_child
 
 _LOGPROBS = 512
 Likeliest = list[tuple[int, float]]
@@ -33,7 +33,7 @@ def check_in_vllm(folder: Path, reference: Reference, max_kl_share: float, findi
         exchange = Path(scratch, "exchange.json")
         exchange.write_text(json.dumps(prefixes))
         command = [sys.executable, "-m", __name__, str(folder), str(exchange)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        result = run_child(command)
         if result.returncode:  # The card or the installation is as likely a cause as the build.
             cause = result.stderr.strip().split("\n")[-1]
             findings.notes.append(f"It is unchecked in vLLM, which did not start: {cause}")
