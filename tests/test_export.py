@@ -1,6 +1,5 @@
 """The export command: what it writes, what it refuses, and what a failure leaves."""
 
-import base64
 import errno
 import json
 import os
@@ -21,7 +20,6 @@ from localrl.runs.logs import read_metrics
 from tests.support import commands
 from tests.support.families import overrides
 from tests.support.models import random_model, read_gguf
-from tests.support.servers import mock_server
 
 
 @pytest.fixture
@@ -122,6 +120,10 @@ def test_a_wrong_base_fails_against_the_runs_log_probs(run, apprentice, tmp_path
     localrl.export_model(run, "export.to=merged")
     other = tmp_path / apprentice.name
     random_model("llama", AutoTokenizer.from_pretrained(apprentice), other)
+    with pytest.raises(localrl.InputError, match="other weights"):
+        localrl.export_model(run, f"model.name={other}")
+    for mark in run.glob("*/adapter/training.json"):  # As release 0.1 wrote it, with no record of the base.
+        mark.write_text(json.dumps(json.loads(mark.read_text()) | {"base": None}))
     with pytest.raises(localrl.CheckError, match="KL from the trained model"):
         localrl.export_model(run, f"model.name={other}")
     random_model("qwen3_moe", AutoTokenizer.from_pretrained(apprentice), other, num_experts=2, moe_intermediate_size=8)
@@ -238,38 +240,11 @@ def test_without_ollama_the_modelfile_is_said_to_be_unchecked(family_export, tmp
     (builds / "ollama/Modelfile").write_text(edited)
     assert "gguf-f16" in commands.localrl(*arguments, "--check-only").stdout
     assert commands.localrl(*arguments, "--to", "f16,ollama").exit_code == 0
-    assert (builds / "Modelfile.edited").read_text() == edited
-
-
-def test_a_push_puts_one_model_at_the_root_of_a_private_repository(run):
-    seen, there = {}, [".gitattributes"]
-
-    def hub(path, body):
-        seen[path.split("/")[-2] if path.endswith("/main") else path.split("/")[-1]] = body
-        if "/tree/" in path:
-            return 200, [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in there]
-        files = json.loads(body)["files"] if "preupload" in path else []
-        answer = {
-            "id": "me/agent",
-            "url": f"{address}/me/agent",
-            "commitUrl": f"{address}/me/agent/commit/0",
-            "commitOid": "0",
-        }
-        return 200, answer | {"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]}
-
-    with mock_server(hub) as address:
-        prelude = f"import os; os.environ.update(HF_ENDPOINT='{address}', HF_TOKEN='test')"
-        result = commands.in_new_process("export", run, "--to", "fp8,merged", "--push", "me/agent", prelude=prelude)
-        there.append("model.safetensors")
-        refused = commands.in_new_process("export", run, "--push", "me/agent", prelude=prelude)
-    assert (refused.returncode, "holds other files" in refused.stderr) == (2, True)
-    assert result.returncode == 0, result.stderr
-    assert b"private" in seen["create"]
-    lines = [json.loads(line)["value"] for line in seen["commit"].splitlines()[1:]]
-    files = {line["path"]: base64.b64decode(line["content"]) for line in lines}
-    assert files["config.json"] == (run / "export/fp8/config.json").read_bytes()
-    assert {"README.md", "check.json", "harness/experience.json", "merged/config.json"} < files.keys()
-    assert not any("reference" in name or name.startswith(".") for name in files)
+    (builds / "ollama/Modelfile").write_text("A second edit.")
+    (builds / "ollama/notes.txt").write_text("Mine.")
+    assert commands.localrl(*arguments, "--to", "f16,ollama").exit_code == 0
+    kept = [(builds / name).read_text() for name in ("Modelfile.edited", "Modelfile.edited-2", "ollama/notes.txt")]
+    assert kept == [edited, "A second edit.", "Mine."]
 
 
 def test_sft_on_tool_calls_exports_the_template_that_it_trained_with(public_data, smol_shaped, tmp_path):

@@ -184,15 +184,14 @@ def test_an_unknown_family_gets_no_guess():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_llama_server_renders_the_training_prompt_and_parses_a_call(family_export, family):
+def test_llama_server_with_no_flags_renders_and_samples_as_in_training_and_parses_a_call(family_export, family):
     if not shutil.which("llama-server"):
         pytest.skip("llama-server is not on the PATH")
     chat = family_chat(family)
     tool = copy.deepcopy(SEARCH)
     tool["function"]["parameters"]["properties"]["limit"]["default"] = 5
     messages = [SYSTEM, QUESTION, assistant_message("", [Action("search", {"limit": 3, "query": "<a>"})]), ANSWER[0]]
-    as_trained = {"enable_thinking": False, "date_string": "26 Jul 2024"}
-    request = {"chat_template_kwargs": as_trained, "temperature": 0, "max_tokens": 60}
+    request = {"max_tokens": 60}
     with (
         llama_server(gguf_of(family_export(family)), "--ctx-size", "2048") as address,
         httpx.Client(trust_env=False) as client,
@@ -200,5 +199,7 @@ def test_llama_server_renders_the_training_prompt_and_parses_a_call(family_expor
         body = request | {"messages": to_wire(messages), "tools": [tool]}
         rendered = client.post(address.replace("v1", "apply-template"), json=body).json()["prompt"]
         answer = client.post(f"{address}/chat/completions", json=request | {"messages": [QUESTION], "tools": [TOOL]})
+        sampling = client.get(address.replace("v1", "props")).json()["default_generation_settings"]["params"]
+    assert [sampling[name] for name in ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")] == [0, 0, 1, 0, 1]
     assert rendered == chat.render(messages, [tool], False, prompt=True).removeprefix("<|begin_of_text|>")
     assert calls_in(from_wire(answer.json()["choices"][0]["message"])) == calls_in(CALL)

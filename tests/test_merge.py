@@ -14,6 +14,7 @@ from localrl.recipe.model import ModelSettings
 from tests.support.models import perturb, random_model, relative_error, tuned_policy
 
 IDS = torch.arange(40)[None]
+UNQUANTIZED = "model.quantization=none"
 
 
 def merge(adapter, out, *overrides):
@@ -87,7 +88,7 @@ def test_any_lora_adapter_merges_as_peft_runs_it(random_models, tmp_path, config
         "qwen3", AutoTokenizer.from_pretrained(random_models["qwen3"]), tmp_path / "base", tie_word_embeddings=True
     )
     model = peft_adapter(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "adapter", **config)
-    merged, build = merge(tmp_path / "adapter", tmp_path / "out")
+    merged, build = merge(tmp_path / "adapter", tmp_path / "out", UNQUANTIZED)
     assert relative_error(merged(IDS).logits, model(IDS).logits) < 0.005
     assert build["merge_base"]["chosen"] == "original"
 
@@ -101,7 +102,7 @@ def test_an_adapter_brings_its_own_tokens_and_template(random_models, tmp_path):
     base.resize_token_embeddings(len(tokenizer))
     model = peft_adapter(base, tmp_path / "adapter", modules_to_save=["embed_tokens", "lm_head"])
     tokenizer.save_pretrained(tmp_path / "adapter")
-    merged, _ = merge(tmp_path / "adapter", tmp_path / "out")
+    merged, _ = merge(tmp_path / "adapter", tmp_path / "out", UNQUANTIZED)
     assert relative_error(merged(IDS).logits, model(IDS).logits) < 0.005
     assert tokenizer.eos_token_id in merged.generation_config.eos_token_id
     assert AutoTokenizer.from_pretrained(tmp_path / "out/merged").chat_template == tokenizer.chat_template
@@ -119,6 +120,19 @@ def test_a_base_that_is_stored_in_4_bits_is_unpacked(random_models, tmp_path):
     merged, build = merge(tmp_path / "adapter", tmp_path / "out")
     assert relative_error(merged(IDS).logits, trained) < 0.005
     assert build["merge_base"]["chosen"] == "dequantized"
+
+
+@torch.no_grad()
+def test_an_adapter_from_another_tool_is_asked_how_its_base_was_loaded(random_models, tiny_recipe, tmp_path):
+    packing = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    base = AutoModelForCausalLM.from_pretrained(random_models["llama"], quantization_config=packing)
+    trained = peft_adapter(base, tmp_path / "adapter").train()(IDS).logits
+    for recipe in (None, tiny_recipe):
+        with pytest.raises(localrl.InputError, match="how its base was loaded"):
+            localrl.export_model(tmp_path / "adapter", "export.to=merged", recipe=recipe)
+    assert not (tmp_path / "adapter/export").exists()
+    merged, _ = merge(tmp_path / "adapter", tmp_path / "out", "model.quantization=nf4")
+    assert relative_error(merged(IDS).logits, trained) < 0.005
 
 
 def test_a_small_update_survives_the_merge_into_a_bfloat16_base(random_models, tmp_path):
@@ -166,5 +180,5 @@ def test_an_adapter_that_cannot_be_merged_is_refused(random_models, tmp_path, da
     peft_adapter(AutoModelForCausalLM.from_pretrained(random_models["llama"]), tmp_path / "adapter")
     damage(tmp_path / "adapter")
     with pytest.raises(localrl.InputError, match=cause):
-        merge(tmp_path / "adapter", tmp_path / "out")
+        merge(tmp_path / "adapter", tmp_path / "out", UNQUANTIZED)
     assert not (tmp_path / "out/merged").exists()

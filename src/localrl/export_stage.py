@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from localrl.data.corpus import Corpus
 from localrl.errors import CheckError
+from localrl.export import ledger
 from localrl.export.plan import ExportPlan
+from localrl.files import require_claimable
 from localrl.isolation import isolated
 from localrl.recipe.schema import Recipe
 from localrl.runs.folder import RunFolder
@@ -24,7 +27,12 @@ class ExportStage:
         self._plan = ExportPlan(bench.recipe.export) if bench.recipe.export else None
 
     def require_possible(self) -> None:
-        if self._plan and not self._folder.export.exists():
+        if self._plan is None:
+            return
+        require_claimable(self._folder.export, ledger.NAME, "export")
+        if repository := self._plan.repository():
+            repository.require_model(self._subject().identity if self._adapter.is_dir() else None)
+        if not self._folder.export.exists():
             model = self._bench.recipe.model.name
             self._plan.require_support(model, self._bench.chat)
             self._plan.require_disk(model, self._folder.export, self._plan.presets)
@@ -60,7 +68,8 @@ class ExportStage:
         from localrl.export.exporter import export
 
         assert self._plan
-        return export(self._subject(), self._plan, self._folder.export)
+        subject = replace(self._subject(), recipe_name=str(self._folder.path))
+        return export(subject, self._plan, self._folder.export, wait=True)
 
     def _subject(self) -> "Subject":
         return self._bench.subject(self._adapter, self._folder, self._bench.experience_in(self._folder), self._data)

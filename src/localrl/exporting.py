@@ -8,10 +8,10 @@ from typing import Any
 from localrl import console
 from localrl.data.corpus import Corpus
 from localrl.errors import InputError
-from localrl.export.ledger import Ledger
+from localrl.export import ledger
 from localrl.export.plan import ExportPlan
-from localrl.files import digest
-from localrl.models.source import TRAINING_MARK, adapter_settings, fitting_length, is_adapter, trained_with
+from localrl.files import digest, require_claimable
+from localrl.models.source import adapter_settings, fitting_length, is_adapter, open_text_config, trained_with
 from localrl.recipe.loading import resolve
 from localrl.recipe.paths import is_hub_data
 from localrl.recipe.schema import Recipe
@@ -35,14 +35,19 @@ def export_target(
     assert recipe.export
     conversations = Corpus(recipe.sft)
     folder = out or path / "export"
+    place = require_claimable(folder, ledger.NAME, "export")
     chosen = any(override.partition("=")[0].strip() in ("export", "export.to") for override in overrides)
-    plan = ExportPlan(recipe.export, () if chosen else Ledger(folder).presets())
+    plan = ExportPlan(recipe.export, () if chosen else ledger.Ledger(place).presets())
 
     with closing(Workbench(recipe)) as bench:
         subject = bench.subject(adapter, run, bench.experience, conversations)
         if recipe.sft and any(override.strip().startswith("sft") for override in overrides):
             subject.prompts_from = [digest(Path(name)) if Path(name).exists() else name for name in recipe.sft.data]
-        subject.thinks = not run and not recipe_name and subject.chat.renders_reasoning
+        is_known = run or recipe_name or "thinking" in recipe.agent.model_fields_set
+        subject.thinks = not is_known and subject.chat.renders_reasoning
+        subject.recipe_name = str(run.path) if run else recipe_name
+        if repository := plan.repository():
+            repository.require_model(subject.identity)
         from localrl.export.exporter import export
 
         return export(subject, plan, folder, check_only)
@@ -67,13 +72,28 @@ def _recipe(adapter: Path, run: RunFolder | None, recipe_name: str | None, overr
     raw |= NO_TRAINING | {"model": (raw.get("model") or {}) | own, "serve": None}
     raw["sft"] = {"data": data, "skip_bad_rows": sft.get("skip_bad_rows", False)} if data else None
     # Nothing is published unless this command asks for it.
-    raw["export"] = (raw.get("export") or {}) | {"ollama_name": None, "hub_repo": None}
+    raw["export"] = (raw.get("export") or {}) | {"ollama_name": None, "hub_repo": None, "allow_public": False}
+    if not run and "quantization" not in trained_with(adapter):
+        del raw["model"]["quantization"]
     recipe = resolve(raw, overrides)
     if not recipe.export:
         raise InputError("export=null leaves nothing to export.")
-    if not run and not (adapter / TRAINING_MARK).is_file() and recipe.model.quantization == "none":
-        console.say("The adapter is taken to be trained on its base as stored. For QLoRA, add model.quantization=nf4.")
-    if "max_length" in raw["model"]:
-        return recipe
-    length = fitting_length(recipe.model.name, recipe.model.max_length)
-    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"max_length": length})})
+    changes: dict[str, Any] = {}
+    if not run and "quantization" not in recipe.model.model_fields_set:
+        _require_quantized_base(adapter, recipe.model.name)
+        changes["quantization"] = "none"
+    if "max_length" not in raw["model"]:
+        changes["max_length"] = fitting_length(recipe.model.name, recipe.model.max_length)
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update=changes)})
+
+
+def _require_quantized_base(adapter: Path, base: str) -> None:
+    """Only one that is stored quantized can have been loaded in no other way. A guess would also fool the check."""
+    open_text_config(base)
+    from localrl.export.streamed import text_config
+
+    if not getattr(text_config(base), "quantization_config", None):
+        raise InputError(
+            f"{adapter} does not say how its base was loaded in training. Add model.quantization=nf4 if that was in "
+            "4 bits (QLoRA), or else model.quantization=none."
+        )

@@ -52,7 +52,12 @@ def build_family(family, folder):
 
 
 def overrides(folder):
-    return [f"sft.data={folder / 'data.jsonl'}", "model.max_length=2048"]
+    return [
+        f"sft.data={folder / 'data.jsonl'}",
+        "model.max_length=2048",
+        "model.quantization=none",
+        "agent.thinking=false",
+    ]
 
 
 def _save_base(family, tokenizer, folder):
@@ -69,6 +74,7 @@ def _save_base(family, tokenizer, folder):
         config = transformers.Qwen3_5Config(text_config=model.config.to_dict(), vision_config=vision)
         text, model = model, transformers.Qwen3_5ForConditionalGeneration(config)
         model.model.language_model, model.lm_head = text.model, text.lm_head
+    model.generation_config.update(do_sample=True, temperature=0.6, top_k=20, top_p=0.8, repetition_penalty=1.1)
     model.to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

@@ -1,14 +1,16 @@
 """Writes builds into a scratch folder. The merge and the 16-bit GGUF file, which others start from, are made once."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from localrl import console
-from localrl.export import gguf
+from localrl.export import defaults, gguf
 from localrl.export.adapted import Adapted
 from localrl.export.check.reference import Reference
 from localrl.export.fp8 import write_fp8
+from localrl.export.ledger import files_of
 from localrl.export.merge import write_merged
 from localrl.export.ollama.modelfile import modelfile
 from localrl.export.plan import ExportPlan
@@ -28,12 +30,14 @@ class Builder:
         self._scratch = scratch
         self._sources: dict[str, Path] = {}
         self._merge_base: dict[str, Any] = {}
+        self._merged_files: list[str] = []
         scratch.mkdir(exist_ok=True)
 
     def write(self, preset: Preset, path: Path) -> dict[str, Any]:
         """Returns the record of the merge base."""
         if preset.format == "fp8":
-            write_fp8(self._merged(), path)
+            with self._merged_copy() as merged:
+                write_fp8(merged, path)
         elif preset.format == "merged":
             self._merged()
         elif preset.type == "f16":
@@ -49,13 +53,12 @@ class Builder:
 
         subject = self._subject
         thinks = subject.offers_thinking(self._reference.probes)
-        defaults: dict[str, Parameter] = {
+        parameters: dict[str, Parameter] = {
             "num_ctx": subject.recipe.model.max_length,
             "temperature": subject.temperature,
         }
-        write_text(
-            folder / "Modelfile", modelfile(weights.name, subject.chat, preset, thinks, added_bos(weights), defaults)
-        )
+        text = modelfile(weights.name, subject.chat, preset, thinks, added_bos(weights), parameters, subject.system)
+        write_text(folder / "Modelfile", text)
 
     def moved(self, preset: Preset, path: Path) -> None:
         self._sources[preset.name] = path
@@ -63,16 +66,22 @@ class Builder:
     def _merged(self) -> Path:
         if "merged" not in self._sources:
             subject, path = self._subject, self._scratch / "merged"
-            self._merge_base = write_merged(self._adapted(), subject.recipe, subject.chat, self._reference, path)
+            self._merge_base = write_merged(self._adapted(), subject, self._reference, path)
+            self._merged_files = [file.relative_to(path).as_posix() for file in files_of(path)]
             self._sources["merged"] = path
         return self._sources["merged"]
+
+    def _merged_copy(self) -> AbstractContextManager[Path]:
+        return defaults.own_files(self._merged(), self._merged_files)
 
     def _f16(self) -> Path:
         if "gguf-f16" not in self._sources:
             assert self._plan.converter
-            model, merged = self._subject.recipe.model.name, self._merged()
+            model = self._subject.recipe.model.name
             path = self._scratch / Preset(format="gguf", type="f16").place(model)
-            console.say("Converting to GGUF.")
-            gguf.convert(self._plan.converter, merged, path, plain_name(model))
+            with self._merged_copy() as merged:
+                console.say("Converting to GGUF.")
+                defaults.fit_to_llama_cpp(merged, self._subject.offers_thinking(self._reference.probes))
+                gguf.convert(self._plan.converter, merged, path, plain_name(model))
             self._sources["gguf-f16"] = path
         return self._sources["gguf-f16"]

@@ -1,52 +1,64 @@
 """The model card, and the harness that the scores on it belong to."""
 
+import os
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, FileSystemLoader
 
 from localrl import console
-from localrl.export.ledger import Entry
+from localrl.errors import InputError
+from localrl.export.commands import runtime_command
+from localrl.export.ledger import Entry, Ledger
+from localrl.export.placing import place
 from localrl.export.presets import plain_name
 from localrl.export.subject import Subject
-from localrl.files import fingerprint, remove, staged, write_json, write_text
+from localrl.files import is_sealed, sealed, write_json, write_text
 from localrl.recipe import yaml_io
+from localrl.recipe.exported import exported_recipe
 from localrl.recipe.lookup import bundled_folder
 from localrl.recipe.paths import path_settings
 from localrl.records import titled
 
 FORMAT = 1
-_SEAL = "\n<!-- localrl rewrites this card until it is edited: "
 
 
-def write_card(subject: Subject, builds: Sequence[Entry], folder: Path) -> None:
+def write_card(subject: Subject, builds: Sequence[Entry], ledger: Ledger, scratch: Path) -> None:
+    folder = ledger.folder
+    (harness := scratch / "harness").mkdir(parents=True)
+    if subject.driver:
+        _write_harness(subject, harness)
+    if subject.driver or (folder / "harness").is_dir():
+        place(harness, folder / "harness", ledger, keeps_edits=True)
+        if not any((folder / "harness").iterdir()):
+            (folder / "harness").rmdir()
     if edited_card(folder) is None:
-        text = card_text(subject, builds)
-        write_text(folder / "README.md", f"{text}{_SEAL}{fingerprint(text)} -->\n")
+        write_text(folder / "README.md", sealed(card_text(subject, builds, folder), "card"))
     else:
         console.warn(
             f"{folder / 'README.md'} has been edited, so it is not brought up to date. Delete it for a new one."
         )
-    if subject.driver:
-        with staged(folder / "harness") as partial:
-            _write_harness(subject, partial)
-    else:
-        remove(folder / "harness")
 
 
 def edited_card(folder: Path) -> str | None:
+    """Its text, which is empty for a link or a folder of that name that has none."""
     path = folder / "README.md"
     whole = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
-    text, _, seal = whole.rpartition(_SEAL)
-    return whole if whole and seal != f"{fingerprint(text)} -->\n" else None
+    return whole if os.path.lexists(path) and (path.is_symlink() or not is_sealed(whole, "card")) else None
 
 
-def card_text(subject: Subject, builds: Sequence[Entry]) -> str:
+def card_text(subject: Subject, builds: Sequence[Entry], folder: Path | None = None) -> str:
+    """`folder` is the export, whose harness says what can be run with no recipe."""
     jinja = Environment(loader=FileSystemLoader(bundled_folder("export") / "templates"), keep_trailing_newline=True)
     jinja.trim_blocks = jinja.lstrip_blocks = True
     jinja.filters["fenced"] = _fenced
     base = subject.recipe.model.name
+    first = {entry["format"]: entry for entry in reversed(builds)}
+    playable = next((first[name]["path"] for name in ("gguf", "merged", "fp8") if name in first), ".")
+    runnable = (first.get("ollama"), first.get("gguf"), first.get("fp8") or first.get("merged"))
     return jinja.get_template("card.md.jinja").render(
         name=plain_name(base),
         hub_base=None if Path(base).is_absolute() else base,
@@ -56,8 +68,18 @@ def card_text(subject: Subject, builds: Sequence[Entry]) -> str:
         advice=_advice(subject),
         scores=subject.scores if subject.stage in subject.scores else {},
         builds=builds,
-        paths={entry["format"]: entry["path"] for entry in reversed(builds)},
+        commands=[runtime_command(one, one["path"], subject.recipe.model.max_length) for one in runnable if one],
+        target=shlex.quote(playable),
+        carried=_carried_recipe(folder) if folder and subject.driver else None,
     )
+
+
+def _carried_recipe(folder: Path) -> dict[str, Any] | None:
+    """What a reader's localrl takes from the export, unless it asks for a recipe."""
+    try:
+        return exported_recipe(folder / "harness" / "recipe.yaml")
+    except InputError:
+        return None
 
 
 def _write_harness(subject: Subject, folder: Path) -> None:

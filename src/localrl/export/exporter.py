@@ -1,43 +1,46 @@
 """Makes builds in a hidden folder, checks each, and moves into place only those that do not fail."""
 
-import shutil
+import shlex
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from localrl import console
-from localrl.errors import CheckError, InputError
-from localrl.export import card, hub, ledger
+from localrl.errors import CheckError, InputError, RunError
+from localrl.export import card, ledger
 from localrl.export.adapted import Adapted
 from localrl.export.builder import Builder
 from localrl.export.check.builds import check_build
 from localrl.export.check.findings import Findings
 from localrl.export.check.recording import reference_of
 from localrl.export.check.reference import Reference
+from localrl.export.commands import vllm_parsers
 from localrl.export.ledger import Entry, Ledger
 from localrl.export.ollama import server
+from localrl.export.placing import place
 from localrl.export.plan import ExportPlan
 from localrl.export.presets import Preset
 from localrl.export.subject import Subject
-from localrl.files import claimed, fingerprint, publish, remove
+from localrl.files import claimed, destination, fingerprint, remove
 
 
-def export(subject: Subject, plan: ExportPlan, folder: Path, check_only: bool = False) -> dict[str, Any]:
-    """Returns the entries of `check.json` that were asked for, under `builds`. Raises `CheckError` if any failed."""
+def export(
+    subject: Subject, plan: ExportPlan, folder: Path, check_only: bool = False, wait: bool = False
+) -> dict[str, Any]:
+    """Returns the entries of `check.json` that were asked for, under `builds`. Raises `CheckError` if any failed.
+
+    With `wait`, it waits for another export that holds the folder.
+    """
     plan.require_support(subject.recipe.model.name, subject.chat)
-    with claimed(folder, ledger.NAME, "export"):
+    waiting = partial(console.say, f"Waiting for the export that is using {folder}.") if wait else None
+    with claimed(folder, ledger.NAME, "export", waiting):
         exporter = _Exporter(subject, plan, folder)
         try:
             builds = exporter.recheck() if check_only else exporter.build()
+            exporter.describe()
         finally:
             exporter.clean()
-        present = [entry for entry in exporter.ledger.builds if entry["path"] and entry["ok"] is not False]
-        current = [entry for entry in present if entry["adapter_digest"] == subject.identity]
-        if stale := [entry["path"] for entry in present if entry not in current]:
-            console.warn(f"These builds in {folder} are of an earlier adapter: {', '.join(stale)}.")
-        if current:
-            card.write_card(subject, current, folder)
         result = {"path": str(folder), "builds": builds}
         if failed := [entry for entry in builds if entry["ok"] is False]:
             lines = [f"{entry['name']} failed the check. {' '.join(entry['problems'])}" for entry in failed]
@@ -46,10 +49,35 @@ def export(subject: Subject, plan: ExportPlan, folder: Path, check_only: bool = 
             raise CheckError("\n".join(lines), result)
         if name := plan.settings.ollama_name:
             server.create(name, folder / "ollama" / "Modelfile")
-            console.say(f"Registered with Ollama. Try it with: ollama run {name}")
-        if repo := plan.settings.hub_repo:
-            hub.push(repo, folder, builds, lambda placed: card.edited_card(folder) or card.card_text(subject, placed))
+            console.say(f"Registered with Ollama. {_way_to_run(subject, name, folder)}")
+        _push(subject, plan, exporter.ledger, builds)
     return result
+
+
+def _push(subject: Subject, plan: ExportPlan, local: Ledger, builds: list[Entry]) -> None:
+    """The repository is read again, as a night may have passed."""
+    try:
+        if repository := plan.repository():
+            repository.require_model(subject.identity)
+            edited = card.edited_card(local.folder)
+            repository.push(local, builds, lambda placed: edited or card.card_text(subject, placed, local.folder))
+    except (InputError, RunError) as error:
+        raise RunError(f"The builds are in {local.folder}, but pushing them failed. {error}") from None
+
+
+def _way_to_run(subject: Subject, name: str, folder: Path) -> str:
+    if not subject.calls_harness:
+        return f"Try it with: ollama run {name}"
+    command = [
+        "localrl",
+        "serve",
+        server.users_address(),
+        "--model",
+        name,
+        "--recipe",
+        subject.recipe_name or str(folder),
+    ]
+    return f"It calls the harness, so put that in front of it: {shlex.join(command)}"
 
 
 class _Exporter:
@@ -59,6 +87,7 @@ class _Exporter:
         self._folder = folder
         self._done: dict[str, Entry] = {}
         self.ledger = Ledger(folder)
+        self.ledger.adopt_files()
         self.ledger.save()
         self._scratch = folder / ".partial"
         self._new_ollama = folder / ".partial-ollama"  # Not deeper, as the Modelfile's path to its weights is relative.
@@ -67,6 +96,14 @@ class _Exporter:
     def clean(self) -> None:
         for path in (self._scratch, self._new_ollama):
             remove(path)
+
+    def describe(self) -> None:
+        present = [entry for entry in self.ledger.builds if entry["path"] and entry["ok"] is not False]
+        current = [entry for entry in present if entry["adapter_digest"] == self._subject.identity]
+        if stale := [entry["path"] for entry in present if entry not in current]:
+            console.warn(f"These builds in {self._folder} are of an earlier adapter: {', '.join(stale)}.")
+        if current:
+            card.write_card(self._subject, current, self.ledger, self._scratch)
 
     @cached_property
     def _adapted(self) -> Adapted:
@@ -84,6 +121,8 @@ class _Exporter:
     def build(self) -> list[Entry]:
         reusable = {preset.name: self._reusable(preset) for preset in self._plan.presets}
         missing = [preset for preset in self._plan.presets if not reusable[preset.name]]
+        for preset in missing:
+            destination(self._folder / self._place(preset), lambda _: None)
         self._plan.require_disk(self._subject.recipe.model.name, self._folder, missing)
         for preset in self._plan.presets:
             entry, under = reusable[preset.name], self._plan.under(preset)
@@ -105,36 +144,32 @@ class _Exporter:
 
     def _reusable(self, preset: Preset) -> Entry | None:
         entry = self.ledger.at(self._place(preset))
-        same = entry and entry["made_from"] == self._made_from(preset) and self.ledger.is_untouched(entry)
-        return entry if entry and same and entry["ok"] is not False else None
+        if not entry or entry["made_from"] != self._made_from(preset) or entry["ok"] is False:
+            return None
+        is_whole = self.ledger.is_untouched(entry) or self.ledger.is_as_written(self._folder / entry["path"])
+        return entry if is_whole else None
 
     def _needs_check(self, entry: Entry) -> bool:
         settings, before = self._plan.settings, entry["checked_with"]
         same_prompts = (before["tokens"], before["data"]) == (settings.check_tokens, self._subject.prompts_from)
         stricter = settings.enforce_kl and not before["enforce_kl"]
-        return entry["ok"] is None or not same_prompts or stricter or settings.play not in (0, before["play"])
+        is_unknown = entry["ok"] is None or not self.ledger.is_untouched(entry)
+        return is_unknown or not same_prompts or stricter or settings.play not in (0, before["play"])
 
     def _make(self, preset: Preset) -> None:
-        place, gguf = self._place(preset), self._gguf_under(preset)
-        path = self._new_ollama if gguf else self._scratch / place
+        home, gguf = self._folder / self._place(preset), self._gguf_under(preset)
+        path = self._new_ollama if gguf else self._scratch / self._place(preset)
         merge_base = gguf["merge_base"] if gguf else self._builder.write(preset, path)
         if gguf and gguf["ok"] is not False:
             self._builder.write_ollama(preset, self._folder / gguf["path"], path)
         findings = self._check(preset, path) if self._plan.settings.check else Findings(notes=["The check is off."])
         if findings.ok is not False:
-            self._save_edits(place)
-            (self._folder / place).parent.mkdir(exist_ok=True)
-            publish(path, self._folder / place)
-            path = self._folder / place
-            self._builder.moved(preset, path)
+            place(path, home, self.ledger)
+            self._builder.moved(preset, path := home)
+            if self._plan.settings.check and len(ledger.files_of(home)) > len(self.ledger.written(home)):
+                findings = self._check(preset, home)  # A runtime may read a file that was added.
         origin = {"merge_base": merge_base, "made_from": self._made_from(preset)}
-        self._record(preset, findings, path, origin | ({"path": None} if findings.ok is False else {}))
-
-    def _save_edits(self, place: Path) -> None:
-        entry, modelfile = self.ledger.at(place), self._folder / place / "Modelfile"
-        if entry and modelfile.is_file() and (entry["edited"] or not self.ledger.is_untouched(entry)):
-            saved = shutil.copyfile(modelfile, self._folder / "Modelfile.edited")
-            console.warn(f"The Modelfile had been edited. That one is now {saved}.")
+        self._record(preset, findings, path, origin | ({} if path == home else {"path": None}))
 
     def _check_in_place(self, preset: Preset) -> None:
         path, known = self._folder / self._place(preset), self.ledger.at(self._place(preset))
@@ -162,6 +197,7 @@ class _Exporter:
             "max_kl_share": (under or preset).max_kl_share,
             "places": len(reference.tokens),
             **{key: getattr(findings, key) for key in ("runtime", "problems", "notes", "play")},
+            **vllm_parsers(self._subject.chat, self._subject.offers_thinking(reference.probes)),
             "preset": preset.model_dump(exclude_unset=True),
             "gguf": under.name if under else None,
             "adapter_digest": self._subject.identity,
@@ -186,12 +222,7 @@ class _Exporter:
     def _made_from(self, preset: Preset) -> str:
         subject = self._subject
         parts: list[object] = [subject.identity, subject.base, preset, self._plan.settings.merge_base]
+        parts += [subject.temperature, subject.thinks, subject.chat.thinking, bool(subject.driver)]
         if under := self._plan.under(preset):
-            parts += [
-                under,
-                subject.recipe.model.max_length,
-                subject.temperature,
-                subject.thinks,
-                subject.chat.thinking,
-            ]
+            parts += [under, subject.recipe.model.max_length, subject.system]
         return fingerprint(*parts)

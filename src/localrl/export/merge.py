@@ -7,24 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
 from localrl import console
 from localrl.chat.format import ChatFormat
 from localrl.errors import InputError
+from localrl.export import defaults
 from localrl.export.adapted import Adapted, MergeBase
 from localrl.export.check.reference import Reference
 from localrl.export.streamed import Reader, skeleton, stored_names, streaming
+from localrl.export.subject import Subject
 from localrl.export.weights import Stored, write_shards
 from localrl.files import remove, write_json
 from localrl.models.source import FORMAT, MERGED_MARK
-from localrl.recipe.schema import Recipe
 
 
-def write_merged(
-    adapted: Adapted, recipe: Recipe, chat: ChatFormat, reference: Reference, folder: Path
-) -> dict[str, Any]:
+def write_merged(adapted: Adapted, subject: Subject, reference: Reference, folder: Path) -> dict[str, Any]:
     """Returns the base that was chosen, with the KL from the trained model of each that was measured."""
+    recipe = subject.recipe
     assert recipe.export
     wanted = recipe.export.merge_base
     candidates = [base for base in adapted.bases if wanted in (base, "auto")]
@@ -41,7 +40,9 @@ def write_merged(
         if divergences["original"] < divergences[chosen]:
             chosen = "original"
             _write_weights(adapted, chosen, folder)
-    _write_settings(adapted.config, recipe, chat, folder)
+    _write_settings(adapted.config, subject.chat, subject.temperature, folder)
+    if not subject.thinks:
+        defaults.set_default_thinking(folder, subject.offers_thinking(reference.probes))
     choice = {"chosen": chosen, "kl": divergences}
     write_json(folder / MERGED_MARK, FORMAT, {"quantization": recipe.model.quantization, "merge_base": choice})
     return choice
@@ -67,19 +68,18 @@ def _divergence(adapted: Adapted, read: Reader, reference: Reference) -> float:
         return reference.compare(reference.probes.logits(model)).kl
 
 
-def _write_settings(config: Any, recipe: Recipe, chat: ChatFormat, folder: Path) -> None:
+def _write_settings(config: Any, chat: ChatFormat, temperature: float, folder: Path) -> None:
     config = copy.deepcopy(config)
     config.architectures, config.use_cache = [type(skeleton(config)).__name__], True
     config.eos_token_id = chat.tokenizer.eos_token_id
     if getattr(config, "mtp_num_hidden_layers", 0):
         config.mtp_num_hidden_layers = 0  # That layer's weights are not kept, and a runtime would look for them.
     config.save_pretrained(folder)
-    try:
-        generation = GenerationConfig.from_pretrained(recipe.model.name)
-    except OSError:
-        generation = GenerationConfig.from_model_config(config)
-    generation.eos_token_id, generation._from_model_config = sorted(chat.stop_ids), False
-    generation.to_json_file(folder / "generation_config.json")
+    # Nothing of the base's own, whose top-k, top-p and penalties runtimes would apply.
+    generation = {"eos_token_id": sorted(chat.stop_ids)} | defaults.sampling(temperature)
+    ids = {"bos_token_id": chat.tokenizer.bos_token_id, "pad_token_id": chat.tokenizer.pad_token_id}
+    generation |= {name: token for name, token in ids.items() if token is not None}
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2), encoding="utf-8")
     _write_tokenizer(chat, folder)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from localrl.chat.format import ChatFormat
 from localrl.errors import InputError
 from localrl.export.converter import find_converter
-from localrl.export.hub import require_access
-from localrl.export.ollama.server import require_running
+from localrl.export.hub import Repository
+from localrl.export.ollama.server import require_registrable
 from localrl.export.ollama.template import go_template
 from localrl.export.presets import Preset, load_presets
 from localrl.files import free_bytes
@@ -30,10 +30,14 @@ class ExportPlan:
         self.settings = settings
         self.presets = load_presets(settings, earlier)
         self.converter = find_converter(settings.converter) if self.first("gguf") else None
-        if settings.ollama_name:
-            require_running()
-        if settings.hub_repo:
-            require_access(settings.hub_repo)
+        if settings.ollama_name and (ollama := self.first("ollama")):
+            require_registrable(settings.ollama_name, ollama.template)
+        self.repository()
+
+    def repository(self) -> Repository | None:
+        """The one to push to, as it is now."""
+        name = self.settings.hub_repo
+        return Repository(name, self.settings.allow_public) if name else None
 
     def first(self, build_format: str) -> Preset | None:
         return next((preset for preset in self.presets if preset.format == build_format), None)

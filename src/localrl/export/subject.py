@@ -8,7 +8,7 @@ from typing import Any
 
 from localrl.chat.format import ChatFormat
 from localrl.data.conversations import Conversation
-from localrl.export.check.probes import Probes
+from localrl.export.check.probes import ProbePrompt, Probes
 from localrl.files import digest, fingerprint
 from localrl.harness.experience import Experience
 from localrl.models.source import ADAPTER_WEIGHTS, base_identity
@@ -32,11 +32,27 @@ class Subject:
     stage: str = "start"
     scores: dict[str, Any] = field(default_factory=dict)
     """By model, as in a summary's `eval`."""
+    recipe_name: str | None = None
+    """The run or the recipe that has its environment, as the user would name it."""
     thinks: bool = False
-    """Whether Ollama offers thinking, even if no probe has any."""
+    """Whether it may think, for all that is known of its training."""
 
     def offers_thinking(self, probes: Probes) -> bool:
-        return self.thinks or any(thinking for _, _, thinking in probes.questions)
+        """A model that plays tasks is exported in the mode that it played them in."""
+        in_data = not self.driver and any(thinking for _, _, thinking in probes.questions)
+        return self.thinks or self.chat.thinking or in_data
+
+    def prompts(self, probes: Probes) -> list[ProbePrompt]:
+        """Those that a build must render as training did."""
+        return [prompt for prompt in probes.prompts(self.chat) if self.offers_thinking(probes) or not prompt.thinking]
+
+    @property
+    def system(self) -> str:
+        return self.driver.rules.system if self.driver else ""
+
+    @property
+    def calls_harness(self) -> bool:
+        return bool(self.driver and self.driver.rules.harness_actions)
 
     @property
     def plays(self) -> bool:

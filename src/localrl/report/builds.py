@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from localrl.export.commands import runtime_command
 from localrl.report.figures import Row, number
 from localrl.report.reading import Run
 
@@ -38,16 +39,10 @@ def recommended(run: Run) -> Usage | None:
 
 def runtime_commands(run: Run) -> dict[str, str]:
     """By build, the model card's command for a runtime other than localrl."""
-    length, commands = str(run.setting("model.max_length")), {}
+    length, commands = run.setting("model.max_length"), {}
     for build in _usable(run):
         path = _relative(run, run.folder.export / build["path"])
-        if build["format"] == "ollama":
-            words = ["ollama", "create", "my-agent", "--file", f"{path}/Modelfile"]
-        elif build["format"] == "gguf":
-            words = ["llama-server", "--model", path, "--ctx-size", length]
-        else:
-            words = ["vllm", "serve", path, "--max-model-len", length]
-        commands[build["name"] + ("" if build.get("ok") else ", unchecked")] = shlex.join(words)
+        commands[build["name"] + ("" if build.get("ok") else ", unchecked")] = runtime_command(build, path, length)
     return commands
 
 

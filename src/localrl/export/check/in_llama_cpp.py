@@ -24,7 +24,7 @@ def check_gguf(path: Path, subject: Subject, reference: Reference, max_kl_share:
             tokenizer = model.tokenizer
             chat = ChatFormat(tokenizer, subject.chat.thinking, stops=tokenizer.stop_ids)
             findings.compare_prompts(
-                probes.prompts(subject.chat),
+                subject.prompts(probes),
                 lambda prompt: chat.render(prompt.messages, prompt.tools, prompt.thinking, prompt=True),
                 lambda text: _encode_as_served(tokenizer, text),
             )

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from localrl.errors import RunError
 from localrl.export.check.findings import Findings, contrast
 from localrl.export.check.playing import play
 from localrl.export.check.probes import ProbePrompt, Probes
-from localrl.export.ollama.modelfile import stop_words
+from localrl.export.ollama.modelfile import default_system, instructions, stop_words
 from localrl.export.ollama.server import Ollama, OllamaError, private_ollama
 from localrl.export.subject import Subject
 from localrl.models.gguf import GgufModel, added_bos
@@ -34,7 +35,8 @@ _SURE = 0.75
 
 def check_ollama(folder: Path, gguf: Path, subject: Subject, probes: Probes, scratch: Path) -> Findings:
     findings, chat, thinks = Findings(), subject.chat, subject.offers_thinking(probes)
-    text, prompts = (folder / "Modelfile").read_text(encoding="utf-8"), probes.prompts(chat)
+    whole, prompts = (folder / "Modelfile").read_text(encoding="utf-8"), subject.prompts(probes)
+    text, system = instructions(whole), default_system(whole, subject.system)
     sources = [(folder / source.strip()).resolve() for source in re.findall(r"^FROM (.*)$", text, re.MULTILINE)]
     if sources != [gguf.resolve()]:
         return Findings(problems=[f"Its FROM line does not name {gguf.name}, the file that was checked."])
@@ -44,12 +46,15 @@ def check_ollama(folder: Path, gguf: Path, subject: Subject, probes: Probes, scr
     if not shutil.which("ollama"):
         findings.notes.append("Ollama is not installed here, so the Modelfile is unchecked.")
         return findings
+    prompts = [_under(system, prompt, chat) for prompt in prompts]
+    prompts = [prompt for prompt in prompts if len(prompt.ids) < subject.recipe.model.max_length]
+    usual = [_under(system, prompt, chat) for prompt in _usual_prompts(chat, thinks)]
     replies = _sure_replies(gguf, chat, prompts)
     try:
         with private_ollama(scratch) as ollama:
             findings.runtime = f"Ollama {ollama.version}"
             ollama.create(_NAME, folder / "Modelfile")
-            compare_prompts(ollama, _NAME, [*prompts, *_usual_prompts(chat, thinks)], added_bos(gguf), thinks, findings)
+            compare_prompts(ollama, _NAME, [*prompts, *usual], added_bos(gguf), thinks, findings)
             if findings.ok:
                 _compare_replies(ollama, replies, thinks, findings)
             if subject.plays and findings.ok:
@@ -61,6 +66,15 @@ def check_ollama(folder: Path, gguf: Path, subject: Subject, probes: Probes, scr
         findings.runtime = None
         findings.notes.append(f"The Modelfile is unchecked. {error}")
     return findings
+
+
+def _under(system: str, prompt: ProbePrompt, chat: ChatFormat) -> ProbePrompt:
+    """As a client would ask that leaves the system message to the Modelfile."""
+    default = {"role": "system", "content": system}
+    asked = prompt.messages[1:] if prompt.messages[0] == default else prompt.messages
+    if not system or asked[0]["role"] == "system":
+        return prompt
+    return replace(ProbePrompt.of(chat, [default, *asked], prompt.tools, prompt.thinking), messages=asked)
 
 
 def _usual_prompts(chat: ChatFormat, thinks: bool) -> Iterator[ProbePrompt]:

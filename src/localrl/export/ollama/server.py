@@ -3,21 +3,25 @@
 import os
 import re
 import shutil
-import signal
 import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx
 
 from localrl.errors import InputError, RunError
+from localrl.export.defaults import MARK
+from localrl.isolation import child, run_child
 
 _START_SECONDS = 60
+_OUR_TEMPLATES = ("$hasSystem", MARK)
+"""Words of our Go templates, and of the chat templates that Ollama may show in their place."""
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -56,12 +60,30 @@ class Ollama:
         return str(answer["_debug_info"]["rendered_template"])
 
 
-def require_running() -> None:
-    """The user's own Ollama, at `$OLLAMA_HOST` or the usual port."""
+def require_registrable(name: str, own_template: str | None) -> None:
+    """In the user's own Ollama, at `$OLLAMA_HOST` or the usual port. `ollama create` replaces a model unasked."""
     if not shutil.which("ollama"):
         raise InputError("Registering a model needs the ollama program, which is not on the PATH.")
     if _ollama(["list"], None).returncode:
         raise InputError("No Ollama is running to register the model with. Start `ollama serve`, or set OLLAMA_HOST.")
+    shown = _ollama(["show", name, "--template"], None)
+    is_ours = (
+        any(sign in shown.stdout for sign in _OUR_TEMPLATES)
+        or shown.stdout.strip() == (own_template or "").strip() != ""
+    )
+    if not shown.returncode and not is_ours:
+        raise InputError(
+            f"Ollama has a model {name} that localrl did not make. Name another, or run `ollama rm {name}`."
+        )
+
+
+def users_address() -> str:
+    """Of the OpenAI-compatible interface of the user's own Ollama, which takes `$OLLAMA_HOST` in several forms."""
+    host = os.environ.get("OLLAMA_HOST", "").strip()
+    parts = urlsplit(host if "://" in host else f"//{host}")
+    name = {None: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(parts.hostname, parts.hostname or "")
+    port = f":{parts.port}" if parts.port else "" if parts.scheme else ":11434"
+    return f"{parts.scheme or 'http'}://{f'[{name}]' if ':' in name else name}{port}{parts.path.rstrip('/')}/v1"
 
 
 def create(name: str, modelfile: Path, environment: dict[str, str] | None = None) -> None:
@@ -78,18 +100,13 @@ def private_ollama(scratch: Path) -> Iterator[Ollama]:
     with tempfile.TemporaryDirectory(dir=scratch.absolute()) as home, Path(home, "log").open("wb") as log:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("OLLAMA_")}
         environment |= {"HOME": home, "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
-        server = subprocess.Popen(["ollama", "serve"], env=environment, stdout=log, stderr=log, process_group=0)
-        try:
+        with child(["ollama", "serve"], env=environment, stdout=log, stderr=log) as server:
             deadline = time.monotonic() + _START_SECONDS
             while _ollama(["list"], environment).returncode:
                 if server.poll() is not None or time.monotonic() > deadline:
                     raise RunError(f"Ollama did not start: {Path(home, 'log').read_text(errors='replace')[-300:]}")
                 time.sleep(0.1)
             yield Ollama(f"http://{host}", environment)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)  # With the runners that it started.
-            server.wait()
 
 
 def free_port() -> int:
@@ -99,4 +116,4 @@ def free_port() -> int:
 
 
 def _ollama(arguments: list[str], environment: dict[str, str] | None) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(["ollama", *arguments], env=environment, capture_output=True, text=True, errors="replace")
+    return run_child(["ollama", *arguments], environment)

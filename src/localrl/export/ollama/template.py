@@ -34,7 +34,7 @@ def find_family(chat: ChatFormat) -> tuple[str, dict[str, Any]]:
     raise _unknown(chat)
 
 
-def go_template(chat: ChatFormat, thinks: bool, bos: str) -> str:
+def go_template(chat: ChatFormat, thinks: bool, bos: str, default_system: str = "") -> str:
     """`bos` is the token that Ollama adds itself, and that the template must leave out."""
     cases = product((True, False) if chat.renders_tools else (False,), (True, False))
     indent = chat.renders_tools and _schema(_TOOLS[0], True) in chat.render([_USER], _TOOLS, False)
@@ -45,10 +45,10 @@ def go_template(chat: ChatFormat, thinks: bool, bos: str) -> str:
         whitespace[size] = f"{whitespace.get(size, '')} {json.dumps(character)}".strip()
     jinja = Environment("[%", "%]", "[[", "]]", "[#", "#]", loader=FileSystemLoader(_FOLDER))
     jinja.trim_blocks = jinja.lstrip_blocks = True
-    jinja.filters["go"] = _go_string
+    jinja.filters["go"] = go_string
     template = jinja.get_template(f"{find_family(chat)[0]}.jinja")
     values = {"openings": openings, "tools": chat.renders_tools, "thinks": thinks, "indent": indent}
-    return template.render(values, whitespace=whitespace).strip()
+    return template.render(values, whitespace=whitespace, default_system=default_system).strip()
 
 
 def _opening(chat: ChatFormat, system: bool, tools: bool, indent: bool, bos: str) -> list[tuple[str, str]]:
@@ -75,15 +75,14 @@ def _after_user(chat: ChatFormat, messages: list[Message], tools: list[Tool]) ->
         return ""
 
 
-def _go_string(text: str) -> str:
+def go_string(text: str) -> str:
     """With no quote inside, so that no text can end the Modelfile's template."""
-    return (
-        '"'
-        + "".join(
-            r"\x22" if character == '"' else json.dumps(character, ensure_ascii=False)[1:-1] for character in text
-        )
-        + '"'
-    )
+    return '"' + "".join(r"\x22" if character == '"' else _go_character(character) for character in text) + '"'
+
+
+def _go_character(character: str) -> str:
+    is_plain = character.isprintable() or character < " "
+    return json.dumps(character, ensure_ascii=False)[1:-1] if is_plain else f"\\U{ord(character):08x}"
 
 
 def _unknown(chat: ChatFormat) -> InputError:
