@@ -118,9 +118,12 @@ def test_it_resumes_and_plays_again_only_what_failed_or_changed(two_models):
     down.clear(), requests.clear()
     whole = compared(*arguments)
     assert len(requests) == 6 and whole["cells"][0]["pass"]["1"]["tasks"] == 20
-    assert compared(*arguments) == whole and len(requests) == 6
+    down.add(3)
+    compared(*arguments)
+    assert len(requests) > 6 + 4 * 19  # That one was finished, and the endpoint may have another model by now.
+    down.clear(), requests.clear()
     compared(*arguments, "eval.harnesses.plain.nudge_after=2")
-    assert len(requests) == 6 + 2 * 20
+    assert len(requests) == 2 + 2 + 2 * 20
 
 
 def test_a_wrong_last_target_is_found_before_the_first_plays(two_models):
@@ -133,7 +136,8 @@ def test_a_run_s_stages_another_model_and_an_ablation(tiny_run, apprentice, tmp_
     overrides = ["eval.ablate=true", "eval.models=[sft, grpo]", "eval.tasks.unseen=0"]
     result = localrl.evaluate(tiny_run, overrides, against=[apprentice], out=tmp_path)["comparison"]
     cells = {(cell["model"], cell["harness"]): cell for cell in result["cells"]}
-    scores = json.loads((tiny_run / "summary.json").read_text())["eval"]
+    scores, final = json.loads((tiny_run / "summary.json").read_text())["eval"], tiny_run / "grpo/experience.json"
+    scores["sft"] = localrl.evaluate(tiny_run / "sft/adapter", [f"harness.experience_file={final}"])["sft"]
     for name, stage in ((f"{tiny_run}:sft", "sft"), (f"{tiny_run}:grpo", "grpo"), (str(apprentice), "base")):
         own = cells[name, "own"]
         assert (own["pass"]["1"]["success"], own["tokens"]) == (scores[stage]["success"], scores[stage]["tokens"])

@@ -50,6 +50,10 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def training(metrics):
+    return [row for row in metrics if row["stage"] != "validation"]
+
+
 def assert_holds(read, stored):
     """All that was stored has been read. There may be more."""
     if isinstance(stored, dict):
@@ -162,8 +166,10 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(kept, home, monkeypatch, 
     summary = localrl.run(home / name / "recipe.yaml")
     assert "damaged" not in capsys.readouterr().err
     assert (list(summary["eval"]), summary["export"]["builds"][0]["ok"]) == (["base", "grpo"], True)
-    assert (done[0]["stage"], done[0]["step"]) == (stage, 3)
     assert read_metrics(home / name / "metrics.jsonl") == lines(kept / name / "metrics.jsonl")[:-1] + done
+    assert [row["step"] for row in done if row["stage"] == "validation"] == [0, 3]
+    done = training(done)
+    assert (done[0]["stage"], done[0]["step"]) == (stage, 3)
 
     older, before = (load_file(path) for path in sorted(kept.glob(f"{name}/{stage}/checkpoints/*/*.safetensors")))
     after = load_file(home / name / stage / "adapter/adapter_model.safetensors")
@@ -176,13 +182,13 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(kept, home, monkeypatch, 
 def test_an_unfinished_run_can_go_on_as_plain_grpo(home):
     run = home / "stopped-in-grpo"
     localrl.run(run / "recipe.yaml", ["grpo.hindsight=false", "grpo.imitation=0", "eval=null", "export=null"])
-    assert read_metrics(run / "metrics.jsonl")[-1]["imitated_tokens"] == 0
+    assert training(read_metrics(run / "metrics.jsonl"))[-1]["imitated_tokens"] == 0
 
 
 def test_the_finished_run_can_be_given_more_steps(kept, home):
     run, before = home / "finished", lines(kept / "finished/metrics.jsonl")
     summary = localrl.run(run / "recipe.yaml", ["grpo.steps=4"])
-    *old, new = read_metrics(run / "metrics.jsonl")
+    *old, new = training(read_metrics(run / "metrics.jsonl"))
     assert (old, new["step"], new["reward_state"]) == (before, 4, {"varied": {"calls": 4}})
     assert (list(summary["eval"]), summary["export"]["builds"][0]["ok"]) == (["base", "grpo"], True)
     first, last = (load_file(root / "finished/grpo/adapter/adapter_model.safetensors") for root in (kept, home))

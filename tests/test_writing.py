@@ -165,8 +165,9 @@ def test_a_second_writer_is_told_and_a_file_that_appears_meanwhile_stays(writers
     Path("in.jsonl").write_text(ROW)
     with pytest.raises(localrl.InputError, match="already exists"), created(Path("out")) as partial:
         partial.write_text("The first writer's.")
-        with pytest.raises(localrl.InputError, match="Another command is writing"):
-            writers["data gate"]("out")
+        for command in ("data convert", "data gate", "data router"):
+            with pytest.raises(localrl.InputError, match="Another command is writing"):
+                writers[command]("out")
         assert partial.read_text() == "The first writer's."
         Path("out").write_text("Mine.")
     assert (Path("out").read_text(), sorted(os.listdir())) == ("Mine.", ["in.jsonl", "out"])  # noqa: PTH208

@@ -6,7 +6,6 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from localrl import console
 from localrl.chat.format import ChatFormat
@@ -102,7 +101,8 @@ def _local(
             _mention_missing_experience(recipe)
         models = bench.models_to_score(trained).items()
         entrants = [bench.entrant("merged" if merged else name, adapter) for name, adapter in models]
-        if run and trained and recipe.harness.experience_file == str(run.experience(list(trained)[-1])):
+        is_final = run and trained and recipe.harness.experience_file == str(run.experience(list(trained)[-1]))
+        if run and is_final and not any(one.strip().startswith("harness.experience_file") for one in overrides):
             entrants = [replace(one, experience=bench.experience_in(run, one.name)) for one in entrants]
         yield bench, entrants
 
@@ -160,8 +160,9 @@ def _endpoint(target: Target, bench: Workbench) -> Entrant:
     agent = EndpointAgent(settings, bench.recipe)
     return Entrant(
         "endpoint",
-        uuid4().hex,  # Nothing tells whether the model behind a name is still the same.
+        fingerprint(target.name, settings.model),
         lambda: nullcontext(agent),
         bench.evaluator,
         lambda: agent.require_answer(target.name),
+        may_change=True,
     )

@@ -59,13 +59,21 @@ def _newest_adapter(run: RunFolder) -> Path:
         return Path(raw["model"]["adapter"])
     if not stages:
         raise InputError(f"{run.path} has finished no training yet. Resume it, or name one of its checkpoints.")
+    if stages == run.undone_stages() and not raw["model"].get("adapter"):
+        raise InputError(f"No training in {run.path} did better than its base, so there is nothing to export.")
     if left := [stage for stage in POLICY_STAGES if raw.get(stage) and stage not in stages]:
         console.warn(f"{TITLES[left[0]]} has not finished, so this exports the {TITLES[stages[-1]]} adapter.")
     return run.adapter(stages[-1])
 
 
 def _recipe(adapter: Path, run: RunFolder | None, recipe_name: str | None, overrides: Sequence[str]) -> Recipe:
-    raw = (recipe_around(run.path) if run else named_recipe(recipe_name) if recipe_name else None) or {}
+    raw = (
+        recipe_around(adapter if run.path in adapter.parents else run.path)
+        if run
+        else named_recipe(recipe_name)
+        if recipe_name
+        else None
+    ) or {}
     own = trained_with(adapter) | {"adapter": str(adapter)} if run else adapter_settings(adapter)
     sft = raw.get("sft") or {} if run else {}
     data = [source for source in sft.get("data", []) if Path(source).exists() or is_hub_data(source)]

@@ -6,13 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from localrl import console
 from localrl.data.gates.gate import Gates
 from localrl.data.gates.judging import GateJudge
+from localrl.data.held_out import openings
 from localrl.data.transcripts import as_written, read_rows
 from localrl.envs.opening import open_environment
-from localrl.envs.protocol import EnvFailure, Environment
-from localrl.errors import InputError, RunError
+from localrl.errors import InputError
 from localrl.files import require_new
 from localrl.recipe.improving import GateSettings
 from localrl.recipe.loading import resolve
@@ -45,20 +44,6 @@ def judge_for(settings: GateSettings) -> GateJudge | None:
     agent = EndpointAgent(settings.judge, key_setting="gates.judge.api_key_env")
     agent.require_answer("gates.judge")
     return GateJudge(agent, settings.judge.model, settings.max_chars)
-
-
-def openings(env: Environment) -> dict[str, str]:
-    """Of every held-out task, also those that the recipe does not score."""
-    tasks, texts = [task for split in ("validation", "seen", "unseen") for task in env.tasks(split)], {}
-    with console.progress("Reading the evaluation tasks", len(tasks)) as advance:
-        for task in tasks:
-            try:
-                with closing(env.start(task)) as game:
-                    texts[task.id] = game.opening
-            except EnvFailure as failure:
-                raise RunError(f"The task {task.id} cannot be opened, to look for it in the data: {failure}") from None
-            advance(1, "")
-    return texts
 
 
 def _prompts_in(source: str) -> Iterable[tuple[str, str]]:

@@ -11,7 +11,7 @@ from localrl.data.examples import Tokenizer
 from localrl.data.tally import Tally
 from localrl.data.transcripts import Transcript, read_transcripts, without_failures
 from localrl.errors import InputError
-from localrl.files import require_new, staged
+from localrl.files import created, require_new
 from localrl.models.source import fitting_length, load_tokenizer
 from localrl.recipe.loading import resolve
 from localrl.recipe.model import ModelSettings
@@ -40,7 +40,7 @@ def check(source: str, recipe_name: str | None, model: str | None) -> dict[str, 
 def convert(source: str, out: Path) -> dict[str, Any]:
     require_new(out, source)
     tally = Tally()
-    with staged(out) as partial, partial.open("w", encoding="utf-8") as stream:
+    with created(out) as partial, partial.open("w", encoding="utf-8") as stream:
         for transcript in tally.read(source):
             print(json.dumps(transcript.as_row()), file=stream)
         tally.settle(skip_bad_rows=True)

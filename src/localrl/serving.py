@@ -144,11 +144,11 @@ def _weights_of(target: Target) -> Target:
     elif builds:  # Those of an earlier adapter stay in the folder.
         newest = (run.summary()["export"]["builds"] if run and is_run else builds)[-1]
         builds = [build for build in builds if build["adapter_digest"] == newest["adapter_digest"]]
-    for format in ("gguf", *([] if is_run else ["merged"])):
+    for format in ("gguf", *([] if is_run else ["merged", "fp8"])):
         if usable := [build for build in builds if build["format"] == format and build["ok"] is not False]:
             return Target(str(folder / max(usable, key=lambda build: build["bytes"])["path"]))
     if not run or not is_run:
-        raise InputError(f"{target.name} has no GGUF or merged build to serve.")
+        raise InputError(f"{target.name} has no GGUF, merged or FP8 build to serve.")
     if stages := run.trained_stages():
         return Target(str(run.adapter(stages[-1])))
     raw = recipe_around(run.path) or {}

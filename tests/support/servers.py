@@ -53,5 +53,7 @@ def mock_server(answer, port=0, headers_seen=None):
 
     with Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:  # Or else the thread spins on a closed socket for the rest of the session.
+            server.shutdown()

@@ -7,7 +7,7 @@ from typing import Any
 from localrl.data.demand import Predictor, RatedTurn, words
 from localrl.data.transcripts import Transcript, read_transcripts
 from localrl.errors import InputError
-from localrl.files import require_new
+from localrl.files import created, require_new
 
 
 def outcomes_in(sources: Iterable[str]) -> list[RatedTurn]:
@@ -26,7 +26,8 @@ def fit_router(source: str, out: Path) -> dict[str, Any]:
     if not (outcomes := outcomes_in([source])):
         raise InputError(f"{source} has no served turn with a score. Clients post them to /v1/feedback.")
     fitted = Predictor.fit(outcomes)
-    fitted.save(out)
+    with created(out) as partial:
+        fitted.save(partial)
     report: dict[str, Any] = {"path": str(out), "turns": len(outcomes), "log_loss": None}
     if tested := outcomes[4::5]:
         rest = Predictor.fit([outcome for number, outcome in enumerate(outcomes) if number % 5 != 4])

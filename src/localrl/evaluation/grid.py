@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from localrl import console
 from localrl.errors import InputError
 from localrl.evaluation.comparison import Cell, Result, compare
 from localrl.evaluation.scores import eval_job, held_out, mention_trouble, require_enough_played, tokens_of
-from localrl.files import claimed, fingerprint, write_json
+from localrl.files import claimed, fingerprint, remove, write_json, write_text
 from localrl.harness.experience import Experience
 from localrl.harness.workspace import is_on
 from localrl.recipe.harness import HarnessSettings
@@ -27,6 +28,7 @@ from localrl.runs.logs import read_episodes, write_episodes
 
 FORMAT = 1
 _RESULT = "comparison.json"
+_UNFINISHED = ".unfinished"
 _TABLES_A_FILE = 2
 
 
@@ -34,13 +36,15 @@ _TABLES_A_FILE = 2
 class Entrant:
     name: str
     identity: str
-    """It changes whenever the weights may have."""
+    """It changes when the weights do, unless they `may_change`."""
     playing: Callable[[], AbstractContextManager[Agent]]
     driver: Callable[[HarnessSettings], Driver]
     check: Callable[[], object] = lambda: None
     """Finds what would stop it from playing, where that is quick."""
     experience: Experience | None = None
     """Its own, where it is one of a run's models. In a comparison, all recall the same."""
+    may_change: bool = False
+    """As behind an endpoint. Its episodes are then reused only to finish the comparison that played them."""
 
 
 @dataclass(frozen=True)
@@ -83,11 +87,15 @@ class Grid:
         self._verifier = verifier
         self._cells: list[Cell] = []
         self._reused = 0
+        self._attempt, self._resumed = uuid4().hex, False
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         with claimed(self._folder, _RESULT, "comparison"):
             write_json(self._folder / _RESULT, FORMAT, {})
+            self._resumed = (unfinished := self._folder / _UNFINISHED).is_file()
+            self._attempt = unfinished.read_text() if self._resumed else self._attempt
+            write_text(unfinished, self._attempt)
             for column in self._columns:
                 solved = any(entry.kind == "solution" for entry in column.experience.entries)
                 if column.recipe.harness.skills and not solved:
@@ -112,12 +120,15 @@ class Grid:
         ablated = {column.name: column.without for column in self._columns if column.without}
         result = {"path": str(self._folder), "harnesses": settings, **compare(self._cells, ablated)}
         write_json(self._folder / _RESULT, FORMAT, result)
+        if self._resumed or not any(cell.failed for cell in self._cells):
+            remove(self._folder / _UNFINISHED)
         return result
 
     def _play_column(self, entrant: Entrant, column: Harness, agent: Callable[[], Agent]) -> None:
         recipe, driver = column.recipe, entrant.driver(column.recipe.harness)
         assert recipe.eval
-        key = fingerprint(entrant.identity, of_play(recipe, self._verifier), column.experience.digest)
+        identity = entrant.identity + self._attempt * entrant.may_change
+        key = fingerprint(identity, of_play(recipe, self._verifier), column.experience.digest)
         splits = held_out(driver.rules.env, recipe.eval)
         runs = range(recipe.eval.runs)
         with console.progress(f"{entrant.name}, {column.name}", len(runs) * sum(map(len, splits.values()))) as advance:

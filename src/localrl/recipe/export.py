@@ -19,7 +19,7 @@ class ExportSettings(Section):
     play: int = Field(0, ge=0, description="Evaluation tasks that the check plays with each build.")
     ollama_name: str | None = Field(None, description="Register the Ollama build under this name, in a running Ollama.")
     hub_repo: str | None = Field(None, description="Push to this Hugging Face repository. A new one is private.")
-    allow_public: bool = False
+    allow_public: bool = Field(False, description="Push even if that repository is public.")
     converter: str | None = Field(None, description="A llama.cpp source folder. Null fetches the matching one, once.")
 
     @field_validator("to", mode="before")

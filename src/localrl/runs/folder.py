@@ -138,7 +138,8 @@ class RunFolder:
             for setting in paths.path_settings(raw):
                 if home and Path(setting.value).is_relative_to(home.resolve()):
                     setting.set(os.path.relpath(setting.value, self.path.resolve()))
-            write_text(self.recipe, yaml_io.dump(raw))
+            if not self.recipe.is_file() or yaml_io.read(self.recipe) != raw:  # Or the user's comments would go.
+                write_text(self.recipe, yaml_io.dump(raw))
             self._record_paths(raw)
             yield
 
