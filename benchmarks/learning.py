@@ -1,6 +1,6 @@
 """Success and calls against episodes played, for plain GRPO and for localrl's default.
 
-    python -m benchmarks.learning [--tasks household returns] [--seeds 0 1 2] [--json]
+    python -m benchmarks.learning [--tasks household routing] [--seeds 0 1 2] [--json]
     python -m benchmarks.learning --rates 1e-4 2e-4 4e-4 --seeds 0     # tunes, on validation tasks
     python -m benchmarks.learning --tasks household --prices 0 0.05 0.25 1 --seeds 0
 
@@ -30,7 +30,7 @@ from localrl.workbench import Workbench
 
 TASKS = Path(__file__).with_name("learning_tasks")
 METHODS = {"plain": ["grpo.hindsight=false", "grpo.imitation=0"], "default": []}
-RATES = {"household": {"plain": 1e-4, "default": 3e-4}, "returns": {"plain": 1e-4, "default": 1.5e-4}}
+RATES = {"household": {"plain": 1e-4, "default": 3e-4}, "routing": {"plain": 1e-4, "default": 1.5e-4}}
 """These are not tuned. A fair comparison needs each method's best, from `--rates`."""
 POINTS = 4
 """Scorings in a run, after that of the SFT adapter."""
@@ -39,7 +39,7 @@ Curve = list[dict[str, float]]
 
 
 def curve(task: str, overrides: Sequence[str], split: str, out: Path, points: int = POINTS) -> Curve:
-    """One run. A point's `seconds` leave out scoring."""
+    """One run. A point's `seconds` are this process's CPU time, less scoring."""
     saved = out / task / f"{fingerprint(overrides, split, points)}.json"
     if not saved.is_file():
         played = _train(task, overrides, split, _sft(task, out), points)
@@ -65,9 +65,9 @@ def _train(task: str, overrides: Sequence[str], split: str, sft: RunFolder, poin
         result, episodes, seconds = [{"episodes": 0, "seconds": 0.0, **json.loads(start.read_text())}], 0, 0.0
         with closing(grpo):
             for step in range(1, recipe.grpo.steps + 1):
-                started = time.monotonic()
+                started = time.process_time()
                 episodes += len(grpo.step(step)[0])
-                seconds += time.monotonic() - started
+                seconds += time.process_time() - started
                 if step % (recipe.grpo.steps // points) == 0:
                     result.append({"episodes": episodes, "seconds": seconds, **_score(bench, grpo.experience, split)})
     return result
@@ -112,7 +112,7 @@ def measure(task: str, options: argparse.Namespace) -> dict[str, Any]:
 
 def show(task: str, result: dict[str, Any]) -> None:
     episodes = [f"{point['episodes']:.0f}" for point in next(iter(result.values()))["mean"]]
-    print(f"\n| {task}: success, calls after episodes | {' | '.join(episodes)} | last, by seed | seconds |")
+    print(f"\n| {task}: success, calls after episodes | {' | '.join(episodes)} | last, by seed | CPU seconds |")
     print("|---" * (len(episodes) + 3) + "|")
     for name, found in result.items():
         cells = [f"{point['success']:.0%}, {point['calls']:.2f}" for point in found["mean"]]
