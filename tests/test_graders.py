@@ -3,6 +3,7 @@
 import httpx
 import pytest
 
+import localrl
 from localrl import InputError, RunError
 from localrl.chat.tool_calls import assistant_message
 from localrl.envs.crashes import Crash, users_code
@@ -97,11 +98,17 @@ def test_a_verdict_function_that_raises_exits_or_gives_nan_loses_even_where_zero
     assert "NameError at safe.py, line 2" in played[1].reason
 
 
-def test_a_grader_that_crashes_on_everything_stops_the_run_and_is_named(bench_of):
-    bench = bench_of(GUESS.replace("abs(", "absolute("), TOOLS)
-    jobs = [(task, 0) for task in bench.driver.rules.env.tasks("train")]
-    with pytest.raises(RunError, match=r"crashed on each of the first 1\d .*NameError at safe.py, line 20"):
-        bench.driver.play(jobs, Script(call("say", reply="1")), bench.experience)
+def test_a_grader_that_crashes_on_everything_is_named_and_stops_grpo_but_no_score(tiny_recipe, tmp_path, capsys):
+    (tmp_path / "rows.jsonl").write_text("\n".join(f'{{"prompt": "Count to {n}."}}' for n in range(40)))
+    (tmp_path / "grade.py").write_text("def grade(completions, **others):\n    return [int(c) for c in completions]")
+    env = (
+        f"env={{name: prompts, tasks: {tmp_path}/rows.jsonl, file: {tmp_path}/grade.py, verdict: grade, held_out: 0.5}}"
+    )
+    overrides = ["sft=null", env, "eval.tasks=20"]
+    assert localrl.run(tiny_recipe, [*overrides, "grpo=null"], tmp_path / "scored")["eval"]["base"]["success"] == 0
+    assert "grade.py, line 2" in capsys.readouterr().err
+    with pytest.raises(RunError, match=r"crashed on all 16 episodes .* at grade.py, line 2"):
+        localrl.run(tiny_recipe, overrides, tmp_path / "trained")
 
 
 @pytest.mark.parametrize(("status", "kind"), [(503, EnvFailure), (429, EnvFailure), (400, Crash), (None, EnvFailure)])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import localrl
-from localrl import InputError, RunError
+from localrl import InputError
 from localrl.envs.household.env import Household
 from localrl.envs.protocol import EnvFailure
 from localrl.evaluation.intervals import paired_difference
@@ -75,13 +75,22 @@ def test_held_out_tasks_are_kept_out_of_sft(project, capsys):
 
 def test_a_project_can_be_moved_and_so_can_its_run_alone(project, tmp_path):
     scores = localrl.run(project / "codes.yaml", out=project / "runs/codes")["eval"]
-    assert localrl.evaluate(shutil.copytree(project / "runs/codes", tmp_path / "far/away/run")) == scores
+    alone = shutil.copytree(project / "runs/codes", tmp_path / "other/runs/codes")
+    (tmp_path / "other/codes.jsonl").write_text('{"question": "Another task", "answer": "1"}')
+    assert localrl.evaluate(alone) == scores
     run = project.rename(tmp_path / "moved") / "runs/codes"
     assert localrl.evaluate(run) == scores
     assert localrl.run(run / "recipe.yaml")["eval"] == scores
     assert localrl.export_model(run, ["export={to: [merged], enforce_kl: false, play: 0}"])["builds"][0]["ok"]
     result = commands.localrl("chat", run, "--play")
     assert result.exit_code == 0, result.stderr
+
+
+def test_an_export_outlasts_the_adapter_that_it_was_made_from(run_copy):
+    (run_copy / "grpo/adapter/export").mkdir()
+    (run_copy / "grpo/adapter/export/mine.txt").write_text("Mine.")
+    localrl.run(run_copy / "recipe.yaml", ["grpo.steps=5", "eval=null"])
+    assert [path.read_text() for path in run_copy.rglob("mine.txt")] == ["Mine."]
 
 
 def test_a_base_whose_weights_have_changed_is_refused(project):
@@ -165,12 +174,13 @@ def test_old_scores_stay_until_all_the_new_ones_exist(tiny_run, run_copy, monkey
     assert len((run_copy / "episodes/eval-base.jsonl").read_text().splitlines()) == 4
 
 
-def test_an_edited_import_is_noticed_unless_it_mends_what_stopped_the_run(tiny_recipe, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("fault", "named"), [("1 / 0", "helper.py, line 2"), ("float('nan')", "fussy")])
+def test_an_edited_import_is_noticed_unless_it_mends_what_stopped_the_run(tiny_recipe, tmp_path, fault, named):
     (tmp_path / "fussy.py").write_text(REWARD)
-    (helper := tmp_path / "helper.py").write_text("def bonus(step):\n    return 1 / (2 - step)\n")
+    (helper := tmp_path / "helper.py").write_text(f"def bonus(step):\n    return 1 if step < 2 else {fault}\n")
     overrides = ["sft=null", "eval=null", "grpo.steps=2", f"grpo.rewards={{fussy: {{file: {tmp_path}/fussy.py}}}}"]
-    with pytest.raises(RunError, match=r"line \d"):
-        localrl.run(tiny_recipe, overrides, tmp_path / "run")
+    result = commands.in_new_process("run", tiny_recipe, *overrides, "--out", tmp_path / "run")
+    assert (result.returncode, named in result.stderr) == (1, True)
     helper.write_text("def bonus(step):\n    return 1.0\n")
     result = commands.in_new_process("run", tmp_path / "run/recipe.yaml")
     assert result.returncode == 0, result.stderr
@@ -196,6 +206,7 @@ def test_imports_are_followed_through_packages_and_circles(tmp_path):
 
 def test_a_model_is_never_given_an_answer_form_that_it_was_not_trained_with(project):
     assert named_recipe(str(project / "codes.yaml"))["env"]["answer_form"] == ""
+    assert load_recipe(project / "codes.yaml", ["sft=null", f"model.adapter={project}"]).env.answer_form == ""
     recipe = json.loads((project / "codes.yaml").read_text()) | {"sft": None}
     (project / "recipe.yaml").write_text(json.dumps(recipe))
     assert "Answer:" in Client.like(load_recipe(project / "recipe.yaml")).instructions

@@ -1,6 +1,8 @@
 """No stage hands on a model that is worse than the one it was given."""
 
 import json
+from collections import Counter
+from contextlib import closing
 from random import Random
 
 import pytest
@@ -8,14 +10,31 @@ import torch
 from safetensors.torch import load_file
 
 import localrl
-from localrl.envs.protocol import tasks_of
+from localrl.envs.household.env import Household
+from localrl.envs.protocol import EnvFailure, tasks_of
+from localrl.recipe.loading import load_recipe
 from localrl.records import Task
 from localrl.runs.logs import read_metrics
-from localrl.train.validation import clearly_better
+from localrl.train.validation import Validator, clearly_better
+from localrl.workbench import Workbench
 from tests.support import commands
 from tests.support.validation import figures, script_validation
 from tests.test_training import from_sft
 
+WORLD = '''
+class Environment:
+    def reset(self, **row):
+        self.size = 3
+        return "Wait."
+
+    def wait(self) -> str:
+        """Wait."""
+        return "Done."
+
+
+def size(completions, environments, **others):
+    return [one.size for one in environments]
+'''
 DEFAULT = ["grpo.validate_every=null", "grpo.steps=2", "eval.models=[grpo]"]
 
 
@@ -37,7 +56,6 @@ def same_weights(first, second):
         (figures([1] * 8, [3] * 8), figures([0] * 8, [0] * 8), True),
         (figures([0] * 8, [0] * 8), figures([0] * 8, [3] * 8), False),
         (figures([0] * 8, reward=[0.8] * 8), figures([0] * 8, reward=[0.1] * 8), True),
-        (figures([1] * 8), figures([1] + [None] * 7, [1] + [None] * 7), False),
         ({"step": 1, "success": 0.6, "harness_calls": 1}, figures([1, 0]) | {"step": 2}, True),
     ],
 )
@@ -95,6 +113,40 @@ def test_where_nothing_can_be_won_the_rewards_decide(tiny_recipe, tiny_run, tmp_
     assert "by reward" in summary["validation"]["grpo"]["evidence"]
     rows = [row for row in read_metrics(tmp_path / "run/metrics.jsonl") if row["stage"] == "validation"]
     assert [(row["step"], row["reward"] > 0) for row in rows] == [(0, True), (2, True)]
+
+
+def test_rewards_can_read_the_world_in_validation(tiny_recipe, tmp_path):
+    (tmp_path / "world.py").write_text(WORLD)
+    env, rewards = (
+        f"env={{name: tools, file: {tmp_path}/world.py, seeds: 5}}",
+        f"{{size: {{file: {tmp_path}/world.py}}}}",
+    )
+    overrides = [
+        "sft=null",
+        *DEFAULT,
+        "eval=null",
+        "grpo.steps=1",
+        env,
+        f"grpo.rewards={rewards}",
+        "agent.actions=text",
+    ]
+    assert "reward 3," in localrl.run(tiny_recipe, overrides, tmp_path / "run")["validation"]["grpo"]["kept"]
+
+
+def test_a_task_is_tried_again_after_an_outage_and_is_lost_if_it_always_fails(tiny_recipe, monkeypatch):
+    start, tries = Household.start, Counter()
+
+    def failing(env, task):
+        tries[task] += 1
+        if task == validator.tasks[0] or (task == validator.tasks[1] and tries[task] == 1):
+            raise EnvFailure("it hangs")
+        return start(env, task)
+
+    monkeypatch.setattr(Household, "start", failing)
+    with closing(Workbench(load_recipe(tiny_recipe, ["env.validation_tasks=3"]))) as bench:
+        validator = Validator(bench.policy, bench.chat, bench.driver, bench.recipe)
+        found = validator.score(bench.experience)
+    assert (sorted(tries.values()), found["failed"], found["by_task"]["success"][0]) == ([1, 2, 2], 1, 0)
 
 
 def test_sft_that_ruins_the_base_is_set_aside_and_not_exported(tiny_recipe, tmp_path, capsys):

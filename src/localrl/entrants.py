@@ -12,7 +12,14 @@ from localrl.chat.format import ChatFormat
 from localrl.errors import InputError
 from localrl.evaluation.grid import Entrant
 from localrl.files import fingerprint
-from localrl.models.source import adapter_settings, is_adapter, is_merged, require_plain_lora
+from localrl.models.source import (
+    adapter_settings,
+    is_adapter,
+    is_merged,
+    open_text_config,
+    require_plain_lora,
+    trained_with,
+)
 from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.loading import resolve
 from localrl.recipe.schema import Recipe
@@ -96,6 +103,9 @@ def _local(
     recipe = resolve(raw, overrides)
     if recipe.model.adapter:
         require_plain_lora(Path(recipe.model.adapter))
+    is_told = run or any(one.strip().startswith("model.quantization") for one in overrides)
+    if is_adapter(path) and not is_told and "quantization" not in trained_with(path):
+        require_quantized_base(path, recipe.model.name)
     with closing(Workbench(recipe, adapted=not merged, verifier=verifier)) as bench:
         if not trained and (merged or recipe.model.adapter):
             _mention_missing_experience(recipe)
@@ -118,6 +128,18 @@ def _model_settings(target: Target, of_run: dict[str, Any]) -> dict[str, Any]:
         quantization = of_run.get("quantization", stored["quantization"])
         return {"name": stored["name"], "adapter": str(target.path), "quantization": quantization}
     return {"name": target.name, "adapter": None}
+
+
+def require_quantized_base(adapter: Path, base: str) -> None:
+    """Only one that is stored quantized can have been loaded in no other way. A guess would also fool the check."""
+    open_text_config(base)
+    from localrl.export.streamed import text_config
+
+    if not getattr(text_config(base), "quantization_config", None):
+        raise InputError(
+            f"{adapter} does not say how its base was loaded in training. Add model.quantization=nf4 if that was in "
+            "4 bits (QLoRA), or else model.quantization=none."
+        )
 
 
 def run_elsewhere(model: dict[str, Any]) -> dict[str, Any]:

@@ -7,11 +7,12 @@ from typing import Any
 
 from localrl import console
 from localrl.data.corpus import Corpus
+from localrl.entrants import require_quantized_base
 from localrl.errors import InputError
 from localrl.export import ledger
 from localrl.export.plan import ExportPlan
 from localrl.files import digest, require_claimable
-from localrl.models.source import adapter_settings, fitting_length, is_adapter, open_text_config, trained_with
+from localrl.models.source import adapter_settings, fitting_length, is_adapter, trained_with
 from localrl.recipe.loading import resolve
 from localrl.recipe.paths import is_hub_data
 from localrl.recipe.schema import Recipe
@@ -34,7 +35,8 @@ def export_target(
     recipe = _recipe(adapter, run, recipe_name, overrides)
     assert recipe.export
     conversations = Corpus(recipe.sft)
-    folder = out or path / "export"
+    is_checkpoint = run and path.parent.name == "checkpoints"  # The run will delete it.
+    folder = out or (path.parents[1] / f"export-{path.name}" if is_checkpoint else path / "export")
     place = require_claimable(folder, ledger.NAME, "export")
     chosen = any(override.partition("=")[0].strip() in ("export", "export.to") for override in overrides)
     plan = ExportPlan(recipe.export, () if chosen else ledger.Ledger(place).presets())
@@ -67,13 +69,9 @@ def _newest_adapter(run: RunFolder) -> Path:
 
 
 def _recipe(adapter: Path, run: RunFolder | None, recipe_name: str | None, overrides: Sequence[str]) -> Recipe:
-    raw = (
-        recipe_around(adapter if run.path in adapter.parents else run.path)
-        if run
-        else named_recipe(recipe_name)
-        if recipe_name
-        else None
-    ) or {}
+    raw = named_recipe(recipe_name) if recipe_name else {}
+    if run:
+        raw = recipe_around(adapter if run.path in adapter.parents else run.path) or {}
     own = trained_with(adapter) | {"adapter": str(adapter)} if run else adapter_settings(adapter)
     sft = raw.get("sft") or {} if run else {}
     data = [source for source in sft.get("data", []) if Path(source).exists() or is_hub_data(source)]
@@ -88,20 +86,8 @@ def _recipe(adapter: Path, run: RunFolder | None, recipe_name: str | None, overr
         raise InputError("export=null leaves nothing to export.")
     changes: dict[str, Any] = {}
     if not run and "quantization" not in recipe.model.model_fields_set:
-        _require_quantized_base(adapter, recipe.model.name)
+        require_quantized_base(adapter, recipe.model.name)
         changes["quantization"] = "none"
     if "max_length" not in raw["model"]:
         changes["max_length"] = fitting_length(recipe.model.name, recipe.model.max_length)
     return recipe.model_copy(update={"model": recipe.model.model_copy(update=changes)})
-
-
-def _require_quantized_base(adapter: Path, base: str) -> None:
-    """Only one that is stored quantized can have been loaded in no other way. A guess would also fool the check."""
-    open_text_config(base)
-    from localrl.export.streamed import text_config
-
-    if not getattr(text_config(base), "quantization_config", None):
-        raise InputError(
-            f"{adapter} does not say how its base was loaded in training. Add model.quantization=nf4 if that was in "
-            "4 bits (QLoRA), or else model.quantization=none."
-        )

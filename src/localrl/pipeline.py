@@ -21,7 +21,6 @@ from localrl.errors import CheckError, InputError, RunError
 from localrl.export_stage import ExportStage
 from localrl.files import staged
 from localrl.harness.experience import Experience
-from localrl.models.base_weights import base_record
 from localrl.models.source import require_plain_lora
 from localrl.recipe.fitting import SftSettings, VerifierSettings
 from localrl.recipe.schema import Recipe
@@ -327,7 +326,7 @@ class _Pipeline:
         policy = self.bench.policy
         with self._folder.editing_summary() as summary:
             summary["backend"] = {"name": policy.backend, "sampler": policy.sampler, "trees": policy.shares_prefixes}
-            summary["base"] = base_record(policy.settings.name)
+            summary["base"] = policy.base
 
     def _load_newest_adapter(self) -> None:
         for stage in self._folder.trained_stages()[-1:]:

@@ -7,7 +7,7 @@ from localrl.train.validation import Validator
 
 def figures(wins, calls=None, **others):
     by_task = {"success": wins, "score": wins, "harness_calls": calls or [1] * len(wins), **others}
-    means = {name: fmean(value for value in values if value is not None) for name, values in by_task.items()}
+    means = {name: fmean(values) for name, values in by_task.items()}
     return means | {"by_task": by_task, "seconds": {"rollout": 0}}
 
 

@@ -12,6 +12,7 @@ from localrl.data.conversations import from_transcript
 from localrl.data.demand import Predictor
 from localrl.data.examples import Tokenizer
 from localrl.data.gates import gate
+from localrl.data.held_out import openings
 from localrl.data.mixture import allocate, quotas
 from localrl.data.routing import outcomes_in
 from localrl.data.transcripts import Transcript, read_rows
@@ -19,7 +20,7 @@ from localrl.entrants import Target
 from localrl.errors import CheckError, InputError, RunError
 from localrl.export.plan import ExportPlan
 from localrl.files import claimed, read_json, write_json
-from localrl.gating import judge_for, openings
+from localrl.gating import judge_for
 from localrl.improve.evidence import evidence_tasks, play_evidence
 from localrl.improve.folder import RoundFolder
 from localrl.improve.gathering import ServedExpert, batches, gather

@@ -8,26 +8,26 @@ from localrl.errors import InputError
 from localrl.files import fingerprint, read_json
 from localrl.models.source import FORMAT, TRAINING_MARK, fetch_weights, open_text_config
 
+BaseRecord = dict[str, str | None]
+"""The `digest` of a model's weights, and its `revision` if it is from the hub."""
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
-def base_record(model: str) -> dict[str, str | None]:
-    """The `digest` of a model's weights, and its `revision` if it is from the hub. The weights are on this disk."""
-    from transformers.utils import cached_file
-
-    folder = Path(str(cached_file(model, "config.json", local_files_only=True))).parent
-    files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
+def base_record(model: str) -> BaseRecord:
+    """It downloads the weights of a hub model, where they are not on this disk."""
+    if not (files := _weight_files(model)):
+        fetch_weights(model)
+        files = _weight_files(model)
     digests = [_sha256(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return {"digest": fingerprint(digests), "revision": None if Path(model).exists() else folder.name}
+    revision = files[0].parent.name if files and not Path(model).exists() else None
+    return {"digest": fingerprint(digests), "revision": revision}
 
 
-def require_own_base(adapter: Path, model: str) -> None:
-    """An adapter that another tool or release 0.1 trained has no record, and is taken on trust."""
+def require_own_base(adapter: Path, model: str, loaded: BaseRecord | None = None) -> None:
+    """`loaded` is the base that is in memory. An adapter from another tool or release 0.1 is taken on trust."""
     mark = adapter / TRAINING_MARK
-    if not (trained_on := read_json(mark, FORMAT).get("base") if mark.is_file() else None):
-        return
-    _fetch_once(model)
-    if base_record(model)["digest"] == trained_on["digest"]:
+    trained_on = read_json(mark, FORMAT).get("base") if mark.is_file() else None
+    if not trained_on or (loaded or base_record(model))["digest"] == trained_on["digest"]:
         return
     advice = "Put the old weights back, or name their folder with model.name."
     if revision := trained_on["revision"]:
@@ -40,7 +40,11 @@ def hub_revision(model: str) -> str | None:
     return getattr(open_text_config(model), "_commit_hash", None)
 
 
-_fetch_once = cache(fetch_weights)
+def _weight_files(model: str) -> list[Path]:
+    from transformers.utils import cached_file
+
+    folder = Path(str(cached_file(model, "config.json", local_files_only=True))).parent
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
 
 
 @cache

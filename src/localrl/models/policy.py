@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ from transformers.utils import logging as transformers_logging
 from localrl.errors import InputError, RunError
 from localrl.files import write_json
 from localrl.models import attention
-from localrl.models.base_weights import base_record, require_own_base
+from localrl.models.base_weights import BaseRecord, base_record, require_own_base
 from localrl.models.precision import ROUNDING, pick_device, pick_dtype
 from localrl.models.room import Room
 from localrl.models.source import ADAPTER_WEIGHTS, FORMAT, TRAINING_MARK, trained_with
@@ -65,6 +66,11 @@ class Policy:
         if settings.adapter and adapted:
             self._continue(Path(settings.adapter))
         self.model.eval()
+
+    @cached_property
+    def base(self) -> BaseRecord:
+        """It is read once, as the files may change while these weights stay in memory."""
+        return base_record(self.settings.name)
 
     @property
     def has_own_layers(self) -> bool:
@@ -194,10 +200,10 @@ class Policy:
     def mark(self, folder: Path) -> None:
         """Says beside a saved adapter which base it has, and how that was loaded."""
         stored = {"quantization": self.settings.quantization, "precision": str(self.dtype).removeprefix("torch.")}
-        write_json(folder / TRAINING_MARK, FORMAT, stored | {"base": base_record(self.settings.name)})
+        write_json(folder / TRAINING_MARK, FORMAT, stored | {"base": self.base})
 
     def load(self, folder: Path) -> None:
-        require_own_base(folder, self.settings.name)
+        require_own_base(folder, self.settings.name, self.base)
         set_peft_model_state_dict(self.model, load_file(folder / ADAPTER_WEIGHTS))
 
     def _load_base(self) -> Any:
@@ -242,7 +248,7 @@ class Policy:
             raise self._misfit(error) from None
 
     def _continue(self, adapter: Path) -> None:
-        require_own_base(adapter, self.settings.name)
+        require_own_base(adapter, self.settings.name, self.base)
         stored = load_file(adapter / ADAPTER_WEIGHTS)
         if set(stored) != {name.replace(".default.", ".") for name in self.parameters()}:
             raise self._misfit("it adapts other layers than the model has.")

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from localrl.errors import InputError
 from localrl.recipe import paths, yaml_io
-from localrl.recipe.environments import without_answer_form
+from localrl.recipe.environments import teaches_answer_form, without_answer_form
 from localrl.recipe.explain import explain
 from localrl.recipe.limits import require_products_within_limits
 from localrl.recipe.lookup import find
@@ -34,8 +34,11 @@ def read_raw(path: Path, keep_comments: bool = False) -> dict[str, Any]:
 
 def resolve(raw: dict[str, Any], overrides: Iterable[str] = ()) -> Recipe:
     """Applies overrides, whose relative paths start at the working folder, and checks the result."""
+    is_taught = teaches_answer_form(raw)
     for override in overrides:
         apply_override(raw, override)
+    if is_taught and isinstance(raw.get("model"), dict) and raw["model"].get("adapter"):
+        without_answer_form(raw)  # The adapter stands in for the SFT that has been taken out.
     paths.anchor(raw, Path.cwd())
     try:
         recipe = Recipe.model_validate(raw)

@@ -101,11 +101,11 @@ def relative_paths(raw: dict[str, Any], run: Path) -> dict[str, str]:
 
 
 def moved_paths(run: Path) -> dict[str, str]:
-    """Where a run's files are now, if they were moved or copied along with it. Those that stayed are not named."""
+    """Where a run's files are now, if they were moved along with it. Those still in their place are not named."""
     if not (record := run / RELATIVE_PATHS).is_file():
         return {}
     places = {old: (run.resolve() / way).resolve() for old, way in read_json(record, FORMAT)["paths"].items()}
-    return {old: str(place) for old, place in places.items() if place.exists() and str(place) != old}
+    return {old: str(place) for old, place in places.items() if place.exists() and not Path(old).exists()}
 
 
 def require_existing(raw: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """Plays a list of tasks, and learns experience from them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 
 from localrl.harness.consolidation import consolidate
 from localrl.harness.experience import Experience
@@ -50,13 +50,25 @@ class Driver:
     ) -> list[Episode]:
         """Plays each task with its seed, and returns the episodes in that order."""
         seats = [Seat(self.rules, Job(*job), experience) for job in jobs]
+        for seat in self._ending(seats, agent):
+            seat.close()
+            on_end(seat.episode)
+        return [seat.episode for seat in seats]
+
+    @contextmanager
+    def played_for_rewards(self, jobs: Iterable[Job], agent: Agent, experience: Experience) -> Iterator[list[Episode]]:
+        """The same, but each episode's `world` lives until the block ends."""
+        seats = [Seat(self.rules, job, experience) for job in jobs]
+        with ExitStack() as stack:
+            for seat in self._ending(seats, agent):
+                stack.callback(seat.close)
+            yield [seat.episode for seat in seats]
+
+    def _ending(self, seats: list[Seat], agent: Agent) -> Iterator[Seat]:
         with closing(self.table(agent)) as table:
             table.waiting.extend(seats)
             while table:
-                for seat in table.advance():
-                    seat.close()
-                    on_end(seat.episode)
-        return [seat.episode for seat in seats]
+                yield from table.advance()
 
     def learn(self, experience: Experience, episodes: Sequence[Episode]) -> Experience:
         """The experience for the next training batch."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from localrl import console
 from localrl.errors import InputError
-from localrl.files import claimed, read_json, remove, write_json, write_text
+from localrl.files import claimed, read_json, remove, set_aside, write_json, write_text
 from localrl.recipe import paths, yaml_io
 from localrl.recipe.schema import Recipe
 from localrl.recipe.stages import POLICY_STAGES, undoing
@@ -194,6 +194,8 @@ class RunFolder:
         """Takes back its adapter, once a checkpoint holds the weights. Where none does, the optimizer starts afresh."""
         checkpoints, ended = self.checkpoints("grpo"), self.summary().get("grpo", {})
         states = [row["reward_state"] for row in read_metrics(self.metrics) if "reward_state" in row]
+        if (export := self.adapter("grpo") / "export").exists():
+            console.say(f"The export of GRPO's adapter so far is now {set_aside(export, self.path / 'grpo')}.")
         for step in sorted({ended.get("kept_step") or last, last}):
             if checkpoints.damage(step):
                 with checkpoints.saving(step) as partial:

@@ -113,11 +113,13 @@ def is_edit(old: Any, new: Any) -> bool:
 
 
 def blamed_code(recipe: Recipe, error: str) -> set[str]:
-    """The settings of the user's Python files that an error names. They must be mended for the run to go on."""
+    """The settings of the Python files that an error names, by file or function. They may be mended."""
     keys = set()
     for setting in path_settings(recipe.model_dump()):
         if (file := Path(setting.value)).suffix == ".py" and file.is_file():
-            names = (re.escape(one.name) for one in (file, *imported_files(file)))
+            functions = [getattr(recipe.env, "verdict", None) or "get_reward"]
+            functions = functions if setting.key == "env.file" else setting.key.split(".")[2:3]
+            names = map(re.escape, (*functions, *(one.name for one in (file, *imported_files(file)))))
             keys |= {setting.key, setting.key + _IMPORTS} if re.search(rf"\b({'|'.join(names)})\b", error) else set()
     return keys
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from localrl import console
 from localrl.chat.format import ChatFormat
+from localrl.errors import RunError
 from localrl.evaluation.scores import behaviour
 from localrl.files import read_json, staged, write_json
 from localrl.harness.experience import Experience
@@ -92,6 +93,8 @@ class Grpo:
             while clock.allows_another(step):
                 step += 1
                 episodes, metrics = self.step(step)
+                if step == 1:
+                    _require_a_grade(episodes)
                 write_episodes(folder.episodes / f"grpo-{step:06d}.jsonl", episodes)
                 if self._proposals:
                     write_episodes(folder.episodes / f"scaffolds-{step:06d}.jsonl", self._proposals)
@@ -227,6 +230,15 @@ class Grpo:
         if (replay := path / "replay.jsonl").is_file():
             self._imitation.replay_buffer = read_episodes(replay)
         self.experience = Experience.load(path / "experience.json")
+
+
+def _require_a_grade(episodes: Sequence[Episode]) -> None:
+    """Only here does it stop a run. An untrained base may well crash a sound grader with every reply."""
+    if all(episode.ungraded == "crashed" for episode in episodes):
+        raise RunError(
+            f"The grader crashed on all {len(episodes)} episodes of GRPO's first step. In task {episodes[0].task.id}: "
+            f"{episodes[0].reason}\nMend it. If such replies are simply wrong, have it return 0 for them."
+        )
 
 
 def _prune(checkpoints: Checkpoints, validation: MetricsLog) -> None:

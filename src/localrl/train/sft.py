@@ -52,7 +52,7 @@ def train_sft(
     checkpoints = folder.checkpoints(stage)
     done, checkpoint = checkpoints.resume()
     if checkpoint:
-        require_own_base(checkpoint, policy.settings.name)
+        require_own_base(checkpoint, policy.settings.name, policy.base)
     remove(unfinished := checkpoints.folder / ".unfinished")
     rows = Spool(row for example in examples for row in _rows(segments(example), policy))
     steps = math.ceil(settings.epochs * math.ceil(len(rows) / (settings.batch_size * settings.accumulation)))

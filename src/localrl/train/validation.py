@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
@@ -14,14 +15,17 @@ from localrl.evaluation.scores import behaviour
 from localrl.harness.experience import Experience
 from localrl.models.policy import Policy
 from localrl.recipe.schema import Recipe
-from localrl.records import Episode, derive_seed
+from localrl.records import Episode, Task, derive_seed
 from localrl.rewards.combined import Rewards
 from localrl.rollout.driver import Driver
 from localrl.rollout.model_agent import ModelAgent
+from localrl.rollout.seat import Job
 from localrl.sampling.choice import PolicySampler
 
 Figures = dict[str, Any]
-"""Means over the tasks, and under `by_task` a list for each measure, with None where a task could not be played."""
+"""Means over the tasks, and under `by_task` a list for each measure."""
+_TRIES = 2
+"""A task that fails each time counts as lost, since a bad model can hang its environment."""
 _CHANCE = 0.1
 """A lead is clear if the sign test gives luck less than this chance of it. Four tasks to none are enough."""
 _LANDSLIDE = 0.5
@@ -47,24 +51,29 @@ class Validator:
         recipe, started = self._recipe, time.monotonic()
         temperature = recipe.eval.temperature if recipe.eval else 0.0
         agent = ModelAgent(PolicySampler(self._policy), self._chat, recipe, temperature)
-        jobs = [(task, derive_seed(recipe.seed, "validation", task.id)) for task in self.tasks]
-        episodes = self._driver.play(jobs, agent, experience)
+        jobs = [Job(task, derive_seed(recipe.seed, "validation", task.id)) for task in self.tasks]
+        with ExitStack() as worlds:
+            episodes: dict[Task, Episode] = {}
+            for _ in range(_TRIES):
+                if left := [job for job in jobs if job.task not in episodes or episodes[job.task].failed]:
+                    played = worlds.enter_context(self._driver.played_for_rewards(left, agent, experience))
+                    episodes |= {job.task: episode for job, episode in zip(left, played, strict=True)}
+            figures = self._figures(list(episodes.values()), by_reward)
+        return figures | {"seconds": {"rollout": round(time.monotonic() - started, 2)}}
+
+    def _figures(self, episodes: Sequence[Episode], by_reward: bool) -> Figures:
         if not (played := [episode for episode in episodes if not episode.failed]):
             raise RunError(f"No validation task could be played. The first: {episodes[0].error}")
-        measures: dict[str, list[float]] = {
+        by_task: dict[str, list[float]] = {
             "success": [int(episode.won) for episode in episodes],
             "score": [episode.score for episode in episodes],
             "harness_calls": [episode.harness_calls for episode in episodes],
         }
-        figures = behaviour(played) | {"failed": len(episodes) - len(played)}
+        figures = behaviour(played) | {"failed": len(episodes) - len(played), "success": fmean(by_task["success"])}
         if by_reward and not any(episode.won or episode.score for episode in played):
-            measures["reward"] = self._earned(episodes)
-            figures["reward"] = fmean(r for r, e in zip(measures["reward"], episodes, strict=True) if not e.failed)
-        figures["by_task"] = {
-            name: [None if episode.failed else value for value, episode in zip(values, episodes, strict=True)]
-            for name, values in measures.items()
-        }
-        return figures | {"seconds": {"rollout": round(time.monotonic() - started, 2)}}
+            by_task["reward"] = self._earned(episodes)
+            figures["reward"] = fmean(by_task["reward"])
+        return figures | {"by_task": by_task}
 
     def _earned(self, episodes: Sequence[Episode]) -> list[float]:
         """Always as at the first step, and with a state of its own, so that the rewards of two steps compare."""
@@ -85,7 +94,7 @@ def clearly_better(earlier: Figures, later: Figures) -> bool:
         return _rank(earlier) > _rank(later)
     first, second = earlier["by_task"], later["by_task"]
     for measure in (name for name in ("success", "score", "reward") if name in first and name in second):
-        leads = [a - b for a, b in zip(first[measure], second[measure], strict=True) if None not in (a, b)]
+        leads = [a - b for a, b in zip(first[measure], second[measure], strict=True)]
         if _is_clear(leads) or (measure == "success" and sum(leads) > _LANDSLIDE * len(leads)):
             return True
         if sum(leads) < 0:

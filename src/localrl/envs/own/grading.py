@@ -10,7 +10,6 @@ from localrl import console
 from localrl.envs.crashes import Crash
 from localrl.envs.protocol import Verdict
 from localrl.envs.trl_form import TrlFunction, finite, scalar
-from localrl.errors import RunError
 from localrl.recipe.importing import import_callable, import_file
 from localrl.records import Episode, Task
 
@@ -23,7 +22,7 @@ _TASKS_AT_FIRST, _EPISODES_AT_FIRST = 16, 64
 class Grading:
     """A crash of the grader is a loss, as the reply has usually caused it and must gain nothing by that.
 
-    It also watches how a run begins, since a grader that is broken looks like a model that loses everything.
+    It shows the first crash and an early loss, since a broken grader looks like a model that loses everything.
     """
 
     def __init__(self, name: str, pass_score: float) -> None:
@@ -32,7 +31,7 @@ class Grading:
         self._lock = threading.Lock()
         self._first: list[str] = []
         """The tasks of the first episodes."""
-        self._has_scored = self._has_won = self._has_crashed = False
+        self._has_won = self._has_crashed = False
         self._loss = ""
         """An example, until it has been shown."""
 
@@ -58,9 +57,7 @@ class Grading:
     def _watch(self, episode: Episode, verdict: Verdict) -> None:
         example = f"In task {episode.task.id}: {verdict.reason}"
         self._has_won |= verdict.won
-        if episode.ungraded != "crashed":
-            self._has_scored = True
-        elif not self._has_crashed:
+        if episode.ungraded == "crashed" and not self._has_crashed:
             self._has_crashed = True
             console.warn(f"An episode that crashes the grader counts as lost. {console.plain(example)}")
         if not self._is_past_the_start():
@@ -69,11 +66,6 @@ class Grading:
                 self._loss = self._loss or example
         if self._is_past_the_start():
             self._show_a_loss()
-            if not self._has_scored:
-                raise RunError(
-                    f"The grader crashed on each of the first {len(self._first)} episodes. {example}\n"
-                    "Mend it. If such replies are simply wrong, have it return 0 for them."
-                )
 
     def _is_past_the_start(self) -> bool:
         return len(self._first) >= _EPISODES_AT_FIRST or len(set(self._first)) >= _TASKS_AT_FIRST
