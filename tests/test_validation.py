@@ -27,8 +27,12 @@ class Environment:
         self.size = 3
         return "Wait."
 
-    def wait(self) -> str:
-        """Wait."""
+    def wait(self, until: str) -> str:
+        """Wait.
+
+        Args:
+            until: The hour.
+        """
         return "Done."
 
 
