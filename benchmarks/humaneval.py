@@ -38,7 +38,7 @@ class Appender:
 
 
 def main(rows: str) -> None:
-    env = TerminalTasks(TerminalSettings(name="terminal", tasks=rows, held_out=0, check_tasks=0))
+    env = TerminalTasks(TerminalSettings(name="terminal", tasks=rows, held_out=0, validation_tasks=0, check_tasks=0))
     rules = Rules(env, AgentSettings(actions="tools", parallel=2), HarnessSettings(mode="off"))
     agents: dict[str, Agent] = {"reference": ExpertAgent(rules), **{n: Appender(body) for n, body in BODIES.items()}}
     for name, agent in agents.items():

@@ -30,8 +30,8 @@ from localrl.workbench import Workbench
 
 TASKS = Path(__file__).with_name("learning_tasks")
 METHODS = {"plain": ["grpo.hindsight=false", "grpo.imitation=0"], "default": []}
-RATES = {"household": {"plain": 1e-4, "default": 3e-4}, "routing": {"plain": 1e-4, "default": 1.5e-4}}
-"""These are not tuned. A fair comparison needs each method's best, from `--rates`."""
+RATES = {"household": {"plain": 1e-4, "default": 1.5e-4}, "routing": {"plain": 3e-4, "default": 3e-4}}
+"""Each method's best on validation tasks, with seed 0."""
 POINTS = 4
 """Scorings in a run, after that of the SFT adapter."""
 

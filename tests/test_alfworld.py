@@ -97,7 +97,7 @@ def test_each_large_recipe_rehearses_on_a_tiny_model_of_its_family(few_games, fa
 
 def test_the_expert_wins_every_kind_of_task(alfworld_games):
     with opened(alfworld_games) as env:
-        assert [len(env.tasks(split)) for split in ("train", "seen", "unseen")] == [360, 140, 134]
+        assert [len(env.tasks(split)) for split in ("train", "validation", "seen", "unseen")] == [328, 32, 140, 134]
         tasks = [
             smallest(env, alfworld_games, "train", kind) for kind in ("put", "look", "clean", "heat", "cool", "two")
         ]

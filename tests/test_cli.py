@@ -96,14 +96,18 @@ def test_eval_takes_an_adapter_or_a_model(tiny_recipe, tiny_run, apprentice, tmp
 def test_eval_says_when_it_lacks_a_recipe_or_an_adapter_s_experience(tiny_recipe, tiny_run, tmp_path):
     elsewhere = shutil.copytree(tiny_run / "grpo/adapter", tmp_path / "adapter")
 
-    def warnings(*arguments):
+    def warns(*arguments):
         result = localrl("eval", *arguments, "eval.tasks=1")
         assert result.exit_code == 0
-        return ["has no recipe" in result.stderr, "no experience to recall" in result.stderr]
+        return "no experience to recall" in result.stderr
 
-    assert warnings(elsewhere) == [True, True]
-    assert warnings(elsewhere, "--recipe", tiny_recipe) == [False, True]
-    assert warnings(elsewhere, "--recipe", tiny_run) == warnings(tiny_run / "grpo/adapter") == [False, False]
+    refused = localrl("eval", elsewhere)
+    assert (refused.exit_code, "--recipe" in refused.stderr) == (2, True)
+    assert warns(elsewhere, "--recipe", tiny_recipe)
+    assert not warns(elsewhere, "--recipe", tiny_run) and not warns(tiny_run / "grpo/adapter")
+    (elsewhere / "training.json").unlink()  # As from another tool.
+    refused = localrl("eval", elsewhere, "--recipe", tiny_run)
+    assert (refused.exit_code, "model.quantization=nf4" in refused.stderr) == (2, True)
 
 
 def test_a_merged_model_is_scored_as_it_is_and_never_quantized_again(tiny_recipe, tiny_run, tmp_path):

@@ -210,6 +210,6 @@ def test_a_run_counts_vetoes_and_keeps_their_reasons(apprentice, tmp_path):
     env = f"env={{name: prompts, tasks: {tmp_path / 'rows.csv'}, file: {tmp_path / 'all.py'}, verdict: wins}}"
     small = [f"model.name={apprentice}", "model.max_length=1024", "grpo.steps=1", "grpo.judge.threshold=1e-9"]
     folder = Path(localrl.run("own-prompts", [env, *small, "eval=null"], tmp_path / "run")["path"])
-    (step,) = read_metrics(folder / "metrics.jsonl")
+    (step,) = [row for row in read_metrics(folder / "metrics.jsonl") if row["stage"] == "grpo"]
     assert (step["success"], step["endings"]) == (0, {"vetoed": 32})
     assert "sure that it cheated" in read_episodes(folder / "episodes/grpo-000001.jsonl")[0].reason

@@ -100,6 +100,8 @@ def test_the_quickstart_runs_outside_the_checkout(request, repository, tmp_path,
     summary = json.loads((run / "summary.json").read_text())
     assert list(summary["eval"]) == ["base", "sft", "grpo"]
     assert [(build["name"], build["ok"]) for build in summary["export"]["builds"]] == [("merged", True)]
-    step = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    *_, step = (
+        row for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if row["stage"] == "grpo"
+    )
     assert {"success", "harness_cost"} <= step["rewards"].keys()
     assert "merged" in (run / "export/README.md").read_text()

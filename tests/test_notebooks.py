@@ -59,6 +59,7 @@ def test_your_own_environment_and_reward(apprentice, tmp_path):
 
 def test_the_export(family_export, tmp_path):
     shutil.copytree(family_export("chatml") / "adapter", tmp_path / "runs/quickstart")
+    (tmp_path / "runs/quickstart/training.json").write_text('{"format": 1, "quantization": "none"}')  # As a run's has.
     execute("export_to_ollama", tmp_path, f"WORK = Path({str(tmp_path / 'work')!r})\nBUILDS = 'q8_0,ollama'")
     with zipfile.ZipFile(tmp_path / "runs/quickstart-ollama.zip") as archive:
         archive.extractall(tmp_path / "home")

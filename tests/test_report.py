@@ -394,7 +394,8 @@ def test_several_runs_are_paired_by_task(tiny_run, tmp_path, visit):
     assert localrl("report", tiny_run, other, "--out", tmp_path / "pages/both.html").exit_code == 0
     page = visit(tmp_path / "pages/both.html")
     assert table(page, "differing") == [["seed", "0", "7"], ["sft", "set", "null"]]
-    assert table(page, "differences")[0][2:7] == ["7", "+0.0 +0.0 to +0.0", "0", "0", "+0.00 +0.00 to +0.00"]
+    tie = [cell.replace("\N{MINUS SIGN}", "-") for cell in table(page, "differences")[0][2:7]]
+    assert tie == ["7", "+0.0 -34.8 to +34.8", "0", "0", "+0.00 -0.35 to +0.35"]
     names = [f"{tiny_run.parent.name}/tiny", f"{tmp_path.name}/tiny"]
     assert page.locator("h1").all_inner_texts() == ["2 runs compared", *names]
     assert page.locator("figure").first.locator(".legend li").all_inner_texts() == names

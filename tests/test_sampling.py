@@ -218,8 +218,12 @@ def test_a_model_that_rescales_its_logits_is_refused(tmp_path):
 def test_an_adapter_of_another_model_is_refused(random_models, tmp_path):
     policy = tuned_policy(random_models["qwen3_5_text"])
     policy.save(tmp_path)
+    other = policy.settings.model_copy(update={"name": str(random_models["llama"]), "adapter": str(tmp_path)})
+    with pytest.raises(InputError, match="other weights"):
+        Policy(other)
+    (tmp_path / "training.json").unlink()  # As from another tool.
     with pytest.raises(InputError, match="does not fit"):
-        Policy(policy.settings.model_copy(update={"name": str(random_models["llama"]), "adapter": str(tmp_path)}))
+        Policy(other)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((8, 9), torch.bfloat16)])

@@ -80,7 +80,7 @@ def test_an_endpoint_that_refuses_unknown_fields_or_long_prompts_is_still_scored
         return 200, {"choices": [{"message": {"role": "assistant", "content": "track"}, "finish_reason": "stop"}]}
 
     with mock_server(endpoint) as address:
-        result = commands.localrl("eval", f"{address}/v1", "eval.tasks=2", "--json")
+        result = commands.localrl("eval", f"{address}/v1", "eval.tasks=2", "--recipe", "quickstart", "--json")
     score = json.loads(result.stdout)["endpoint"]
     assert (score["endings"], score["harness_calls"], score["tokens"]) == ({"out_of_context": 2}, 1, None)
     assert {(request["model"], request["temperature"], request["max_tokens"]) for request in requests} == {
@@ -102,7 +102,7 @@ def test_a_target_that_cannot_be_scored_is_named(tmp_path):
             ([address, "--api-key-env", "LOCALRL_UNSET"], "not set"),
             ([address.replace("//", "//me:secret@")], "no credentials"),
         ]:
-            result = commands.localrl("eval", *arguments)
+            result = commands.localrl("eval", *arguments, "--recipe", "quickstart")
             assert (result.exit_code, cause in result.stderr, "secret" in result.stderr) == (2, True, False), (
                 result.stderr
             )

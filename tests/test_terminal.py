@@ -126,7 +126,8 @@ def test_generated_tasks_are_seeded_and_each_family_is_won_by_its_solution_alone
 def test_humaneval(public_data):
     """Every eighth task, and those whose tests call the prompt's helpers. `benchmarks/humaneval.py` runs all."""
     driver = terminal_driver(public_data / "coding/HumanEval.jsonl")
-    tasks = {int(task.id.partition("/")[2].partition("-")[0]): task for task in driver.rules.env.tasks("train")}
+    every = [*driver.rules.env.tasks("train"), *driver.rules.env.tasks("validation")]
+    tasks = {int(task.id.partition("/")[2].partition("-")[0]): task for task in every}
     assert sorted(tasks) == list(range(164))
     chosen = [tasks[number] for number in (*range(0, 164, 16), 38, 50)]
     assert [episode.ending for episode in expert_plays(driver, chosen)] == ["won"] * len(chosen)

@@ -48,13 +48,12 @@ def test_the_run_folder_holds_what_it_promises(tiny_run, apprentice):
     assert summary["format"] == 1
     assert {"torch", "trl", "localrl"} <= set(summary["versions"])
     assert set(summary["seconds"]) == {"demonstrations", "sft", "grpo", "eval"}
-    final = Experience.load(tiny_run / "grpo/experience.json")
-    for name in ("base", "sft", "grpo"):
+    for name, stage in (("base", "grpo"), ("sft", "sft"), ("grpo", "grpo")):
         score, seen = summary["eval"][name], read_episodes(tiny_run / f"episodes/eval-{name}.jsonl")[:8]
         assert (score["episodes"], score["success"]) == (8, fmean(episode.won for episode in seen))
         assert score["harness_calls"] == fmean(episode.harness_calls for episode in seen)
         assert score["interval"][0] <= score["success"] <= score["interval"][1]
-        assert score["harness"]["experience_digest"] == final.digest
+        assert score["harness"]["experience_digest"] == Experience.load(tiny_run / stage / "experience.json").digest
     assert load_recipe(tiny_run / "recipe.yaml").grpo.steps == 4
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(apprentice), tiny_run / "grpo/adapter")
     assert all(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)
@@ -134,4 +133,4 @@ def test_intervals_match_worked_values():
     assert success_interval(85, 100) == pytest.approx((0.7672, 0.9069), abs=1e-4)
     assert success_interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)
     # The differences 1, 1, 0, 0 have a standard error of 0.2887, and t is 3.182 at 3 degrees of freedom.
-    assert paired_difference([1, 1, 1, 0], [0, 0, 1, 0]) == pytest.approx((0.5, -0.4187, 1.4187), abs=1e-4)
+    assert paired_difference([1, 1, 1, 0], [0, 0, 1, 0]) == pytest.approx((0.5, -0.4187, 1), abs=1e-4)
