@@ -50,7 +50,7 @@ def write_or_warn(path: Path, name_problems: bool = False) -> None:
         console.warn(f"The report could not be written: {error!r}. To try again: localrl report {path}")
         return
     for problem in problems if name_problems else ():
-        console.warn(console.plain(f"{problem}. The report has the evidence, and what to change."))
+        console.warn(f"{problem}. The report has the evidence, and what to change.")
 
 
 def _text_of(page: Path) -> str:

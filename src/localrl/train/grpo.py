@@ -243,7 +243,8 @@ def _require_a_grade(episodes: Sequence[Episode]) -> None:
 
 def _prune(checkpoints: Checkpoints, validation: MetricsLog) -> None:
     """The best step is judged as of the fallback. If the newest is better, it is kept anyway, but may yet be undone."""
-    settled = [step for step in checkpoints.steps() if step <= checkpoints.fallback()]
+    fallback = checkpoints.fallback()
+    settled = [step for step in checkpoints.steps() if step <= fallback]
     checkpoints.prune(next(iter(ranking(validation.rows, settled)), None))
 
 

@@ -59,7 +59,7 @@ class Grading:
         self._has_won |= verdict.won
         if episode.ungraded == "crashed" and not self._has_crashed:
             self._has_crashed = True
-            console.warn(f"An episode that crashes the grader counts as lost. {console.plain(example)}")
+            console.warn(f"An episode that crashes the grader counts as lost. {example}")
         if not self._is_past_the_start():
             self._first.append(episode.task.id)
             if verdict.reason and episode.ungraded != "crashed":
@@ -73,7 +73,7 @@ class Grading:
     def _show_a_loss(self) -> None:
         loss, self._loss = self._loss, ""
         if loss and not self._has_won:
-            console.warn(f"None of the first {len(self._first)} episodes was won. {console.plain(loss)}")
+            console.warn(f"None of the first {len(self._first)} episodes was won. {loss}")
 
 
 def by_function(file: str, name: str, tasks: Sequence[Task], has_world: bool) -> Grader:
