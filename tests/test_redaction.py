@@ -66,6 +66,12 @@ def test_a_key_is_known_in_escaped_markdown_which_still_shows_no_image(secret):
     assert Redactor()(escaped("- a *b*")) == escaped("- a *b*")
 
 
+@pytest.mark.parametrize("name", ["PGPASSWORD", "TEACHER_APIKEY", "TUNNEL_AUTHTOKEN", "MONKEY", "TOKENIZERS_CACHE"])
+def test_the_value_of_a_variable_that_is_named_like_a_secret_is_masked(monkeypatch, name):
+    monkeypatch.setenv(name, "correct horse")
+    assert (Redactor()("correct horse") == MASK) == (name not in ("MONKEY", "TOKENIZERS_CACHE"))
+
+
 def test_the_report_masks_an_email_address_in_an_episode(tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "run")
     for path in (run / "episodes").glob("*.jsonl"):
@@ -90,6 +96,7 @@ def test_the_log_and_track_are_masked_alike_and_a_note_keeps_its_address(tmp_pat
 @pytest.mark.parametrize("in_git", [False, True])
 def test_track_withholds_files_of_keys_and_ignored_ones(tmp_path, in_git):
     withheld = ["prod.env", "deploy.pem", "id_rsa", "aws-credentials.json", "secrets/db", "local.cfg", "src/out/x.txt"]
+    withheld += ["openai_api_key.txt"]
     shown = ["src/secrets.py", "environment.yaml", "keep.cfg", "inner/a.txt"]
     for name in (*withheld, *shown):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -82,10 +82,11 @@ def local_service(folder, text):
         yield Service(recipe, Client(), router, Experience(), Redactor())
 
 
-def test_a_local_models_example_of_a_call_is_text_to_a_client_with_no_tools(apprentice):
-    with local_service(apprentice, LIKE_CALLS[2]) as service:
+@pytest.mark.parametrize("text", LIKE_CALLS)
+def test_a_local_models_example_of_a_call_is_text_to_a_client_with_no_tools(apprentice, text):
+    with local_service(apprentice, text) as service:
         reply = service.reply(checked(Request, {"messages": [USER]}))
-    assert (reply.message["content"], reply.hidden_steps) == (LIKE_CALLS[2], 0)
+    assert (reply.message["content"], reply.hidden_steps) == (text, 0)
 
 
 @both_ways

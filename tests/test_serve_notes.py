@@ -41,6 +41,26 @@ def test_a_note_is_recalled_by_its_user_alone(tmp_path, files):
     assert [path.name for path in tmp_path.iterdir()] == [".localrl"] * files
 
 
+def test_track_does_not_show_a_log_that_lies_in_the_project(tmp_path):
+    with served_script(obedient, "harness.without=[commit]", workspace=tmp_path, log=tmp_path / "logs") as server:
+        answer(server, "note Gift for Bo", user="ada")
+        (log,) = (tmp_path / "logs").iterdir()
+        assert "Gift" in log.read_text()[:2000]
+        assert "Gift" not in answer(server, f"track logs/{log.name}", user="bo")
+
+
+def test_a_persons_file_is_not_replaced_by_the_link_to_the_latest_conversation(tmp_path):
+    (own := tmp_path / ".localrl/latest").parent.mkdir()
+    own.write_text("Mine.")
+    with served_script(obedient, workspace=tmp_path) as server:
+        answer(server, "commit one")
+        assert own.read_text() == "Mine."
+        own.unlink()
+        for name in ("first", "second"):
+            answer(server, "commit one", conversation=name)
+            assert own.readlink().name == name
+
+
 def test_a_users_notes_outlast_a_restart_and_a_persons_own_files_are_for_all(tmp_path):
     with served_script(obedient, workspace=tmp_path) as server:
         answer(server, "note Deploy at noon", user="ada")

@@ -14,7 +14,7 @@ MASK = "[redacted]"
 _SHORTEST = 8
 _SECRET_NAME = r"(?:api[_-]?key|access[_-]?key|private[_-]?key|secret(?:[_-]?key)?|token|passw(?:or)?d|authorization)"
 _NAMED = re.compile(rf"(?i).*{_SECRET_NAME}")
-_VARIABLE = re.compile(r"(?i)(?:^|_)(?:key|token|secret|passw(?:or)?d)(?:_|$)")
+_VARIABLE = re.compile(r"(?i)(?:(?:^|_|api)key|token|secret|passw(?:or)?d)(?:_|$)")
 _START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=[\d\[]m))"
 """Of a word, also after a line break in JSON or a terminal's colour code."""
 _PREFIXES = (

@@ -20,11 +20,12 @@ _PRIVATE = re.compile(
     r"(?:^|/)\."
     r"|\.(?:env|pem|key|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|gpg|ovpn|tfvars|tfstate)(?:[./~]|$)"
     r"|(?:^|/)(?:id_(?:rsa|dsa|ecdsa|ed25519)[^/]*|kubeconfig|htpasswd|netrc)$"
-    r"|(?:^|[/_.-])(?:secrets?|credentials?|passwords?|service[_-]?account)"
+    r"|(?:^|/)served-[^/]*\.jsonl"
+    r"|(?:^|[/_.-])(?:secrets?|credentials?|passwords?|(?:api|private)[_-]?keys?|service[_-]?account)"
     r"(?:/|(?:[_.-][^/]*)?\.(?:json|ya?ml|toml|ini|cfg|conf|txt|csv|xml|properties)$|$)",
     re.IGNORECASE,
 )
-"""Hidden files, and those that are named like a store of keys."""
+"""Hidden files, those that are named like a store of keys, and our logs, which hold every user's conversations."""
 
 
 def describe(folder: Path, query: str, redact: Redactor) -> str:

@@ -94,10 +94,10 @@ class Home:
 
     def point_at(self, folder: Path) -> None:
         link, target = self.path / "latest", folder.relative_to(self.path)
-        with suppress(OSError):  # Not every file system has links.
-            if not link.is_symlink() or link.readlink() != target:
-                link.unlink(missing_ok=True)
-                link.symlink_to(target)
+        with suppress(OSError):  # Not every file system has links, and a person's file of that name stays.
+            if link.is_symlink() and link.readlink() != target:
+                link.unlink()
+            link.symlink_to(target)
 
 
 class FileWorkspace(ServedWorkspace):
