@@ -94,6 +94,12 @@ def test_a_malformed_call_is_no_final_answer():
         ActionFormat("tools", [TOOL], final_answer=True).read(reply.message)
 
 
+@pytest.mark.parametrize("finish", ["stop", "length", "content_filter"])
+def test_a_reply_that_the_server_ended_is_not_taken_for_a_whole_one(finish):
+    with endpoint(lambda request: (200, {"choices": [said("Answer: 12", finish=finish)]})) as (agent, _):
+        assert answer_of(agent).cut_off == (finish != "stop")
+
+
 @pytest.mark.parametrize("body", [b"<html>", [], {"choices": []}, {"choices": [{}]}, {"choices": [{"message": "Hi"}]}])
 def test_what_is_no_chat_completion_is_an_outage(body):
     with endpoint(lambda request: (200, body)) as (agent, _):

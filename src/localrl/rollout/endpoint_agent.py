@@ -89,7 +89,8 @@ class EndpointAgent:
         try:
             choice, usage = answer["choices"][0], answer.get("usage") or {}
             read, billed = (int(usage.get(name) or 0) for name in ("prompt_tokens", "total_tokens"))
-            reply = Reply(_message_of(choice["message"]), choice.get("finish_reason") == "length", billed=billed)
+            cut_off = choice.get("finish_reason") in ("length", "content_filter")
+            reply = Reply(_message_of(choice["message"]), cut_off, billed=billed)
         except (LookupError, TypeError, ValueError, AttributeError):
             return NoReply("failed", f"{settings.base_url} did not answer with a chat completion.")
         return NoReply("out_of_context") if read + limit > self._max_length else reply
