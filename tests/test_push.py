@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from localrl import write_report
+from localrl.cli.tables import print_scores
 from localrl.harness.entries import Entry
 from localrl.harness.experience import Experience
 from tests.support import commands
@@ -40,6 +42,15 @@ def test_one_model_goes_to_the_root_of_a_private_repository_and_a_second_push_ta
     assert hub.files["config.json"] == (run / "export/merged/config.json").read_bytes()
     assert [name for name in hub.files if name.startswith(("merged/", "diary"))] == ["merged/localrl.json"]
     assert (hub.files["LICENSE"], "MODEL_CARD.md" in hub.files) == (b"Mine.", False)
+
+
+def test_the_card_the_report_and_the_table_say_how_many_steps_a_score_allowed(run, hub, capsys):
+    scores = json.loads((run / "summary.json").read_text())["eval"]
+    print_scores(scores)
+    table = capsys.readouterr().out
+    assert push(run).exit_code == 0
+    for text in (table, hub.files["README.md"].decode(), write_report(run).path.read_text()):
+        assert f"take {scores['grpo']['env']['max_steps']} steps" in " ".join(text.split())
 
 
 def test_another_model_is_refused_before_it_is_built_or_trained(run, hub, tiny_recipe, tmp_path):
@@ -81,7 +92,7 @@ def test_a_public_repository_needs_the_word_of_this_command(run, hub):
     assert (push(run, "export.allow_public=true").exit_code, hub.commits) == (0, 1)
 
 
-def test_keys_addresses_and_home_paths_are_masked_on_the_hub_and_only_there(run, hub, tmp_path):
+def test_keys_addresses_and_home_paths_are_masked_on_the_hub_and_only_there(run, hub, apprentice, tmp_path):
     secrets = ["sk-" + "a1_b" * 8, "ada_lovelace@mail.org", "/home/ada_l"]
     notes = [Entry.note("", f'Lesson {word}: use "{secret}"') for word, secret in zip("xyz", secrets, strict=True)]
     for path in run.glob("*/experience.json"):
@@ -93,6 +104,8 @@ def test_keys_addresses_and_home_paths_are_masked_on_the_hub_and_only_there(run,
 
     texts = b" ".join(content for name, content in hub.files.items() if "token" not in name and "model" not in name)
     assert [part for part in (b"a1_b", b"a1\\_b", b"lovelace", b"/ada") if part in texts] == []
+    folders = [str(folder).encode() for folder in (apprentice, run)]
+    assert [name for name, content in hub.files.items() if any(folder in content for folder in folders)] == []
     assert b"Write to" in hub.files["README.md"]
     for name in ("experience.json", "experience.md"):
         (tmp_path / name).write_bytes(hub.files[f"harness/{name}"])
