@@ -23,7 +23,7 @@ def bench_of(tmp_path):
     yield from benches(tmp_path)
 
 
-@given(st.integers(-(10**7), 10**7), st.sampled_from(["{}", "So 1 + 2 gives {:,}.", "\\boxed{{{}}} or 5", "#### {}.0"]))
+@given(st.integers(-(10**7), 10**7), st.sampled_from(["{}", "So 1 + 2 gives {:,}.", "\\boxed{{{}}} in 5", "#### {}.0"]))
 def test_a_number_is_found_however_it_is_written(number, form):
     assert answers_match(form.format(number), f"Work.\n#### {number}")
     assert not answers_match(form.format(number), number + 1)
@@ -34,7 +34,12 @@ def test_a_number_is_found_however_it_is_written(number, form):
     [
         ("I think <answer>\n New\nyork\n</answer>", "New York", "York"),
         ("Paris, Rome or Oslo", "paris, rome or oslo.", "Paris"),
-        ("1 2 3 4", 4, 3),
+        ("On day 3, 4 are left.", 4, 3),
+        ("It grew from 3 to 4.", 4, 3),
+        ("It takes 2 hours, or 120 minutes.", 120, 2),
+        ("It is 1/2, or 0.5, or 50%.", 0.5, 2),
+        ("\\boxed{1/2} or \\boxed{0.5}", 0.5, 2),
+        ("\\boxed{3}? No, that is 3 or 4 too few.\nAnswer: 7", 7, 3),
         ("\\boxed{\\frac{\\sqrt{3}}{2}}", "\\frac{\\sqrt{3}}{2}", 2),
         ("\\boxed{2^{10}}", "2^{10}", 10),
         ("Answer: 3/4", "3/4", 4),
@@ -85,6 +90,31 @@ def test_the_final_answer(reply, right, wrong):
 )
 def test_a_number_inside_something_larger_is_not_that_number_and_a_sum_is_not_its_result(reply):
     assert not answers_match(reply, 5)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("{} or {}", "Answer: {} or {}", "It is {}, or maybe it is {}.", "x = {} or x = {}", "{} kg or {} kg"),
+        *(
+            "{0} or {1} or {1}",
+            "{}, {}",
+            "1 2 {} {}",
+            "between {} and {}",
+            "{} to {}",
+            "\\boxed{{{} \\text{{ or }} {}}}",
+        ),
+        *("$\\boxed{{{}}}$ or $\\boxed{{{}}}$", "<answer>{}</answer> or <answer>{}</answer>", "{1} or more"),
+    ],
+)
+def test_a_hedge_wins_with_neither_of_its_values(form):
+    assert not any(answers_match(form.format(3, 5), answer) for answer in (3, 5))
+
+
+def test_a_hedge_between_texts_or_formulas_loses():
+    assert not answers_match("\\boxed{Rome} or \\boxed{Paris}", "Paris")
+    assert not answers_match("$2x-1$ or $2x+1$", "2x+1")
+    assert answers_match("$1+2x$, or $2x+1$", "2x+1")
 
 
 @pytest.mark.parametrize(

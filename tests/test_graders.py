@@ -1,5 +1,10 @@
 """The user's graders and rewards: what they are shown, and what happens when they raise or abstain."""
 
+import asyncio
+import http.client
+import socket
+from contextlib import closing
+
 import httpx
 import pytest
 
@@ -13,6 +18,7 @@ from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.grpo import GrpoSettings
 from localrl.rewards.combined import Rewards
 from localrl.rollout.asks import Reply
+from localrl.rollout.seat import Job
 from localrl.train.advantages import turn_advantages
 from tests.support.own import benches
 from tests.support.playing import Answering, Script, call, episode, play_one
@@ -88,6 +94,32 @@ def test_in_training_a_crash_is_never_the_safe_choice_and_an_outage_or_none_is_l
     assert turn_advantages(counted, bench.recipe.grpo)[3] == [-4]
     assert offline.failed and "ConnectionRefusedError" in offline.error
     assert abstained.failed and "None" in abstained.error
+
+
+@pytest.mark.parametrize("fault", ["__import__('time').sleep(999)", "__import__('os')._exit(1)"])
+def test_a_reply_that_hangs_or_ends_the_grader_is_a_loss_and_no_reward_reads_its_world(bench_of, reward, fault):
+    override = reward("def mine(environments, **kwargs): return [-len(one.reply) for one in environments]")
+    bench = bench_of(GUESS.replace("raise ConnectionRefusedError", fault), TOOLS, override, "grpo.rewards.success={}")
+    driver = bench.driver
+    driver.rules.env._forker._timeout = 2  # The start was given longer, for a busy machine.
+    job, replies = Job(driver.rules.env.tasks("train")[0], 0), iter(["offline", "100", "200"])
+    with driver.played_for_rewards(
+        [job] * 3, Answering(lambda ask: call("say", reply=next(replies))), bench.experience
+    ) as group:
+        (counted,) = Rewards(bench.recipe.grpo, driver.rules.env).score([group], 1)
+    (hung,) = (one for one in counted if one.broke_grader)
+    assert (len(counted), hung.ending, "get_reward did not return" in hung.reason) == (3, "lost", True)
+    assert hung.reward == min(one.reward for one in counted) < -100
+
+
+def test_a_graders_own_time_limit_is_a_crash_and_a_silent_server_an_outage():
+    with pytest.raises(Crash), users_code():
+        asyncio.run(asyncio.wait_for(asyncio.sleep(999), 0.01))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        client = http.client.HTTPConnection(*server.getsockname(), timeout=0.05)
+        with closing(client), pytest.raises(EnvFailure), users_code():
+            client.request("GET", "/")
+            client.getresponse()
 
 
 def test_a_verdict_function_that_raises_exits_or_gives_nan_loses_even_where_zero_passes(bench_of):

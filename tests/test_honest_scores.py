@@ -9,13 +9,16 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import localrl
-from localrl import InputError
+from localrl import InputError, serving
+from localrl.entrants import Target
 from localrl.envs.household.env import Household
 from localrl.envs.protocol import EnvFailure
 from localrl.evaluation.intervals import paired_difference
 from localrl.harness.experience import Experience
+from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.imported import imported_files
 from localrl.recipe.loading import load_recipe
+from localrl.runs.folder import RunFolder
 from localrl.scorecard import Scorecard
 from localrl.serve.client import Client
 from localrl.targets import named_recipe
@@ -111,6 +114,31 @@ def test_each_stage_is_scored_and_exported_with_its_own_experience(run_copy):
     assert localrl.evaluate(run_copy / "sft/adapter")["sft"] == stored["sft"]
     built = localrl.export_model(run_copy / "sft/adapter", ["export={to: [merged], enforce_kl: false, play: 0}"])
     assert Experience.load(run_copy / built["path"] / "harness/experience.json").digest == own["sft"]
+
+
+def test_serve_and_run_ask_how_a_foreign_adapters_base_was_loaded(tiny_run, apprentice, tmp_path):
+    adapter = shutil.copytree(tiny_run / "grpo/adapter", tmp_path / "adapter")
+    (adapter / "training.json").unlink()
+    with pytest.raises(InputError, match="how its base was loaded"), serving.opened(Target(str(adapter)), [], None):
+        pass
+    with serving.opened(Target(str(adapter)), ["model.quantization=nf4"], None) as service:
+        assert service.recipe.model.quantization == "nf4"
+    raw = {"model": {"name": str(apprentice), "adapter": str(adapter)}, "env": {"name": "household"}, "eval": {}}
+    (tmp_path / "scored.yaml").write_text(json.dumps(raw))
+    with pytest.raises(InputError, match="how its base was loaded"):
+        localrl.run(tmp_path / "scored.yaml", out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("edit", [("seed: 0", "seed: 0  # Lucky."), ("parallel: ", "parallel: 1")])
+def test_an_edited_recipe_is_kept_when_its_run_resumes_with_other_settings(run_copy, edit):
+    def claim(tasks):
+        with RunFolder(run_copy).claimed(recipe.model_copy(update={"eval": EvalSettings(tasks=tasks)})):
+            return [path.read_text() for path in run_copy.glob("recipe.*.yaml")]
+
+    recipe = load_recipe(file := run_copy / "recipe.yaml")
+    assert claim(2) == []
+    file.write_text(edited := file.read_text().replace(*edit))
+    assert claim(3) == claim(4) == [edited]
 
 
 def test_a_model_with_no_recipe_needs_one_and_a_score_names_its_environment(apprentice, tiny_recipe):

@@ -39,9 +39,9 @@ def test_a_run_plays_through_the_server_exactly_as_it_was_scored(tiny_run):
     ("family", "build"), [("qwen3", "export"), ("llama3.1", "adapter"), ("qwen3.5", "export/merged")]
 )
 def test_a_local_models_calls_and_text_come_out_whole_or_streamed(family_export, family, build):
-    with served(
-        family_export(family) / build, "harness.mode=off", "agent.actions=tools", "serve.temperature=0"
-    ) as server:
+    options = ["harness.mode=off", "agent.actions=tools", "serve.temperature=0"]
+    options += ["model.quantization=none"] * (build == "adapter")
+    with served(family_export(family) / build, *options) as server:
         for stream in (False, True):
             first = server.ask([QUESTION], stream, tools=[TOOL])
             (call,) = first.choices[0].message.tool_calls

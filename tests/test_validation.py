@@ -15,7 +15,7 @@ from localrl.envs.protocol import EnvFailure, tasks_of
 from localrl.recipe.loading import load_recipe
 from localrl.records import Task
 from localrl.runs.logs import read_metrics
-from localrl.train.validation import Validator, clearly_better
+from localrl.train.validation import Validator, clearly_better, ranking
 from localrl.workbench import Workbench
 from tests.support import commands
 from tests.support.validation import figures, script_validation
@@ -65,6 +65,14 @@ def same_weights(first, second):
 )
 def test_success_comes_first_and_calls_second_and_noise_counts_for_neither(earlier, later, undone):
     assert clearly_better(earlier, later) == undone
+
+
+@pytest.mark.parametrize("measure", ["score", "reward"])
+def test_an_episode_that_failed_never_beats_a_negative_score(measure):
+    played, failed = (figures([0] * 8, **{measure: [-5] * 8}) | {"step": step} for step in (1, 2))
+    failed["by_task"][measure] = [None] * 7 + [-4]
+    assert (clearly_better(played, failed), clearly_better(failed, played)) == (True, False)
+    assert ranking([played, failed], [1, 2]) == [1, 2]
 
 
 def test_a_real_gain_is_seldom_undone_and_a_real_fall_nearly_always():
@@ -151,6 +159,7 @@ def test_a_task_is_tried_again_after_an_outage_and_is_lost_if_it_always_fails(ti
         validator = Validator(bench.policy, bench.chat, bench.driver, bench.recipe)
         found = validator.score(bench.experience)
     assert (sorted(tries.values()), found["failed"], found["by_task"]["success"][0]) == ([1, 2, 2], 1, 0)
+    assert [score is None for score in found["by_task"]["score"]] == [True, False, False]
 
 
 def test_sft_that_ruins_the_base_is_set_aside_and_not_exported(tiny_recipe, tmp_path, capsys):

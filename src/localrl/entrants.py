@@ -103,9 +103,8 @@ def _local(
     recipe = resolve(raw, overrides)
     if recipe.model.adapter:
         require_plain_lora(Path(recipe.model.adapter))
-    is_told = run or any(one.strip().startswith("model.quantization") for one in overrides)
-    if is_adapter(path) and not is_told and "quantization" not in trained_with(path):
-        require_quantized_base(path, recipe.model.name)
+    if not run:
+        require_known_base(path, recipe.model.name, overrides)
     with closing(Workbench(recipe, adapted=not merged, verifier=verifier)) as bench:
         if not trained and (merged or recipe.model.adapter):
             _mention_missing_experience(recipe)
@@ -128,6 +127,13 @@ def _model_settings(target: Target, of_run: dict[str, Any]) -> dict[str, Any]:
         quantization = of_run.get("quantization", stored["quantization"])
         return {"name": stored["name"], "adapter": str(target.path), "quantization": quantization}
     return {"name": target.name, "adapter": None}
+
+
+def require_known_base(path: Path, base: str, overrides: Sequence[str]) -> None:
+    """If `path` is an adapter, it or the overrides must say how its base was loaded."""
+    is_told = any(one.strip().startswith("model.quantization") for one in overrides)
+    if is_adapter(path) and not is_told and "quantization" not in trained_with(path):
+        require_quantized_base(path, base)
 
 
 def require_quantized_base(adapter: Path, base: str) -> None:

@@ -17,6 +17,7 @@ from localrl.data.examples import Example, check_proposal_limit, check_reply_lim
 from localrl.data.gates.overlap import Overlap
 from localrl.data.held_out import openings
 from localrl.data.spool import Spool
+from localrl.entrants import require_known_base
 from localrl.errors import CheckError, InputError, RunError
 from localrl.export_stage import ExportStage
 from localrl.files import staged
@@ -121,6 +122,8 @@ class _Pipeline:
         self._scorecard = Scorecard(self.bench, folder, adapters) if recipe.eval else None
         if recipe.model.adapter:
             require_plain_lora(Path(recipe.model.adapter))
+            if not adapters and "quantization" not in recipe.model.model_fields_set:
+                require_known_base(Path(recipe.model.adapter), recipe.model.name, ())
         trained = [*([Path(recipe.model.adapter)] if recipe.model.adapter else []), *adapters.values()]
         if recipe.export and not trained:
             if not recipe.eval:

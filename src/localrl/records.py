@@ -167,8 +167,8 @@ class Episode:
 
     Some verdicts may be `unreadable`. `outages` counts the requests that a server failed.
     """
-    ungraded: Literal["crashed", "abstained"] | None = None
-    """Where the user's grader raised, or returned None. Either is a loss."""
+    ungraded: Literal["crashed", "hung", "abstained"] | None = None
+    """Where the user's grader raised, never returned, or returned None. Each is a loss. A hang ends its `world`."""
 
     world = cast(Any, None)  # The instance of a user's class, while rewards are computed. It is no field, so not saved.
 
@@ -197,6 +197,10 @@ class Episode:
     @property
     def flagged(self) -> bool:
         return self.ending == "flagged"
+
+    @property
+    def broke_grader(self) -> bool:
+        return self.ungraded in ("crashed", "hung")
 
     @property
     def is_counted(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from localrl import console
 from localrl.chat.format import ChatFormat
 from localrl.data.demand import Predictor
-from localrl.entrants import Target, require_gguf, run_elsewhere
+from localrl.entrants import Target, require_gguf, require_known_base, run_elsewhere
 from localrl.errors import InputError
 from localrl.export.ledger import Ledger
 from localrl.harness.workspace import harness_tools
@@ -73,6 +73,10 @@ def opened(
     target, own = _weights_of(target), raw.get("model") or {}
     raw |= NO_TRAINING | {"export": None, "serve": raw.get("serve") or {}, "model": _model_of(target, own)}
     verifier = verifier_around(recipe_name or target.path)
+    if own.get("adapter") == str(target.path) and "quantization" in own:  # The recipe says how this one is loaded.
+        raw["model"]["quantization"] = own["quantization"]
+    elif target.runs_here:
+        require_known_base(target.path, raw["model"]["name"], overrides)
     with service_of(resolve(raw, overrides), target, verifier, workspace, log, key) as service:
         yield service
 

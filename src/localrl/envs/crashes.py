@@ -1,5 +1,6 @@
 """Says where the user's code raised, and tells an outage from a crash."""
 
+import errno
 import socket
 import sysconfig
 import traceback
@@ -17,6 +18,7 @@ _NOT_THE_USERS = (
 )
 _CLIENT_OUTAGES = {"ConnectionError", "Timeout", "TransportError", "APIConnectionError", "ClientConnectionError"}
 """The base classes of requests, httpx, openai and aiohttp, which derive from none of Python's own."""
+_NETWORK = {"socket", "ssl", "http", "urllib3", "httpx", "httpcore", "aiohttp", "websockets"}
 _LONGEST_MESSAGE = 400
 
 
@@ -49,11 +51,17 @@ def _is_outage(error: BaseException) -> bool:
     while cause is not None and cause not in seen:
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if (
-            isinstance(cause, TimeoutError | socket.gaierror)
+            isinstance(cause, socket.gaierror)
             or _CLIENT_OUTAGES & {kind.__name__ for kind in type(cause).__mro__}
             or (isinstance(status, int) and (status == 429 or status >= 500))
         ):
             return True
         seen.append(cause)
         cause = cause.__cause__ or cause.__context__
-    return False
+    # Any other time-out is a limit that the grader put on running the reply.
+    return any(isinstance(one, TimeoutError) for one in seen) and any(map(_was_on_the_network, seen))
+
+
+def _was_on_the_network(error: BaseException) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return getattr(error, "errno", None) == errno.ETIMEDOUT or any(name.split(".")[0] in _NETWORK for name in modules)

@@ -33,6 +33,10 @@ class EnvFailure(Exception):
     """The game crashed or hung. That costs the episode, and is not held against the model."""
 
 
+class Unresponsive(EnvFailure):
+    """The process of the user's class ended, or gave no answer in time. While it grades, that is a loss."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     observation: str

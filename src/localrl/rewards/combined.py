@@ -1,6 +1,7 @@
 """A recipe's rewards, together."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 from localrl.envs.protocol import NO_VERDICT, Environment
@@ -41,12 +42,12 @@ class Rewards:
             turn.reward = 0.0
         grades = []
         for term in self.terms if episodes else ():
-            values = term(episodes, step, steps or self._settings.steps, self.state[term.name])
+            values = self._values(term, episodes, step, steps or self._settings.steps)
             grades += [values] if term.may_grade or None in values else []
             for episode, value in zip(episodes, values, strict=True):
                 episode.rewards[term.name] = 0.0 if value is None else value
         for episode, *own in zip(episodes, *grades, strict=True):
-            if set(own) == {None} and episode.ungraded != "crashed":
+            if set(own) == {None} and not episode.broke_grader:
                 episode.ending, episode.error = "failed", "Each of its rewards was None."
         if judge:
             judge.review([episode for episode in episodes if episode.won])
@@ -63,7 +64,7 @@ class Rewards:
             for episode, total in zip(group, totals, strict=True):
                 episode.rewards[PROTECTION] = total - episode.reward
         for group in counted:  # Where scores can be negative, a crash would otherwise be the best way to lose.
-            for episode in (episode for episode in group if episode.ungraded == "crashed"):
+            for episode in (episode for episode in group if episode.broke_grader):
                 episode.rewards[CRASH] = min(other.reward for other in group) - episode.reward
         return counted
 
@@ -80,6 +81,13 @@ class Rewards:
         if episode.ending == "vetoed":
             return 0.0
         return sum(term.credit(episode.rewards[term.name]) for term in self.terms if term.may_grade)
+
+    def _values(self, term: Term, episodes: Sequence[Episode], step: int, steps: int) -> list[float | None]:
+        """An episode that hung its grader has no world left, which any function but `success` might read."""
+        is_shown = [episode.ungraded != "hung" or term.name == "success" for episode in episodes]
+        shown = list(compress(episodes, is_shown))
+        values = iter(term(shown, step, steps, self.state[term.name]) if shown else ())
+        return [next(values) if flag else 0.0 for flag in is_shown]
 
     def _require_support(self, env: Environment) -> None:
         tasks = env.tasks("train")

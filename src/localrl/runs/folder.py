@@ -11,7 +11,7 @@ from typing import Any
 
 from localrl import console
 from localrl.errors import InputError
-from localrl.files import claimed, read_json, remove, set_aside, write_json, write_text
+from localrl.files import claimed, fingerprint, read_json, remove, set_aside, write_json, write_text
 from localrl.recipe import paths, yaml_io
 from localrl.recipe.schema import Recipe
 from localrl.recipe.stages import POLICY_STAGES, undoing
@@ -133,15 +133,26 @@ class RunFolder:
     def claimed(self, recipe: Recipe, home: Path | None = None) -> Iterator[None]:
         """Paths within `home` are saved as relative ones, so that it can be moved as a whole."""
         with claimed(self.path, self._identity.name, "run"):
-            self._adopt(recipe)
             raw = recipe.model_dump()
             for setting in paths.path_settings(raw):
                 if home and Path(setting.value).is_relative_to(home.resolve()):
                     setting.set(os.path.relpath(setting.value, self.path.resolve()))
+            text, is_edited = yaml_io.dump(raw), self._recipe_is_edited()
+            self._adopt(recipe, fingerprint(text))
             if not self.recipe.is_file() or yaml_io.read(self.recipe) != raw:  # Or the user's comments would go.
-                write_text(self.recipe, yaml_io.dump(raw))
+                if is_edited:
+                    console.say(f"The edited {self.recipe.name} is now {set_aside(self.recipe, self.path)}.")
+                write_text(self.recipe, text)
             self._record_paths(raw)
             yield
+
+    def _recipe_is_edited(self) -> bool:
+        """Where no digest of it was recorded, only comments and layout can show that."""
+        if not self.recipe.is_file():
+            return False
+        written = read_json(self._identity, FORMAT).get("recipe_digest") if self.exists() else None
+        written = written or fingerprint(yaml_io.dump(yaml_io.read(self.recipe)))
+        return fingerprint(self.recipe.read_text(encoding="utf-8", errors="replace")) != written
 
     def _record_paths(self, raw: dict[str, Any]) -> None:
         """So that the run can be moved with its project, or alone. Adapters may still name an earlier place."""
@@ -150,7 +161,7 @@ class RunFolder:
         if ways := earlier | paths.relative_paths(raw, self.path):
             write_json(record, paths.FORMAT, {"paths": ways})
 
-    def _adopt(self, recipe: Recipe) -> None:
+    def _adopt(self, recipe: Recipe, recipe_digest: str) -> None:
         settings, reached = identity(recipe), self._reached()
         if self.exists() and (reached != "nothing" or any(self.episodes.glob("verifier-*"))):
             old = completed(stored := read_json(self._identity, FORMAT)["settings"], recipe)
@@ -183,7 +194,7 @@ class RunFolder:
             with self.editing_summary() as summary:
                 del summary["error"]
         self.tidy_checkpoints()
-        write_json(self._identity, FORMAT, {"settings": settings})
+        write_json(self._identity, FORMAT, {"settings": settings, "recipe_digest": recipe_digest})
 
     def _grpo_steps_done(self, planned: int) -> int:
         if self.adapter("grpo").is_dir():

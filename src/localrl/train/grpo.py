@@ -234,7 +234,7 @@ class Grpo:
 
 def _require_a_grade(episodes: Sequence[Episode]) -> None:
     """Only here does it stop a run. An untrained base may well crash a sound grader with every reply."""
-    if all(episode.ungraded == "crashed" for episode in episodes):
+    if all(episode.broke_grader for episode in episodes):
         raise RunError(
             f"The grader crashed on all {len(episodes)} episodes of GRPO's first step. In task {episodes[0].task.id}: "
             f"{episodes[0].reason}\nMend it. If such replies are simply wrong, have it return 0 for them."

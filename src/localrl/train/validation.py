@@ -23,7 +23,7 @@ from localrl.rollout.seat import Job
 from localrl.sampling.choice import PolicySampler
 
 Figures = dict[str, Any]
-"""Means over the tasks, and under `by_task` a list for each measure."""
+"""Means over the tasks, and under `by_task` a list for each measure, with None where an episode has no value."""
 _TRIES = 2
 """A task that fails each time counts as lost, since a bad model can hang its environment."""
 _CHANCE = 0.1
@@ -64,37 +64,38 @@ class Validator:
     def _figures(self, episodes: Sequence[Episode], by_reward: bool) -> Figures:
         if not (played := [episode for episode in episodes if not episode.failed]):
             raise RunError(f"No validation task could be played. The first: {episodes[0].error}")
-        by_task: dict[str, list[float]] = {
+        by_task: dict[str, list[Any]] = {
             "success": [int(episode.won) for episode in episodes],
-            "score": [episode.score for episode in episodes],
+            "score": [episode.score if episode.is_counted and not episode.ungraded else None for episode in episodes],
             "harness_calls": [episode.harness_calls for episode in episodes],
         }
         figures = behaviour(played) | {"failed": len(episodes) - len(played), "success": fmean(by_task["success"])}
         if by_reward and not any(episode.won or episode.score for episode in played):
             by_task["reward"] = self._earned(episodes)
-            figures["reward"] = fmean(by_task["reward"])
+            figures["reward"] = fmean(_values({"by_task": by_task}, "reward", ()))
         return figures | {"by_task": by_task}
 
-    def _earned(self, episodes: Sequence[Episode]) -> list[float]:
+    def _earned(self, episodes: Sequence[Episode]) -> list[float | None]:
         """Always as at the first step, and with a state of its own, so that the rewards of two steps compare."""
         assert self._recipe.grpo
         rewards = Rewards(self._recipe.grpo, self._driver.rules.env)
         rewards.score([[episode] for episode in episodes], 1)
-        return [rewards.earned(episode) if episode.is_counted else 0.0 for episode in episodes]
+        return [rewards.earned(one) if one.is_counted and not one.broke_grader else None for one in episodes]
 
 
 def ranking(rows: Sequence[Figures], among: Collection[int]) -> list[int]:
     """The steps `among` that were validated, best first, with no regard to noise."""
-    return [row["step"] for row in sorted(rows, key=_rank, reverse=True) if row["step"] in among]
+    return [row["step"] for row in sorted(rows, key=lambda row: _rank(row, rows), reverse=True) if row["step"] in among]
 
 
 def clearly_better(earlier: Figures, later: Figures) -> bool:
     """Whether to undo the training between the two: by success first and calls second, and never for noise."""
+    both = earlier, later
     if "by_task" not in earlier or "by_task" not in later:  # Release 0.1 logged only means.
-        return _rank(earlier) > _rank(later)
+        return _rank(earlier, both) > _rank(later, both)
     first, second = earlier["by_task"], later["by_task"]
     for measure in (name for name in ("success", "score", "reward") if name in first and name in second):
-        leads = [a - b for a, b in zip(first[measure], second[measure], strict=True)]
+        leads = [a - b for a, b in zip(*(_values(row, measure, both) for row in both), strict=True)]
         if _is_clear(leads) or (measure == "success" and sum(leads) > _LANDSLIDE * len(leads)):
             return True
         if sum(leads) < 0:
@@ -114,5 +115,16 @@ def _is_clear(leads: Sequence[float]) -> bool:
     return sum(leads) > 0 and bool(stats.binomtest(ahead, differing, alternative="greater").pvalue < _CHANCE)
 
 
-def _rank(row: Figures) -> tuple[float, ...]:
-    return row["success"], row.get("score", 0), row.get("reward", 0), -row["harness_calls"], row["step"]
+def _values(row: Figures, measure: str, rivals: Sequence[Figures]) -> list[float]:
+    """An episode with no value gets 0, or less than any that a rival has, where those can be negative."""
+    known = (value for one in (row, *rivals) for value in one.get("by_task", {}).get(measure, ()) if value)
+    lowest = 2 * min([0, *known])
+    return [lowest if value is None else value for value in row["by_task"][measure]]
+
+
+def _rank(row: Figures, rivals: Sequence[Figures]) -> tuple[float, ...]:
+    score, reward = (
+        fmean(_values(row, name, rivals)) if name in row.get("by_task", ()) else row.get(name, 0)
+        for name in ("score", "reward")
+    )
+    return row["success"], score, reward, -row["harness_calls"], row["step"]

@@ -5,9 +5,11 @@ import operator
 import re
 import threading
 import unicodedata
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from decimal import Decimal
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 from localrl.envs.own.remote import IMPORTED, Forker
@@ -37,13 +39,18 @@ _JOINED_BEFORE = re.compile(
 )
 _JOINED_AFTER = re.compile(
     r"""[ikxyz]\b | [ ]* ( [\^²³⁰¹⁴-⁹¼-¾π√] | \\(pi|sqrt|times|cdot) | [-+*/][ ]*[xyz]\b
-                         | (m|b|tr)illion | thousand | hundred )""",
+                         | (m|b|tr)illion | thousand | hundred | or[ ](more|less|fewer)\b )""",
     re.VERBOSE,
 )
+_MAYBE = "maybe|perhaps|possibly"
+_OR = rf"[ ,;(]*(?:or|{_MAYBE})\b(?:[ ,]+(?:{_MAYBE}|else|it'?s?|is|could|might|be|[a-z] ?=))* *"
+_AFTER_AN_ALTERNATIVE = re.compile(rf"(?:\}}|</answer>|\$)(?:\$|\\[)\]])*{_OR}(?:\$|\\[(\[])*\Z", re.IGNORECASE)
+_IN_A_LIST = re.compile(r"[ ,;]*(?:and |to )?")
 _SPELLING_MATTERS = re.compile(r"0\d[\d./]*|\d+\.\d*[1-9]0+")
 """A code or a version, such as 007 or 3.10."""
 _LATEX_COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|sqrt")
 _FORMULA = re.compile(r"[\^√π]|(?:\d|\b)[a-z] *[-+*/=] *[\d(a-z]|\d *[-+*/=] *\d*[a-z]\b")
+_IN_DOLLARS = re.compile(r"\$([^$]+)\$")
 _LONGEST_FORMULA = 1000
 
 _mathematics = Forker(str(Path(__file__).with_name("mathematics.py")), "localrl.envs.own.mathematics", "equal", 300)
@@ -52,7 +59,21 @@ atexit.register(_mathematics.close)
 
 
 def answers_match(reply: str, expected: object) -> bool:
-    """A number is compared with the reply's last one, so that listing many gains nothing. Text must match whole."""
+    """A number is compared with the reply's last one, and text must match whole. A hedge between answers loses."""
+    marks = [mark.start() for mark in _MARK.finditer(reply)]
+    return all(_matches(reply[:end], expected) for end in _ends_of_alternatives(reply, marks))
+
+
+def _ends_of_alternatives(text: str, starts: list[int]) -> Iterator[int]:
+    """Of the last among marked answers or formulas, and of those before it that an "or" joins to it."""
+    yield len(text)
+    for start in reversed(starts[1:]):
+        if not _AFTER_AN_ALTERNATIVE.search(text[:start][-80:]):
+            return
+        yield start
+
+
+def _matches(reply: str, expected: object) -> bool:
     if isinstance(expected, dict | list):
         with suppress(ValueError):
             return bool(unpacked(final_answer(reply).strip().strip("`").removeprefix("json"), "") == expected)
@@ -66,8 +87,9 @@ def answers_match(reply: str, expected: object) -> bool:
         return True
     if not _is_formula(wanted):
         return False
-    *_, formula = given, *re.findall(r"\$([^$]+)\$", given)
-    return len(formula) <= _LONGEST_FORMULA and _same_formula(_latex(wanted), _latex(formula))
+    starts = [formula.start() for formula in _IN_DOLLARS.finditer(given)]
+    formulas = ([given, *_IN_DOLLARS.findall(given[:end])][-1] for end in _ends_of_alternatives(given, starts))
+    return all(len(one) <= _LONGEST_FORMULA and _same_formula(_latex(wanted), _latex(one)) for one in formulas)
 
 
 def final_answer(text: str) -> str:
@@ -127,23 +149,41 @@ def _as_number(text: str) -> re.Match[str] | None:
 
 
 def _last_number(given: str) -> re.Match[str] | None:
-    """None where that is part of something larger. Nothing is worked out, or repeating the question would win."""
+    """None for a hedge or a part of something larger. Nothing is worked out, or repeating the question would win."""
     text = re.sub(r"\b([ckm]?m|ft|in)(?:\^\{?[23]\}?|[²³])", r"\1", _plain(given))
-    *_, last = None, *_NUMBER.finditer(text)
-    if last is None or _JOINED_BEFORE.search(text[: last.start()][-20:]) or _JOINED_AFTER.match(text, last.end()):
+    if not (numbers := list(_NUMBER.finditer(text))):
         return None
-    return last
+    last = numbers[-1]
+    if _JOINED_BEFORE.search(text[: last.start()][-20:]) or _JOINED_AFTER.match(text, last.end()):
+        return None
+    is_one_value = all(_same_number(last, other) or _same_number(other, last) for other in _offered_beside(numbers))
+    return last if is_one_value else None
+
+
+def _offered_beside(numbers: list[re.Match[str]]) -> Iterator[re.Match[str]]:
+    """The alternatives to the last number. "2 hours or 120 minutes" has none, nor has "on day 3, 5 are left"."""
+    text, after = numbers[-1].string, numbers[-1].string[numbers[-1].end() :]
+    unit = re.match(r" ?(?:%|[^\W\d]+)|", after)
+    either = re.compile(rf"(?:{re.escape(unit[0] if unit else '')})?{_OR}")
+    may_be_a_list = not re.search(r"\w", after)
+    for later, earlier in pairwise(reversed(numbers)):
+        between, is_a_change = text[earlier.end() : later.start()], text.endswith("from ", 0, earlier.start())
+        if not (either.fullmatch(between) or (may_be_a_list and not is_a_change and _IN_A_LIST.fullmatch(between))):
+            return
+        yield earlier
 
 
 def _same_number(wanted: re.Match[str], given: re.Match[str]) -> bool:
+    is_percentage = given.string[given.end() :].lstrip().startswith("%")
     if wanted["fraction"]:
-        return _same_formula(_number_in_latex(wanted), _number_in_latex(given))
+        written = _number_in_latex(given)
+        readings = [written, f"\\frac{{{written}}}{{100}}"] if is_percentage else [written]
+        return any(_same_formula(_number_in_latex(wanted), reading) for reading in readings)
     value = _decimal(wanted[0])
     is_whole = value == value.to_integral_value()
     if given["fraction"]:
         return not is_whole and _same_formula(_number_in_latex(wanted), _number_in_latex(given))
-    is_share = not is_whole and given.string[given.end() :].lstrip().startswith("%")
-    return _decimal(given[0]) == value or (is_share and _decimal(given[0]) == 100 * value)
+    return _decimal(given[0]) == value or (is_percentage and not is_whole and _decimal(given[0]) == 100 * value)
 
 
 def _decimal(number: str) -> Decimal:

@@ -8,7 +8,7 @@ from typing import Any
 
 from localrl import console
 from localrl.envs.crashes import Crash
-from localrl.envs.protocol import Verdict
+from localrl.envs.protocol import Unresponsive, Verdict
 from localrl.envs.trl_form import TrlFunction, finite, scalar
 from localrl.recipe.importing import import_callable, import_file
 from localrl.records import Episode, Task
@@ -20,7 +20,7 @@ _TASKS_AT_FIRST, _EPISODES_AT_FIRST = 16, 64
 
 
 class Grading:
-    """A crash of the grader is a loss, as the reply has usually caused it and must gain nothing by that.
+    """A crash or a hang of the grader is a loss, as the reply has usually caused it and must gain nothing by that.
 
     It shows the first crash and an early loss, since a broken grader looks like a model that loses everything.
     """
@@ -45,6 +45,8 @@ class Grading:
                 episode.ungraded, reason = "abstained", f"{self._name} returned None."
         except Crash as crash:
             episode.ungraded, reason = "crashed", f"{self._name} raised {crash}"
+        except Unresponsive as failure:
+            episode.ungraded, reason = "hung", f"{self._name} did not return. {failure}"
         score = lowest if episode.ungraded else finite(self._name, score)
         verdict = Verdict(score >= self._pass_score, score, reason)
         with self._lock:
@@ -57,12 +59,12 @@ class Grading:
     def _watch(self, episode: Episode, verdict: Verdict) -> None:
         example = f"In task {episode.task.id}: {verdict.reason}"
         self._has_won |= verdict.won
-        if episode.ungraded == "crashed" and not self._has_crashed:
+        if episode.broke_grader and not self._has_crashed:
             self._has_crashed = True
-            console.warn(f"An episode that crashes the grader counts as lost. {example}")
+            console.warn(f"An episode that crashes or hangs the grader counts as lost. {example}")
         if not self._is_past_the_start():
             self._first.append(episode.task.id)
-            if verdict.reason and episode.ungraded != "crashed":
+            if verdict.reason and not episode.broke_grader:
                 self._loss = self._loss or example
         if self._is_past_the_start():
             self._show_a_loss()

@@ -12,7 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from localrl.envs.protocol import EnvFailure
+from localrl.envs.protocol import Unresponsive
 
 IMPORTED = 0
 """The handle of what the worker took from the file. The objects that a process keeps are numbered on from it."""
@@ -100,7 +100,7 @@ class Process:
             self._pid = 0
             with suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
-        raise EnvFailure(problem)
+        raise Unresponsive(problem)
 
 
 class Remote:
