@@ -21,8 +21,8 @@ from peft import LoraConfig
 from safetensors.torch import save_file
 from transformers import AutoTokenizer, Qwen3Config
 
-from localrl.export.streamed import skeleton
-from localrl.export.weights import write_shards
+from localrl.models.streamed import skeleton
+from localrl.models.weights import write_shards
 
 RANK = 16
 SHAPE = {"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288, "max_position_embeddings": 40960}

@@ -14,14 +14,14 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.random_nf4 import write_random_model
-from localrl.checkup.tiny import varied_rewards
-from localrl.export.streamed import text_config
+from localrl.commands.doctor.tiny import varied_rewards
+from localrl.memory_plan.plan import plan_recipe
 from localrl.models.policy import Policy
-from localrl.planning.plan import plan_recipe
+from localrl.models.streamed import text_config
 from localrl.recipe.loading import resolve
 from localrl.rewards.combined import Rewards
-from localrl.train.grpo import Grpo
-from localrl.workbench import Workbench
+from localrl.runtime.workbench import Workbench
+from localrl.train.grpo.trainer import GrpoTrainer
 
 
 def main(source: Path, overrides: list[str], folder: Path) -> None:
@@ -37,11 +37,11 @@ def main(source: Path, overrides: list[str], folder: Path) -> None:
     assert recipe.grpo
     plan, started = plan_recipe(recipe, 24), time.monotonic()
     with closing(Workbench(recipe)) as bench:
-        assert bench.driver
+        assert bench.engine
         policy = Policy(recipe.model)
         policy.shares_prefixes = True  # The start-up check is dozens of passes. `sampler_gap` tests these paths too.
         print(f"{plan['parameters']:,} parameters, loaded in {time.monotonic() - started:.0f} s")
-        grpo = Grpo(policy, bench.chat, bench.driver, Rewards(recipe.grpo), bench.experience, recipe)
+        grpo = GrpoTrainer(policy, bench.chat, bench.engine, Rewards(recipe.grpo), bench.experience, recipe)
         episodes, metrics = grpo.step(1)
         moved = [bool(weight.any()) for name, weight in policy.parameters().items() if "lora_B" in name]
     print(f"{len(episodes)} episodes of {[episode.token_count for episode in episodes]} tokens, in {policy.dtype}")

@@ -15,11 +15,11 @@ from typing import Any
 import psutil
 
 from localrl.chat.tool_calls import assistant_message
-from localrl.checkup.tiny import save_model, varied_rewards
+from localrl.commands.doctor.tiny import save_model, varied_rewards
 from localrl.recipe.loading import resolve
 from localrl.rewards.combined import Rewards
-from localrl.train.grpo import Grpo
-from localrl.workbench import Workbench
+from localrl.runtime.workbench import Workbench
+from localrl.train.grpo.trainer import GrpoTrainer
 
 WORLD = '''
 import random, time
@@ -40,7 +40,7 @@ class Environment:
 
 
 @contextmanager
-def loop(folder: Path, turns: int, seconds: float = 0, **grpo: Any) -> Iterator[tuple[Grpo, Workbench]]:
+def loop(folder: Path, turns: int, seconds: float = 0, **grpo: Any) -> Iterator[tuple[GrpoTrainer, Workbench]]:
     (folder / "world.py").write_text(f"SECONDS = {seconds}\n{WORLD}")
     raw = {
         "model": {
@@ -57,11 +57,11 @@ def loop(folder: Path, turns: int, seconds: float = 0, **grpo: Any) -> Iterator[
     recipe = resolve(raw)
     assert recipe.grpo
     with closing(Workbench(recipe)) as bench:
-        assert bench.driver
+        assert bench.engine
         bench.chat.stop_ids = frozenset(range(len(bench.chat.tokenizer)))  # Each reply is one token.
         bench.chat.parse = lambda ids, tools=(): assistant_message(f"go {ids[0]}")  # type: ignore[method-assign]
         with closing(
-            Grpo(bench.policy, bench.chat, bench.driver, Rewards(recipe.grpo), bench.experience, recipe)
+            GrpoTrainer(bench.policy, bench.chat, bench.engine, Rewards(recipe.grpo), bench.experience, recipe)
         ) as trainer:
             yield trainer, bench
 

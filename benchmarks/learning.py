@@ -22,11 +22,11 @@ from localrl.files import fingerprint
 from localrl.harness.experience import Experience
 from localrl.recipe.loading import load_recipe
 from localrl.rewards.combined import Rewards
-from localrl.rollout.model_agent import ModelAgent
+from localrl.rollout.agents.model import ModelAgent
 from localrl.runs.folder import RunFolder
-from localrl.sampling.choice import PolicySampler
-from localrl.train.grpo import Grpo
-from localrl.workbench import Workbench
+from localrl.runtime.workbench import Workbench
+from localrl.sampling.policy_sampler import PolicySampler
+from localrl.train.grpo.trainer import GrpoTrainer
 
 TASKS = Path(__file__).with_name("learning_tasks")
 METHODS = {"plain": ["grpo.hindsight=false", "grpo.imitation=0"], "default": []}
@@ -56,10 +56,10 @@ def _sft(task: str, out: Path) -> RunFolder:
 def _train(task: str, overrides: Sequence[str], split: str, sft: RunFolder, points: int) -> Curve:
     recipe = load_recipe(TASKS / f"{task}.yaml", overrides)
     with closing(Workbench(recipe)) as bench:
-        assert recipe.grpo and bench.driver
+        assert recipe.grpo and bench.engine
         bench.policy.load(sft.adapter("sft"))
         rewards, experience = Rewards(recipe.grpo), bench.experience_in(sft)
-        grpo = Grpo(bench.policy, bench.chat, bench.driver, rewards, experience, recipe)
+        grpo = GrpoTrainer(bench.policy, bench.chat, bench.engine, rewards, experience, recipe)
         if not (start := sft.path.with_name(f"start-{split}.json")).is_file():
             start.write_text(json.dumps(_score(bench, experience, split)))
         result, episodes, seconds = [{"episodes": 0, "seconds": 0.0, **json.loads(start.read_text())}], 0, 0.0
@@ -74,10 +74,10 @@ def _train(task: str, overrides: Sequence[str], split: str, sft: RunFolder, poin
 
 
 def _score(bench: Workbench, experience: Experience, split: str) -> dict[str, float]:
-    assert bench.driver and bench.recipe.eval
-    tasks = bench.driver.rules.env.tasks(split)[: bench.recipe.eval.tasks["seen"]]
+    assert bench.engine and bench.recipe.eval
+    tasks = bench.engine.spec.env.tasks(split)[: bench.recipe.eval.tasks["seen"]]
     agent = ModelAgent(PolicySampler(bench.policy), bench.chat, bench.recipe, temperature=0.0)
-    played = bench.driver.play([eval_job(task, 0) for task in tasks], agent, experience)
+    played = bench.engine.play([eval_job(task, 0) for task in tasks], agent, experience)
     return {"success": fmean(e.won for e in played), "calls": fmean(e.harness_calls for e in played)}
 
 

@@ -18,20 +18,20 @@ from transformers import AutoTokenizer
 
 from benchmarks.random_nf4 import write_random_model
 from localrl.data.examples import Example
-from localrl.export.streamed import text_config
+from localrl.memory_plan.shape import read_shape
+from localrl.memory_plan.tensors import Tensors
+from localrl.models.logprobs import LOGIT_ROWS
 from localrl.models.policy import Policy
-from localrl.planning.shape import read_shape
-from localrl.planning.tensors import Tensors
+from localrl.models.streamed import text_config
 from localrl.preflight.longest import longest_episode
 from localrl.recipe.loading import resolve
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Task, Tokens, Turn
 from localrl.runs.folder import RunFolder
-from localrl.sampling.choice import PolicySampler
+from localrl.sampling.policy_sampler import PolicySampler
 from localrl.sampling.protocol import Decoding, Prompt, complete
-from localrl.train.logprobs import LOGIT_ROWS
+from localrl.train.grpo.update import Updater
 from localrl.train.sft import train_sft
-from localrl.train.update import Updater
 
 GIB = 2**30
 

@@ -8,8 +8,8 @@ import torch
 from bitsandbytes.functional import QuantState, get_4bit_type
 from transformers import AutoTokenizer, BitsAndBytesConfig
 
-from localrl.export.streamed import skeleton
-from localrl.export.weights import write_shards
+from localrl.models.streamed import skeleton
+from localrl.models.weights import write_shards
 
 
 def write_random_model(config: Any, folder: Path) -> None:

@@ -24,8 +24,8 @@ from localrl.evaluation.intervals import success_interval
 from localrl.evaluation.scores import eval_job, held_out
 from localrl.recipe.loading import load_recipe
 from localrl.runs.folder import RunFolder
-from localrl.serve.visitor import Visitor
-from localrl.workbench import Workbench
+from localrl.runtime.workbench import Workbench
+from localrl.serve.env_client import EnvClient
 
 CALLS, WARM_UP = 300, 20
 ANSWER = {"role": "assistant", "content": "Done."}
@@ -94,13 +94,13 @@ def latency() -> None:
 def play(run: RunFolder) -> None:
     recipe, scored = load_recipe(run.recipe), run.summary()["eval"][run.trained_stages()[-1]]
     with closing(Workbench(recipe)) as bench, serving(str(run.path)) as client:
-        assert bench.driver and recipe.eval
-        jobs = [eval_job(task, recipe.seed) for task in held_out(bench.driver.rules.env, recipe.eval)["seen"]]
+        assert bench.engine and recipe.eval
+        jobs = [eval_job(task, recipe.seed) for task in held_out(bench.engine.spec.env, recipe.eval)["seen"]]
 
         def complete(body: dict[str, Any]) -> dict[str, Any]:
             return dict(client.chat.completions.create(model="localrl", **body).model_dump())
 
-        episodes = Visitor(complete, "benchmark").play(bench.driver.one_at_a_time(), jobs)
+        episodes = EnvClient(complete, "benchmark").play(bench.engine.one_at_a_time(), jobs)
     wins, calls = sum(e.won for e in episodes), sum(e.extra.get("served_calls", 0) for e in episodes)
     for name, success, (low, high), mean in (
         ("eval", scored["success"], scored["interval"], scored["harness_calls"]),

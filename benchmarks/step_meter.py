@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from localrl.records import Episode, Tokens
-from localrl.rollout.seat import Seat
+from localrl.rollout.runner import EpisodeRunner
 
 
 class Meter:
@@ -24,14 +24,14 @@ class Meter:
         model.get_input_embeddings().register_forward_pre_hook(
             lambda _, ids: self.tokens.update({self._phase: ids[0].numel()})
         )
-        resume = Seat.resume
+        resume = EpisodeRunner.resume
 
-        def timed(seat: Seat, reply: Any) -> None:
+        def timed(runner: EpisodeRunner, reply: Any) -> None:
             started = time.perf_counter()
-            resume(seat, reply)
+            resume(runner, reply)
             self._in_games.append((started, time.perf_counter()))
 
-        Seat.resume = timed  # type: ignore[method-assign,assignment]
+        EpisodeRunner.resume = timed  # type: ignore[method-assign,assignment]
 
     def start(self) -> None:
         """Loading is no part of a step, in time or in peak memory."""

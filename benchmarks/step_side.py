@@ -13,19 +13,19 @@ from benchmarks.step_workloads import recipe_of
 from localrl.recipe.loading import resolve
 from localrl.records import Group
 from localrl.rewards.combined import Rewards
-from localrl.train.rollouts import Rollouts
-from localrl.train.update import Updater
-from localrl.workbench import Workbench
+from localrl.runtime.workbench import Workbench
+from localrl.train.grpo.rollouts import Rollouts
+from localrl.train.grpo.update import Updater
 
 
 def our_step(bench: Workbench, step: int, with_real_rewards: bool) -> dict[str, Any]:
     """The start-up check has warmed it up."""
-    recipe, policy, driver = bench.recipe, bench.policy, bench.driver
-    assert recipe.grpo and driver
+    recipe, policy, engine = bench.recipe, bench.policy, bench.engine
+    assert recipe.grpo and engine
     updater, meter, size = Updater(policy, recipe.grpo), Meter(policy.model), recipe.grpo.group_size
     meter.start()
-    with closing(Rollouts(policy, bench.chat, driver, recipe)) as rollouts, meter.phase("rollout"):
-        episodes = [seat.episode for seat in rollouts.take(step, bench.experience)]
+    with closing(Rollouts(policy, bench.chat, engine, recipe)) as rollouts, meter.phase("rollout"):
+        episodes = [runner.episode for runner in rollouts.take(step, bench.experience)]
     groups: Sequence[Group] = [episodes[start : start + size] for start in range(0, len(episodes), size)]
     for index, episode in enumerate(episodes):
         episode.rewards = {"never flat": index**2}

@@ -15,10 +15,10 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.step_meter import Meter, sequences
 from localrl.models.policy import Policy
 from localrl.records import Episode
-from localrl.rollout.model_agent import ModelAgent
-from localrl.rollout.schedule import grpo_jobs
+from localrl.rollout.agents.model import ModelAgent
+from localrl.rollout.task_order import grpo_jobs
+from localrl.runtime.workbench import Workbench
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
-from localrl.workbench import Workbench
 
 
 class TrlSampler(Sampler):
@@ -48,8 +48,8 @@ class StepTimer(TrainerCallback):  # type: ignore[misc]
 
 
 def trl_step(bench: Workbench, step: int, options: dict[str, Any]) -> dict[str, Any]:
-    recipe, settings, driver = bench.recipe, bench.recipe.grpo, bench.driver
-    assert settings and driver
+    recipe, settings, engine = bench.recipe, bench.recipe.grpo, bench.engine
+    assert settings and engine
     policy = Policy(recipe.model.model_copy(update={"gradient_checkpointing": False}), recipe.seed)
     weights, size = policy.weights(), settings.tasks_per_step * settings.group_size
     meter, episodes = Meter(policy.model), list[Episode]()
@@ -57,7 +57,7 @@ def trl_step(bench: Workbench, step: int, options: dict[str, Any]) -> dict[str, 
     def roll_out(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         agent = ModelAgent(TrlSampler(trainer), bench.chat, recipe, settings.temperature)
         with meter.phase("rollout"):
-            episodes.extend(driver.play(grpo_jobs(driver.rules.env, recipe, step), agent, bench.experience))
+            episodes.extend(engine.play(grpo_jobs(engine.spec.env, recipe, step), agent, bench.experience))
         rows = [_flattened(episode) for episode in episodes]
         batch: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
         return batch if trainer.use_vllm else batch | {"logprobs": None}

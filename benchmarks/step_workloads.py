@@ -31,7 +31,7 @@ class Rooms:
         return 0.0
 
 
-def ledger(rng: Random) -> str:
+def manifest(rng: Random) -> str:
     entries = (
         f"On day {day}, {rng.randint(2, 90)} of the {rng.choice(_THINGS)}s went to the {rng.choice(_PLACES)}."
         for day in range(1, 23)
@@ -59,7 +59,7 @@ def recipe_of(workload: str, start: Path, scratch: Path) -> dict[str, Any]:
             "harness": {"mode": "off"},
             "grpo": {"tasks_per_step": 1, "group_size": 4},
         }
-    rows = (json.dumps({"prompt": ledger(Random(seed)), "answer": "none"}) for seed in range(20))
+    rows = (json.dumps({"prompt": manifest(Random(seed)), "answer": "none"}) for seed in range(20))
     (scratch / "prompts.jsonl").write_text("\n".join(rows))
     return {
         "model": model,

@@ -22,14 +22,14 @@ from release_folder import MODEL, ROOT, digests, leaks, on_the_hub
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import localrl
-from localrl import serving
-from localrl.checkup.tiny import save_model
-from localrl.entrants import Target
-from localrl.pipeline import run_recipe
+from localrl.commands import serve as serving
+from localrl.commands.doctor.tiny import save_model
+from localrl.commands.run.pipeline import run_recipe
 from localrl.recipe import yaml_io
 from localrl.recipe.loading import load_recipe
 from localrl.recipe.stages import POLICY_STAGES
 from localrl.runs.logs import MetricsLog
+from localrl.runtime.eval_models import Target
 from localrl.serve.app import build_app
 
 _STEPS = 3

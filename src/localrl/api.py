@@ -17,7 +17,7 @@ def run(
 
     `smoke` rehearses every stage at a small size, by default in a folder of its own.
     """
-    from localrl.pipeline import rehearse, run_recipe
+    from localrl.commands.run.pipeline import rehearse, run_recipe
     from localrl.recipe.loading import load_recipe
 
     loaded = load_recipe(recipe, _as_list(overrides))
@@ -33,14 +33,14 @@ def plan(recipe: str | Path, overrides: Sequence[str] = (), vram: float | None =
     from localrl.recipe.loading import load_recipe
 
     loaded = load_recipe(recipe, _as_list(overrides))
-    from localrl.planning.plan import plan_recipe
+    from localrl.memory_plan.plan import plan_recipe
 
     return plan_recipe(loaded, vram)
 
 
 def doctor() -> dict[str, Any]:
     """Describes this machine, and takes a tiny model through every stage on each back end. It uses no network."""
-    from localrl.checkup.report import examine
+    from localrl.commands.doctor.report import examine
 
     return examine()
 
@@ -61,8 +61,8 @@ def evaluate(
 
     With `against`, `out`, `eval.harnesses`, `eval.runs` or `eval.ablate`, it returns a `comparison` instead.
     """
-    from localrl.entrants import Target
-    from localrl.scoring import score_target
+    from localrl.commands.evaluate import score_target
+    from localrl.runtime.eval_models import Target
 
     name = str(recipe) if recipe else None
     return score_target(Target(str(target), model, api_key_env), _as_list(overrides), name, _names(against), _path(out))
@@ -80,7 +80,7 @@ def export_model(
 
     If a build fails its check, it raises `CheckError`, whose `result` holds the same.
     """
-    from localrl.exporting import export_target
+    from localrl.commands.export import export_target
 
     return export_target(str(target), _as_list(overrides), _path(out), str(recipe) if recipe else None, check_only)
 
@@ -109,8 +109,8 @@ def serve_model(
     client_key_env: str | None = None,
 ) -> None:
     """Serves a run, a model, a GGUF file or an endpoint with its harness, until it is interrupted."""
-    from localrl import serving
-    from localrl.entrants import Target
+    from localrl.commands import serve as serving
+    from localrl.runtime.eval_models import Target
 
     served, name = Target(str(target), model, api_key_env), str(recipe) if recipe else None
     serving.serve(served, _as_list(overrides), name, _path(workspace), _path(log), (host, port), client_key_env)
@@ -123,7 +123,7 @@ def improve_model(
     from localrl.recipe.loading import load_recipe
 
     loaded = load_recipe(recipe, _as_list(overrides))
-    from localrl.improve import rounds as loop
+    from localrl.commands.improve import rounds as loop
 
     folder = _path(out) or _default_folder(find("recipes", str(recipe)), resumed=False)
     return loop.improve(loaded, rounds, folder)
@@ -141,7 +141,7 @@ def gate_data(
 
     The evaluation tasks to keep out are those of `recipe`, and the prompts in the files `keep_out`.
     """
-    from localrl.gating import gate
+    from localrl.commands.gate import gate
 
     return gate(
         str(source), Path(out).expanduser(), _as_list(overrides), str(recipe) if recipe else None, _names(keep_out)
@@ -160,22 +160,22 @@ def check_data(source: str | Path, *, recipe: str | Path | None = None, model: s
 
     With a recipe or a model, it also renders each one, and counts what is too long under `lengths`.
     """
-    from localrl.inspecting import check
+    from localrl.commands.data import check
 
     return check(str(source), str(recipe) if recipe else None, model)
 
 
 def convert_data(source: str | Path, out: str | Path) -> dict[str, Any]:
     """Writes the good rows as JSONL with OpenAI-style `messages` and `tools`, and returns what `check_data` would."""
-    from localrl.inspecting import convert
+    from localrl.commands.data import convert
 
     return convert(str(source), Path(out).expanduser())
 
 
 def trl_arguments(recipe: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """A recipe's tasks, harness and rewards, as `train_dataset`, `environment_factory` and `reward_funcs` for TRL."""
+    from localrl.commands.trl_bridge import Bridge
     from localrl.recipe.loading import load_recipe
-    from localrl.trl_bridge import Bridge
 
     return Bridge(load_recipe(recipe, [*_as_list(overrides), "agent.actions=tools"])).arguments()
 

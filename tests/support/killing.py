@@ -27,9 +27,9 @@ STAGES = {
 """The function that each is inside."""
 _STAGE_OF = {function: stage for stage, function in STAGES.items()}
 _SLOW_TO_IMPORT = [
-    "localrl.pipeline",
+    "localrl.commands.run.pipeline",
     "localrl.train.sft",
-    "localrl.train.grpo",
+    "localrl.train.grpo.trainer",
     "localrl.export.exporter",
     "bitsandbytes",
     "compressed_tensors",

@@ -14,10 +14,10 @@ from localrl.data.conversations import from_episode
 from localrl.data.examples import tokenize
 from localrl.export.converter import cache_folder, fetch_source, find_converter
 from localrl.harness.experience import Experience
+from localrl.models.packing import segments
 from localrl.models.policy import Policy
 from localrl.recipe.model import ModelSettings
-from localrl.rollout.expert_agent import ExpertAgent
-from localrl.train.packing import segments
+from localrl.rollout.agents.expert import ExpertAgent
 from localrl.train.sft import collate
 from tests.support.playing import household_driver
 
@@ -133,17 +133,17 @@ def random_model(architecture, tokenizer, folder=None, **changes):
 
 def build_apprentice(folder):
     """A two-layer Llama that has learned enough of the household to win most tasks, with the teacher's habits."""
-    driver = household_driver(houses=1)
-    tasks = driver.rules.env.tasks("train")
+    engine = household_driver(houses=1)
+    tasks = engine.spec.env.tasks("train")
     experience, episodes = Experience(), []
     for lap in range(12):
-        batch = driver.play([(t, 1000 * lap + i) for i, t in enumerate(tasks)], ExpertAgent(driver.rules), experience)
-        experience = driver.learn(experience, batch)
+        batch = engine.play([(t, 1000 * lap + i) for i, t in enumerate(tasks)], ExpertAgent(engine.spec), experience)
+        experience = engine.learn(experience, batch)
         episodes += [episode for episode in batch if episode.won]
     texts = [f"{e.system} {e.opening} system\nuser\nassistant" for e in episodes]
     texts += [f"{turn.message['content']}\n{turn.observation}" for e in episodes for turn in e.turns]
     tokenizer = small_tokenizer(texts)
-    examples = tokenize([from_episode(e, driver.rules) for e in episodes], ChatFormat(tokenizer), 1024)
+    examples = tokenize([from_episode(e, engine.spec) for e in episodes], ChatFormat(tokenizer), 1024)
     model = random_model("llama", tokenizer, initializer_range=0.05)
     steps = 400
     optimizer = torch.optim.AdamW(model.parameters(), 4e-3)

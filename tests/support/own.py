@@ -4,7 +4,7 @@ import json
 from contextlib import ExitStack, closing
 
 from localrl.recipe.loading import resolve
-from localrl.workbench import Workbench
+from localrl.runtime.workbench import Workbench
 
 
 def benches(folder):

@@ -7,9 +7,9 @@ from localrl.recipe.environments import HouseholdSettings
 from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.model import AgentSettings
 from localrl.records import HARNESS_PARAMETERS, Action, Episode, Task, Turn
-from localrl.rollout.asks import NoReply, Reply
-from localrl.rollout.driver import Driver
-from localrl.rollout.rules import Rules
+from localrl.rollout.engine import RolloutEngine
+from localrl.rollout.requests import Completion, CompletionError
+from localrl.rollout.spec import EpisodeSpec
 
 VARIED = "def varied(episodes): return [sum(next(episode.tokens()).reply) % 101 for episode in episodes]"
 """A reward that differs within the groups of a model that wins nothing."""
@@ -17,11 +17,11 @@ VARIED = "def varied(episodes): return [sum(next(episode.tokens()).reply) % 101 
 
 def household_driver(agent=None, harness=None, **env):
     household = Household(HouseholdSettings(name="household", **env))
-    return Driver(Rules(household, AgentSettings(**agent or {}), HarnessSettings(**harness or {})))
+    return RolloutEngine(EpisodeSpec(household, AgentSettings(**agent or {}), HarnessSettings(**harness or {})))
 
 
-def told_tasks(driver):
-    return [task for task in driver.rules.env.tasks("train") if not task.needed_calls]
+def told_tasks(engine):
+    return [task for task in engine.spec.env.tasks("train") if not task.needed_calls]
 
 
 class Script:
@@ -37,9 +37,9 @@ class Script:
 
     def _line(self, turn):
         if turn >= len(self.lines):
-            return NoReply("lost")
+            return CompletionError("lost")
         line = self.lines[turn]
-        return Reply(assistant_message(line)) if isinstance(line, str) else line
+        return Completion(assistant_message(line)) if isinstance(line, str) else line
 
 
 class Answering:
@@ -51,15 +51,15 @@ class Answering:
 
     def reply(self, asks):
         self.asks += asks
-        return [Reply(assistant_message(one)) if isinstance(one, str) else one for one in map(self.answer, asks)]
+        return [Completion(assistant_message(one)) if isinstance(one, str) else one for one in map(self.answer, asks)]
 
 
 def call(name, **arguments):
-    return Reply(assistant_message("", [Action(name, arguments)]))
+    return Completion(assistant_message("", [Action(name, arguments)]))
 
 
-def play_one(driver, agent, task=None, experience=None):
-    return driver.play([(task or driver.rules.env.tasks("train")[0], 0)], agent, experience or Experience())[0]
+def play_one(engine, agent, task=None, experience=None):
+    return engine.play([(task or engine.spec.env.tasks("train")[0], 0)], agent, experience or Experience())[0]
 
 
 def episode(*steps, won=False, max_steps=10, opening="House 1. Wash the mug.", kind="wash"):

@@ -6,8 +6,8 @@ import torch
 
 from localrl.chat.format import ChatFormat
 from localrl.chat.tool_calls import assistant_message
+from localrl.models.packing import segments
 from localrl.records import Episode, Task, Tokens
-from localrl.train.packing import segments
 from localrl.train.sft import collate
 from tests.support.models import random_model, small_tokenizer
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import openai
 
-from localrl import serving
 from localrl.chat.tool_calls import string_tool
-from localrl.entrants import Target
+from localrl.commands import serve as serving
+from localrl.runtime.eval_models import Target
 from localrl.serve.app import build_app
 from localrl.serve.listening import address_of, bind, server_for
 from tests.support.servers import mock_server

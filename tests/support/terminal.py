@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 
-from localrl.envs.terminal.env import TerminalTasks
+from localrl.envs.terminal.env import TerminalEnv
 from localrl.recipe.environments import TerminalSettings
 from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.model import AgentSettings
-from localrl.rollout.driver import Driver
-from localrl.rollout.rules import Rules
+from localrl.rollout.engine import RolloutEngine
+from localrl.rollout.spec import EpisodeSpec
 from tests.support.playing import Script, call, play_one
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
@@ -38,11 +38,13 @@ def write_task(folder, changes=(), **options):
 
 def terminal_driver(tasks=None, **settings):
     settings = {"tasks": tasks and str(tasks), "held_out": 0, "check_tasks": 0} | settings
-    env = TerminalTasks(TerminalSettings(name="terminal", **settings))
-    return Driver(Rules(env, AgentSettings(actions="tools", parallel=2, max_invalid=20), HarnessSettings()))
+    env = TerminalEnv(TerminalSettings(name="terminal", **settings))
+    return RolloutEngine(
+        EpisodeSpec(env, AgentSettings(actions="tools", parallel=2, max_invalid=20), HarnessSettings())
+    )
 
 
-def attempt(driver, *moves, task=None):
+def attempt(engine, *moves, task=None):
     """A move is a shell command or a reply. It then finishes."""
     replies = [call("shell", command=move) if isinstance(move, str) else move for move in moves]
-    return play_one(driver, Script(*replies, "Done."), task)
+    return play_one(engine, Script(*replies, "Done."), task)

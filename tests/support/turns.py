@@ -1,6 +1,6 @@
 """An asynchronous run that repeats, as its two threads take turns."""
 
-from localrl.train import rollouts
+from localrl.train.grpo import rollouts
 
 
 class TakingTurns(rollouts._Background):
@@ -10,11 +10,11 @@ class TakingTurns(rollouts._Background):
         self._awaited = set()
         super().__init__(sampler, _Gated(table, lambda: not self._ended >= self._awaited))
 
-    def wait_for(self, seats):
+    def wait_for(self, runners):
         with self._changed:
-            self._awaited = set(seats)
+            self._awaited = set(runners)
             self._changed.notify_all()
-            super().wait_for(seats)
+            super().wait_for(runners)
             self._awaited = set()
 
 

@@ -50,7 +50,7 @@ def show(
 ) -> None:
     """Print an example as the model reads it, with what is learned in green."""
     with explained():
-        from localrl import inspecting
+        from localrl.commands import data as inspecting
 
         example = inspecting.show(source, row, recipe, model)
     screen = Console(soft_wrap=True)

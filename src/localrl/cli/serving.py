@@ -75,8 +75,9 @@ def chat(
         last = "" if text.endswith("\n") else kind
 
     with explained():
-        from localrl import chatting, serving
-        from localrl.entrants import Target
+        from localrl.commands import chat as chatting
+        from localrl.commands import serve as serving
+        from localrl.runtime.eval_models import Target
 
         with serving.opened(Target(target, model, api_key_env), overrides or (), recipe, workspace, log) as service:
             if play or task:

@@ -85,7 +85,7 @@ def print_rounds(result: dict[str, Any]) -> None:
 
 
 def print_plan(plan: dict[str, Any]) -> None:
-    from localrl.planning.plan import advice_sentence
+    from localrl.memory_plan.plan import advice_sentence
 
     table = Table("GiB", box=box.SIMPLE_HEAD, caption="Every episode is taken to fill the context.")
     for phase in plan["parts"]:

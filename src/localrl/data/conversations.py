@@ -9,7 +9,7 @@ from localrl.chat.wire import from_wire
 from localrl.data.transcripts import Transcript, is_learned
 from localrl.harness.context import context
 from localrl.records import Episode, Message, Tool
-from localrl.rollout.rules import Rules
+from localrl.rollout.spec import EpisodeSpec
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_episodes
 
@@ -30,26 +30,26 @@ class Conversation:
         return bool(self.tools) or any("tool_calls" in m or m["role"] == "tool" for m in last)
 
 
-def from_episode(episode: Episode, rules: Rules) -> Conversation:
+def from_episode(episode: Episode, spec: EpisodeSpec) -> Conversation:
     """A teacher's invalid actions stay in the context, and are not imitated."""
     turns = [turn if turn.tokens else replace(turn, message=_renderable(turn.message)) for turn in episode.turns]
-    if not rules.agent.thinking:  # The model will play without thinking, so it must learn without the teacher's.
+    if not spec.agent.thinking:  # The model will play without thinking, so it must learn without the teacher's.
         turns = [replace(turn, message=_without_reasoning(turn.message)) for turn in turns]
     episode = replace(episode, turns=turns)
     exchanges = [
-        (context(episode, number, turn.shown, rules.harness), turn.message)
+        (context(episode, number, turn.shown, spec.harness), turn.message)
         for number, turn in enumerate(episode.turns)
         if turn.valid
     ]
-    return Conversation(f"the demonstration of {episode.task.id}", exchanges, rules.actions.tools)
+    return Conversation(f"the demonstration of {episode.task.id}", exchanges, spec.actions.tools)
 
 
-def from_run(folder: RunFolder, stage: str, rules: Rules) -> Iterator[Conversation]:
+def from_run(folder: RunFolder, stage: str, spec: EpisodeSpec) -> Iterator[Conversation]:
     """The latest episodes that a stage's model played, or else those that it learned from."""
     for pattern in (f"eval-{stage}.jsonl", f"{stage}-*.jsonl", "demonstrations-*.jsonl"):
         for path in sorted(folder.episodes.glob(pattern))[-1:]:
             once_each = {episode.task.id: episode for episode in read_episodes(path)}
-            conversations = (from_episode(episode, rules) for episode in once_each.values())
+            conversations = (from_episode(episode, spec) for episode in once_each.values())
             yield from (conversation for conversation in conversations if conversation.exchanges)
 
 

@@ -8,10 +8,10 @@ from localrl.data.conversations import Conversation, from_transcript
 from localrl.data.demand import Predictor
 from localrl.data.examples import Example, Tokenizer
 from localrl.data.gates.overlap import Overlap
-from localrl.data.held_out import ScreenedTally
+from localrl.data.held_out import ScreenedStatistics
 from localrl.data.spool import Spool
-from localrl.data.tally import Tally
-from localrl.recipe.fitting import SftSettings
+from localrl.data.statistics import DataStatistics
+from localrl.recipe.sft import SftSettings
 
 
 class Corpus:
@@ -21,19 +21,19 @@ class Corpus:
         self._sources = settings.data if settings else []
         curriculum = settings.curriculum if settings else None
         self.predictor = Predictor.load(curriculum.router) if curriculum else None
-        tally = Tally()
+        tally = DataStatistics()
         self._count = sum(1 for source in self._sources for _ in tally.read(source))
         tally.settle(bool(settings and settings.skip_bad_rows))
         self.uses_tools = tally.uses_tools
 
     def __iter__(self) -> Iterator[Conversation]:
-        return (from_transcript(transcript) for source in self._sources for transcript in Tally().read(source))
+        return (from_transcript(transcript) for source in self._sources for transcript in DataStatistics().read(source))
 
     def examples(self, chat: ChatFormat, max_length: int, held_out: Overlap) -> Spool[Example]:
         examples: Spool[Example] = Spool()
         if not self._settings or not self._sources:
             return examples
-        tally = ScreenedTally(held_out)
+        tally = ScreenedStatistics(held_out)
         tokenizer = Tokenizer(chat, max_length, self._settings.split_long, self.predictor)
         with console.progress("Tokenizing", self._count) as advance:
             for example in (example for source in self._sources for example in tokenizer.read(source, tally)):
@@ -47,4 +47,4 @@ class Corpus:
 
 
 def any_tools(sources: Sequence[str]) -> bool:
-    return any(from_transcript(one).uses_tools for source in sources for one in Tally().read(source))
+    return any(from_transcript(one).uses_tools for source in sources for one in DataStatistics().read(source))

@@ -12,7 +12,7 @@ from localrl.data.conversations import Conversation, from_transcript
 from localrl.data.curriculum import demand_of
 from localrl.data.demand import Predictor
 from localrl.data.shortening import expendable, without
-from localrl.data.tally import Tally
+from localrl.data.statistics import DataStatistics
 from localrl.errors import InputError
 from localrl.harness.prompts import proposal_question
 from localrl.recipe.scaffold import Scaffold
@@ -42,7 +42,7 @@ class Tokenizer:
         self._split_long = split_long
         self._first_too_long = ""
 
-    def read(self, source: str, tally: Tally) -> Iterator[Example]:
+    def read(self, source: str, tally: DataStatistics) -> Iterator[Example]:
         """A row that the model's template refuses is rejected. One with no reply that fits gives an empty example."""
         for transcript in tally.read(source):
             try:

@@ -5,13 +5,13 @@ from contextlib import closing
 
 from localrl import console
 from localrl.data.gates.overlap import Overlap
-from localrl.data.tally import Tally
+from localrl.data.statistics import DataStatistics
 from localrl.data.transcripts import Transcript
 from localrl.envs.protocol import EnvFailure, Environment
 from localrl.errors import InputError, RunError
 
 
-class ScreenedTally(Tally):
+class ScreenedStatistics(DataStatistics):
     """Reads conversations as any tally does, less those in which `overlap` finds a task."""
 
     def __init__(self, overlap: Overlap) -> None:

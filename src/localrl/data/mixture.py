@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from localrl.rollout.schedule import apportioned
+from localrl.rollout.task_order import apportioned
 
 
 def allocate(results: Mapping[str, tuple[int, int]], floor: float) -> dict[str, float]:

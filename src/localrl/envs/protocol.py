@@ -38,7 +38,7 @@ class Unresponsive(EnvFailure):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     observation: str
     valid: bool = True
     done: bool = False
@@ -56,7 +56,7 @@ class Verdict:
 
 
 @dataclass
-class Percept:
+class ParsedObservation:
     """What the text of one observation says."""
 
     goal: str = ""
@@ -76,14 +76,14 @@ class Percept:
     """What to remember of the action that had this answer."""
 
 
-Perceive = Callable[[str], Percept]
+Perceive = Callable[[str], ParsedObservation]
 Rate = Callable[[Episode, Action], int]
 _REMEMBERED_CHARS = 200
 
 
-def perceive_result(observation: str) -> Percept:
+def perceive_result(observation: str) -> ParsedObservation:
     """For tools of which nothing is known."""
-    return Percept(goal=observation, result=" ".join(observation.split())[:_REMEMBERED_CHARS])
+    return ParsedObservation(goal=observation, result=" ".join(observation.split())[:_REMEMBERED_CHARS])
 
 
 def tasks_of(split: str, pool: Callable[[str], list[Task]], set_aside: int | None) -> list[Task]:
@@ -101,14 +101,14 @@ def tasks_of(split: str, pool: Callable[[str], list[Task]], set_aside: int | Non
     return list(aside) if split == "validation" else [task for task in tasks if task not in aside]
 
 
-class Game(Protocol):
+class EnvSession(Protocol):
     opening: str
     history: Sequence[Message] = ()
     """What comes before the opening. A system message takes the place of the environment's instructions."""
     world: Any = None
     """What rewards may read, for as long as the game is open."""
 
-    def step(self, action: Action) -> Outcome: ...
+    def step(self, action: Action) -> StepResult: ...
 
     def finish(self, episode: Episode) -> Verdict | None:
         """Grades an episode once the agent can do no more. None leaves it as its last step did."""
@@ -139,9 +139,9 @@ class Environment(Protocol):
     def tasks(self, split: str) -> list[Task]:
         """The tasks of `train`, `validation`, `seen` or `unseen`, in a fixed order whose prefixes are fair samples."""
 
-    def start(self, task: Task) -> Game: ...
+    def start(self, task: Task) -> EnvSession: ...
 
-    def perceive(self, observation: str) -> Percept:
+    def perceive(self, observation: str) -> ParsedObservation:
         """The harness's only window on the world. It gets text alone, so it cannot read hidden state."""
 
     def expert(self, episode: Episode, rng: Random) -> Expert: ...

@@ -19,10 +19,10 @@ from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.schema import Recipe
 from localrl.recipe.variants import variant, variants
 from localrl.records import HARNESS_PARAMETERS, Episode
-from localrl.rollout.asks import Agent
-from localrl.rollout.attempts import attempt
-from localrl.rollout.driver import Driver
-from localrl.rollout.seat import Job
+from localrl.rollout.engine import RolloutEngine
+from localrl.rollout.requests import Agent
+from localrl.rollout.runner import EpisodeJob
+from localrl.rollout.search.attempts import attempt
 from localrl.runs.identity import of_play
 from localrl.runs.logs import read_episodes, write_episodes
 
@@ -33,12 +33,12 @@ _TABLES_A_FILE = 2
 
 
 @dataclass(frozen=True)
-class Entrant:
+class EvalModel:
     name: str
     identity: str
     """It changes when the weights do, unless they `may_change`."""
     playing: Callable[[], AbstractContextManager[Agent]]
-    driver: Callable[[HarnessSettings], Driver]
+    engine: Callable[[HarnessSettings], RolloutEngine]
     check: Callable[[], object] = lambda: None
     """Finds what would stop it from playing, where that is quick."""
     experience: Experience | None = None
@@ -102,12 +102,12 @@ class Grid:
                     console.warn(f"'{column.name}' has no skills to show. A run with harness.skills saves them.")
             yield
 
-    def play(self, entrant: Entrant) -> None:
+    def play(self, eval_model: EvalModel) -> None:
         """The model is loaded only if there is something left to play."""
         with ExitStack() as stack:
-            agent = cache(lambda: stack.enter_context(entrant.playing()))
+            agent = cache(lambda: stack.enter_context(eval_model.playing()))
             for column in self._columns:
-                self._play_column(entrant, column, agent)
+                self._play_column(eval_model, column, agent)
 
     def result(self) -> dict[str, Any]:
         if self._reused:
@@ -124,27 +124,29 @@ class Grid:
             remove(self._folder / _UNFINISHED)
         return result
 
-    def _play_column(self, entrant: Entrant, column: Harness, agent: Callable[[], Agent]) -> None:
-        recipe, driver = column.recipe, entrant.driver(column.recipe.harness)
+    def _play_column(self, eval_model: EvalModel, column: Harness, agent: Callable[[], Agent]) -> None:
+        recipe, engine = column.recipe, eval_model.engine(column.recipe.harness)
         assert recipe.eval
-        identity = entrant.identity + self._attempt * entrant.may_change
+        identity = eval_model.identity + self._attempt * eval_model.may_change
         key = fingerprint(identity, of_play(recipe, self._verifier), column.experience.digest)
-        splits = held_out(driver.rules.env, recipe.eval)
+        splits = held_out(engine.spec.env, recipe.eval)
         runs = range(recipe.eval.runs)
-        with console.progress(f"{entrant.name}, {column.name}", len(runs) * sum(map(len, splits.values()))) as advance:
+        with console.progress(
+            f"{eval_model.name}, {column.name}", len(runs) * sum(map(len, splits.values()))
+        ) as advance:
 
-            def play(jobs: list[Job]) -> list[Episode]:
-                return attempt(driver, jobs, agent(), column.experience, lambda episode: None)
+            def play(jobs: list[EpisodeJob]) -> list[Episode]:
+                return attempt(engine, jobs, agent(), column.experience, lambda episode: None)
 
             for split, tasks in splits.items():
                 cell, size = (
-                    Cell(entrant.name, column.name, split, key, len(runs)),
+                    Cell(eval_model.name, column.name, split, key, len(runs)),
                     _TABLES_A_FILE * recipe.agent.parallel,
                 )
                 for run in runs:
                     jobs = [eval_job(task, recipe.seed, run) for task in tasks]
                     episodes = self._played(f"{key}/{split}-{run + 1}", jobs, size, play, advance)
-                    require_enough_played(entrant.name, split, episodes)
+                    require_enough_played(eval_model.name, split, episodes)
                     mention_trouble(episodes)
                     cell.failed += sum(episode.failed for episode in episodes)
                     for episode in (episode for episode in episodes if not episode.failed):
@@ -154,9 +156,9 @@ class Grid:
     def _played(
         self,
         name: str,
-        jobs: list[Job],
+        jobs: list[EpisodeJob],
         size: int,
-        play: Callable[[list[Job]], list[Episode]],
+        play: Callable[[list[EpisodeJob]], list[Episode]],
         advance: Callable[[int, str], None],
     ) -> list[Episode]:
         """What an outage spoiled is played again the next time."""

@@ -12,10 +12,10 @@ from localrl.evaluation.intervals import success_interval
 from localrl.harness.experience import Experience
 from localrl.recipe.evaluation import EvalSettings, Split
 from localrl.records import HARNESS_PARAMETERS, Episode, Task, derive_seed
-from localrl.rollout.asks import Agent
-from localrl.rollout.attempts import attempt
-from localrl.rollout.driver import Driver
-from localrl.rollout.seat import Job
+from localrl.rollout.engine import RolloutEngine
+from localrl.rollout.requests import Agent
+from localrl.rollout.runner import EpisodeJob
+from localrl.rollout.search.attempts import attempt
 
 _USUAL_UNREADABLE = 0.1
 _MOST_FAILED = 0.1
@@ -23,17 +23,17 @@ _MOST_FAILED = 0.1
 
 
 def evaluate(
-    name: str, driver: Driver, agent: Agent, experience: Experience, settings: EvalSettings, seed: int
+    name: str, engine: RolloutEngine, agent: Agent, experience: Experience, settings: EvalSettings, seed: int
 ) -> tuple[dict[str, Any], list[Episode]]:
     """Every model gets the same tasks and seeds. The top-level figures are those of `seen`, if it was played."""
     if settings.empty_experience:
         experience = experience.with_entries(())
-    tasks, played = held_out(driver.rules.env, settings), {}
+    tasks, played = held_out(engine.spec.env, settings), {}
     total = sum(map(len, tasks.values()))
-    with console.progress(f"Evaluating {name}", total, at_once=driver.rules.agent.parallel) as advance:
+    with console.progress(f"Evaluating {name}", total, at_once=engine.spec.agent.parallel) as advance:
         for split, chosen in tasks.items():
             jobs = [eval_job(task, seed) for task in chosen]
-            played[split] = attempt(driver, jobs, agent, experience, lambda episode: advance(1, ""))
+            played[split] = attempt(engine, jobs, agent, experience, lambda episode: advance(1, ""))
     episodes = [episode for split in played.values() for episode in split]
     mention_trouble(episodes)
     for split, own in played.items():
@@ -41,7 +41,7 @@ def evaluate(
 
     splits = {split: _score(played[split]) for split in played}
     headline = next(iter(splits))
-    harness = driver.rules.harness.model_dump(exclude={"experience_file"})
+    harness = engine.spec.harness.model_dump(exclude={"experience_file"})
     harness |= {"experience_entries": len(experience.entries), "experience_digest": experience.digest}
     figures = {key: value for key, value in splits[headline].items() if key != "outcomes"}
     details = {"split": headline, "temperature": settings.temperature, "harness": harness, "splits": splits}
@@ -52,8 +52,8 @@ def held_out(env: Environment, settings: EvalSettings) -> dict[Split, list[Task]
     return {split: chosen for split, most in sorted(settings.tasks.items()) if (chosen := env.tasks(split)[:most])}
 
 
-def eval_job(task: Task, seed: int, run: int = 0) -> Job:
-    return Job(task, derive_seed(seed, "eval", task.id, *([run] if run else [])))
+def eval_job(task: Task, seed: int, run: int = 0) -> EpisodeJob:
+    return EpisodeJob(task, derive_seed(seed, "eval", task.id, *([run] if run else [])))
 
 
 def require_enough_played(model: str, split: str, episodes: Sequence[Episode]) -> None:

@@ -7,21 +7,26 @@ from typing import Any
 
 from localrl import console
 from localrl.export import defaults, gguf
-from localrl.export.adapted import Adapted
 from localrl.export.check.reference import Reference
 from localrl.export.fp8 import write_fp8
-from localrl.export.ledger import files_of
+from localrl.export.manifest import files_of
 from localrl.export.merge import write_merged
 from localrl.export.ollama.modelfile import modelfile
 from localrl.export.plan import ExportPlan
 from localrl.export.presets import Parameter, Preset, plain_name
-from localrl.export.subject import Subject
+from localrl.export.source import ExportSource
 from localrl.files import write_text
+from localrl.models.adapted import AdaptedModel
 
 
 class Builder:
     def __init__(
-        self, subject: Subject, plan: ExportPlan, reference: Reference, adapted: Callable[[], Adapted], scratch: Path
+        self,
+        subject: ExportSource,
+        plan: ExportPlan,
+        reference: Reference,
+        adapted: Callable[[], AdaptedModel],
+        scratch: Path,
     ) -> None:
         self._subject = subject
         self._plan = plan

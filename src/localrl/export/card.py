@@ -12,10 +12,10 @@ from jinja2 import Environment, FileSystemLoader
 from localrl import console
 from localrl.errors import InputError
 from localrl.export.commands import runtime_command
-from localrl.export.ledger import Entry, Ledger
+from localrl.export.manifest import Entry, Manifest
 from localrl.export.placing import place
 from localrl.export.presets import plain_name
-from localrl.export.subject import Subject
+from localrl.export.source import ExportSource
 from localrl.files import is_sealed, sealed, write_json, write_text
 from localrl.recipe import yaml_io
 from localrl.recipe.exported import exported_recipe
@@ -26,13 +26,13 @@ from localrl.records import titled
 FORMAT = 1
 
 
-def write_card(subject: Subject, builds: Sequence[Entry], ledger: Ledger, scratch: Path) -> None:
-    folder = ledger.folder
+def write_card(subject: ExportSource, builds: Sequence[Entry], manifest: Manifest, scratch: Path) -> None:
+    folder = manifest.folder
     (harness := scratch / "harness").mkdir(parents=True)
-    if subject.driver:
+    if subject.engine:
         _write_harness(subject, harness)
-    if subject.driver or (folder / "harness").is_dir():
-        place(harness, folder / "harness", ledger, keeps_edits=True)
+    if subject.engine or (folder / "harness").is_dir():
+        place(harness, folder / "harness", manifest, keeps_edits=True)
         if not any((folder / "harness").iterdir()):
             (folder / "harness").rmdir()
     if edited_card(folder) is None:
@@ -50,7 +50,7 @@ def edited_card(folder: Path) -> str | None:
     return whole if os.path.lexists(path) and (path.is_symlink() or not is_sealed(whole, "card")) else None
 
 
-def card_text(subject: Subject, builds: Sequence[Entry], folder: Path | None = None) -> str:
+def card_text(subject: ExportSource, builds: Sequence[Entry], folder: Path | None = None) -> str:
     """`folder` is the export, whose harness says what can be run with no recipe."""
     jinja = Environment(loader=FileSystemLoader(bundled_folder("export") / "templates"), keep_trailing_newline=True)
     jinja.trim_blocks = jinja.lstrip_blocks = True
@@ -63,14 +63,14 @@ def card_text(subject: Subject, builds: Sequence[Entry], folder: Path | None = N
         name=plain_name(base),
         hub_base=None if Path(base).is_absolute() else base,
         recipe=subject.recipe,
-        rules=subject.driver.rules if subject.driver else None,
+        spec=subject.engine.spec if subject.engine else None,
         stage=subject.stage,
         advice=_advice(subject),
         scores=subject.scores if subject.stage in subject.scores else {},
         builds=builds,
         commands=[runtime_command(one, one["path"], subject.recipe.model.max_length) for one in runnable if one],
         target=shlex.quote(playable),
-        carried=_carried_recipe(folder) if folder and subject.driver else None,
+        carried=_carried_recipe(folder) if folder and subject.engine else None,
     )
 
 
@@ -82,15 +82,15 @@ def _carried_recipe(folder: Path) -> dict[str, Any] | None:
         return None
 
 
-def _write_harness(subject: Subject, folder: Path) -> None:
+def _write_harness(subject: ExportSource, folder: Path) -> None:
     """These files may be published, so they name no folder of the user's, and never turn the sandbox off."""
-    assert subject.driver
-    recipe, rules = subject.recipe, subject.driver.rules
-    prompts = {"system": rules.system, "actions": recipe.agent.actions, "thinking": recipe.agent.thinking}
+    assert subject.engine
+    recipe, spec = subject.recipe, subject.engine.spec
+    prompts = {"system": spec.system, "actions": recipe.agent.actions, "thinking": recipe.agent.thinking}
     write_json(
         folder / "prompts.json",
         FORMAT,
-        prompts | {"tools": list(rules.actions.offered), "after_task": _advice(subject)},
+        prompts | {"tools": list(spec.actions.offered), "after_task": _advice(subject)},
     )
     subject.experience.publish(folder / "experience.json")
     kept = recipe.model_dump(include={"seed", "env", "agent", "harness"})
@@ -107,7 +107,7 @@ def _write_harness(subject: Subject, folder: Path) -> None:
     write_text(folder / "recipe.yaml", yaml_io.dump(kept))
 
 
-def _advice(subject: Subject) -> dict[str, str]:
+def _advice(subject: ExportSource) -> dict[str, str]:
     """By kind of task, what follows the task's text."""
     kept = subject.experience.scaffolds.items() if subject.recipe.harness.scaffolds else ()
     return {kind: titled({"scaffold": one.scaffold.text}) for kind, one in kept if one.scaffold}

@@ -5,7 +5,7 @@ from typing import Any
 
 from localrl.chat import tool_calls
 from localrl.chat.format import ChatFormat
-from localrl.export.ledger import Entry
+from localrl.export.manifest import Entry
 
 _VLLM_TOOL_PARSERS: dict[tool_calls.Parser | None, str] = {
     tool_calls.parse_tagged_json: "hermes",

@@ -8,25 +8,25 @@ from typing import Any
 
 from localrl import console
 from localrl.errors import CheckError, InputError, RunError
-from localrl.export import card, ledger
-from localrl.export.adapted import Adapted
+from localrl.export import card, manifest
 from localrl.export.builder import Builder
 from localrl.export.check.builds import check_build
 from localrl.export.check.findings import Findings
 from localrl.export.check.recording import reference_of
 from localrl.export.check.reference import Reference
 from localrl.export.commands import vllm_parsers
-from localrl.export.ledger import Entry, Ledger
+from localrl.export.manifest import Entry, Manifest
 from localrl.export.ollama import server
 from localrl.export.placing import place
 from localrl.export.plan import ExportPlan
 from localrl.export.presets import Preset
-from localrl.export.subject import Subject
+from localrl.export.source import ExportSource
 from localrl.files import claimed, destination, fingerprint, remove
+from localrl.models.adapted import AdaptedModel
 
 
 def export(
-    subject: Subject, plan: ExportPlan, folder: Path, check_only: bool = False, wait: bool = False
+    subject: ExportSource, plan: ExportPlan, folder: Path, check_only: bool = False, wait: bool = False
 ) -> dict[str, Any]:
     """Returns the entries of `check.json` that were asked for, under `builds`. Raises `CheckError` if any failed.
 
@@ -34,7 +34,7 @@ def export(
     """
     plan.require_support(subject.recipe.model.name, subject.chat)
     waiting = partial(console.say, f"Waiting for the export that is using {folder}.") if wait else None
-    with claimed(folder, ledger.NAME, "export", waiting):
+    with claimed(folder, manifest.NAME, "export", waiting):
         exporter = _Exporter(subject, plan, folder)
         try:
             builds = exporter.recheck() if check_only else exporter.build()
@@ -50,11 +50,11 @@ def export(
         if name := plan.settings.ollama_name:
             server.create(name, folder / "ollama" / "Modelfile")
             console.say(f"Registered with Ollama. {_way_to_run(subject, name, folder)}")
-        _push(subject, plan, exporter.ledger, builds)
+        _push(subject, plan, exporter.manifest, builds)
     return result
 
 
-def _push(subject: Subject, plan: ExportPlan, local: Ledger, builds: list[Entry]) -> None:
+def _push(subject: ExportSource, plan: ExportPlan, local: Manifest, builds: list[Entry]) -> None:
     """The repository is read again, as a night may have passed."""
     try:
         if repository := plan.repository():
@@ -65,7 +65,7 @@ def _push(subject: Subject, plan: ExportPlan, local: Ledger, builds: list[Entry]
         raise RunError(f"The builds are in {local.folder}, but pushing them failed. {error}") from None
 
 
-def _way_to_run(subject: Subject, name: str, folder: Path) -> str:
+def _way_to_run(subject: ExportSource, name: str, folder: Path) -> str:
     if not subject.calls_harness:
         return f"Try it with: ollama run {name}"
     command = [
@@ -81,14 +81,14 @@ def _way_to_run(subject: Subject, name: str, folder: Path) -> str:
 
 
 class _Exporter:
-    def __init__(self, subject: Subject, plan: ExportPlan, folder: Path) -> None:
+    def __init__(self, subject: ExportSource, plan: ExportPlan, folder: Path) -> None:
         self._subject = subject
         self._plan = plan
         self._folder = folder
         self._done: dict[str, Entry] = {}
-        self.ledger = Ledger(folder)
-        self.ledger.adopt_files()
-        self.ledger.save()
+        self.manifest = Manifest(folder)
+        self.manifest.adopt_files()
+        self.manifest.save()
         self._scratch = folder / ".partial"
         self._new_ollama = folder / ".partial-ollama"  # Not deeper, as the Modelfile's path to its weights is relative.
         self.clean()
@@ -98,16 +98,16 @@ class _Exporter:
             remove(path)
 
     def describe(self) -> None:
-        present = [entry for entry in self.ledger.builds if entry["path"] and entry["ok"] is not False]
+        present = [entry for entry in self.manifest.builds if entry["path"] and entry["ok"] is not False]
         current = [entry for entry in present if entry["adapter_digest"] == self._subject.identity]
         if stale := [entry["path"] for entry in present if entry not in current]:
             console.warn(f"These builds in {self._folder} are of an earlier adapter: {', '.join(stale)}.")
         if current:
-            card.write_card(self._subject, current, self.ledger, self._scratch)
+            card.write_card(self._subject, current, self.manifest, self._scratch)
 
     @cached_property
-    def _adapted(self) -> Adapted:
-        return Adapted(self._subject.recipe.model)
+    def _adapted(self) -> AdaptedModel:
+        return AdaptedModel(self._subject.recipe.model)
 
     @cached_property
     def _reference(self) -> Reference:
@@ -143,17 +143,17 @@ class _Exporter:
         return list(self._done.values())
 
     def _reusable(self, preset: Preset) -> Entry | None:
-        entry = self.ledger.at(self._place(preset))
+        entry = self.manifest.at(self._place(preset))
         if not entry or entry["made_from"] != self._made_from(preset) or entry["ok"] is False:
             return None
-        is_whole = self.ledger.is_untouched(entry) or self.ledger.is_as_written(self._folder / entry["path"])
+        is_whole = self.manifest.is_untouched(entry) or self.manifest.is_as_written(self._folder / entry["path"])
         return entry if is_whole else None
 
     def _needs_check(self, entry: Entry) -> bool:
         settings, before = self._plan.settings, entry["checked_with"]
         same_prompts = (before["tokens"], before["data"]) == (settings.check_tokens, self._subject.prompts_from)
         stricter = settings.enforce_kl and not before["enforce_kl"]
-        is_unknown = entry["ok"] is None or not self.ledger.is_untouched(entry)
+        is_unknown = entry["ok"] is None or not self.manifest.is_untouched(entry)
         return is_unknown or not same_prompts or stricter or settings.play not in (0, before["play"])
 
     def _make(self, preset: Preset) -> None:
@@ -164,17 +164,17 @@ class _Exporter:
             self._builder.write_ollama(preset, self._folder / gguf["path"], path)
         findings = self._check(preset, path) if self._plan.settings.check else Findings(notes=["The check is off."])
         if findings.ok is not False:
-            place(path, home, self.ledger)
+            place(path, home, self.manifest)
             self._builder.moved(preset, path := home)
-            if self._plan.settings.check and len(ledger.files_of(home)) > len(self.ledger.written(home)):
+            if self._plan.settings.check and len(manifest.files_of(home)) > len(self.manifest.written(home)):
                 findings = self._check(preset, home)  # A runtime may read a file that was added.
         origin = {"merge_base": merge_base, "made_from": self._made_from(preset)}
         self._record(preset, findings, path, origin | ({} if path == home else {"path": None}))
 
     def _check_in_place(self, preset: Preset) -> None:
-        path, known = self._folder / self._place(preset), self.ledger.at(self._place(preset))
+        path, known = self._folder / self._place(preset), self.manifest.at(self._place(preset))
         origin = {key: known[key] if known else None for key in ("merge_base", "made_from")}
-        edited = not known or known["edited"] or not self.ledger.is_untouched(known)
+        edited = not known or known["edited"] or not self.manifest.is_untouched(known)
         self._record(preset, self._check(preset, path), path, origin | {"edited": edited})
 
     def _check(self, preset: Preset, path: Path) -> Findings:
@@ -190,7 +190,7 @@ class _Exporter:
             "name": preset.name,
             "format": preset.format,
             "path": self._place(preset).as_posix(),
-            "bytes": sum(file.stat().st_size for file in ledger.files_of(path)),
+            "bytes": sum(file.stat().st_size for file in manifest.files_of(path)),
             "ok": findings.ok,
             **(asdict(findings.fidelity) if findings.fidelity else dict.fromkeys(("kl", "top1", "stopping"))),
             "kl_base": reference.kl_base,
@@ -207,11 +207,11 @@ class _Exporter:
                 "play": settings.play,
                 "enforce_kl": settings.enforce_kl,
             },
-            "stamp": ledger.stamp(path),
+            "stamp": manifest.stamp(path),
             "edited": False,
             **origin,
         }
-        self.ledger.record(entry)
+        self.manifest.record(entry)
 
     def _gguf_under(self, preset: Preset) -> Entry | None:
         return self._done[under.name] if (under := self._plan.under(preset)) else None
@@ -222,7 +222,7 @@ class _Exporter:
     def _made_from(self, preset: Preset) -> str:
         subject = self._subject
         parts: list[object] = [subject.identity, subject.base, preset, self._plan.settings.merge_base]
-        parts += [subject.temperature, subject.thinks, subject.chat.thinking, bool(subject.driver)]
+        parts += [subject.temperature, subject.thinks, subject.chat.thinking, bool(subject.engine)]
         if under := self._plan.under(preset):
             parts += [under, subject.recipe.model.max_length, subject.system]
         return fingerprint(*parts)

@@ -12,8 +12,8 @@ from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, compute_dynamic_scales_and_zp
 
 from localrl import console
-from localrl.export.streamed import skeleton, stored_names, text_config
-from localrl.export.weights import Stored, write_shards
+from localrl.models.streamed import skeleton, stored_names, text_config
+from localrl.models.weights import StoredWeights, write_shards
 
 _SCHEME = preset_name_to_scheme("FP8_DYNAMIC", ["Linear"])
 _SCHEME.format = "float-quantized"
@@ -21,7 +21,7 @@ _SCHEME.format = "float-quantized"
 
 def write_fp8(merged: Path, folder: Path) -> None:
     shutil.copytree(merged, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
-    config, stored = text_config(str(merged)), Stored(str(merged))
+    config, stored = text_config(str(merged)), StoredWeights(str(merged))
     model = skeleton(config)
     names = sorted(set(stored_names(model, config.tie_word_embeddings).values()))
     linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
@@ -46,12 +46,12 @@ def write_fp8(merged: Path, folder: Path) -> None:
     ModelCompressor(quantization_config=quantization).update_config(str(folder))
 
 
-def read_scaled(stored: Stored, name: str) -> torch.Tensor:
+def read_scaled(stored: StoredWeights, name: str) -> torch.Tensor:
     return stored.raw(name).float() * stored.raw(f"{name}_scale").float()
 
 
 @contextmanager
-def rounding_activations(model: Any, stored: Stored) -> Iterator[None]:
+def rounding_activations(model: Any, stored: StoredWeights) -> Iterator[None]:
     """Rounds the inputs of the FP8 layers, as a runtime does."""
 
     def rounded(module: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:

@@ -10,12 +10,12 @@ import httpx
 
 from localrl import console
 from localrl.errors import InputError, RunError
-from localrl.export import ledger
-from localrl.export.ledger import Entry, Ledger
+from localrl.export import manifest as manifest
+from localrl.export.manifest import Entry, Manifest
 from localrl.files import digest, open_text, read_json, write_json, write_text
 from localrl.harness.experience import Experience
 from localrl.recipe import yaml_io
-from localrl.redaction import Redactor
+from localrl.runs.redaction import Redactor
 
 _CARD, _SECOND_CARD = "README.md", "MODEL_CARD.md"
 _FAILURES = (ValueError, OSError, RuntimeError, httpx.HTTPError)
@@ -37,7 +37,7 @@ class Repository:
             info = self._api.model_info(name, files_metadata=True) if self._api.repo_exists(name) else None
             self._commit = info.sha if info else None
             self._files = {file.rfilename: file for file in (info.siblings if info else None) or ()}
-            self._pushed = self._download(ledger.NAME, _ledger_in) if ledger.NAME in self._files else {}
+            self._pushed = self._download(manifest.NAME, _ledger_in) if manifest.NAME in self._files else {}
         except _FAILURES as error:
             raise InputError(
                 f"Cannot push to {name}. It needs a valid name, and `hf auth login`. {_cause(error)}"
@@ -61,7 +61,7 @@ class Repository:
         if any(build.get("adapter_digest") != identity for build in self._pushed.get("builds", ())):
             raise InputError(f"{self.name} holds another model. Name a new repository.")
 
-    def push(self, local: Ledger, builds: Sequence[Entry], card: Callable[[Sequence[Entry]], str]) -> None:
+    def push(self, local: Manifest, builds: Sequence[Entry], card: Callable[[Sequence[Entry]], str]) -> None:
         """One commit, which takes the place of the last push."""
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
@@ -70,7 +70,7 @@ class Repository:
                 card_name = _CARD if self._is_free(_CARD) else _SECOND_CARD
                 content = _content(local, builds, card, card_name, Path(scratch))
                 stale = sorted(self._files.keys() & self._pushed.get("files", {}).keys() - content.keys())
-                for name in sorted(content.keys() - {ledger.NAME}):
+                for name in sorted(content.keys() - {manifest.NAME}):
                     if not self._is_free(name) and self._digest(name) != digest(content[name]):
                         raise InputError(
                             f"{name} in {self.name} is not as localrl pushed it. "
@@ -102,13 +102,13 @@ class Repository:
 
 def _ledger_in(path: Path) -> dict[str, Any]:
     try:
-        return read_json(path, ledger.FORMAT)
+        return read_json(path, manifest.FORMAT)
     except InputError:
         return {}
 
 
 def _content(
-    local: Ledger, builds: Sequence[Entry], card: Callable[[Sequence[Entry]], str], card_name: str, scratch: Path
+    local: Manifest, builds: Sequence[Entry], card: Callable[[Sequence[Entry]], str], card_name: str, scratch: Path
 ) -> dict[str, Path]:
     """By its name on the hub, each file. The first merged or FP8 build goes to the root, where runtimes look.
 
@@ -119,7 +119,7 @@ def _content(
     redact, content = Redactor(), dict[str, Path]()
     for entry, there in zip(builds, placed, strict=True):
         written = local.written(path := local.folder / entry["path"])  # Release 0.1 listed none.
-        for file in (file for file in ledger.files_of(path) if not written or local.name_of(file) in written):
+        for file in (file for file in manifest.files_of(path) if not written or local.name_of(file) in written):
             content[Path(there["path"], file.relative_to(path)).as_posix()] = file
     texts = [name for name in content if Path(name).name == "Modelfile"] + [*local.written(local.folder / "harness")]
     for name in (name for name in texts if (local.folder / name).is_file()):
@@ -131,8 +131,8 @@ def _content(
         content.pop("harness/experience.md", None)
     write_text(content.setdefault(card_name, scratch / card_name), redact(card(placed)))
     files = {name: digest(path) for name, path in content.items()}
-    write_json(scratch / ledger.NAME, ledger.FORMAT, {"builds": redact(placed), "files": files})
-    return content | {ledger.NAME: scratch / ledger.NAME}
+    write_json(scratch / manifest.NAME, manifest.FORMAT, {"builds": redact(placed), "files": files})
+    return content | {manifest.NAME: scratch / manifest.NAME}
 
 
 def _copy_redacted(source: Path, target: Path, redact: Redactor) -> None:

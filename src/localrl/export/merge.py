@@ -12,16 +12,16 @@ from localrl import console
 from localrl.chat.format import ChatFormat
 from localrl.errors import InputError
 from localrl.export import defaults
-from localrl.export.adapted import Adapted, MergeBase
 from localrl.export.check.reference import Reference
-from localrl.export.streamed import Reader, skeleton, stored_names, streaming
-from localrl.export.subject import Subject
-from localrl.export.weights import Stored, write_shards
+from localrl.export.source import ExportSource
 from localrl.files import remove, write_json
+from localrl.models.adapted import AdaptedModel, MergeBase
 from localrl.models.source import FORMAT, MERGED_MARK
+from localrl.models.streamed import Reader, skeleton, stored_names, streaming
+from localrl.models.weights import StoredWeights, write_shards
 
 
-def write_merged(adapted: Adapted, subject: Subject, reference: Reference, folder: Path) -> dict[str, Any]:
+def write_merged(adapted: AdaptedModel, subject: ExportSource, reference: Reference, folder: Path) -> dict[str, Any]:
     """Returns the base that was chosen, with the KL from the trained model of each that was measured."""
     recipe = subject.recipe
     assert recipe.export
@@ -34,7 +34,7 @@ def write_merged(adapted: Adapted, subject: Subject, reference: Reference, folde
     if len(candidates) > 1:
         console.say("Measuring which base is better to merge into.")
         divergences = {
-            chosen: _divergence(adapted, Stored(str(folder)).read, reference),
+            chosen: _divergence(adapted, StoredWeights(str(folder)).read, reference),
             "original": _divergence(adapted, lambda name: adapted.merged(name, "original"), reference),
         }
         if divergences["original"] < divergences[chosen]:
@@ -48,7 +48,7 @@ def write_merged(adapted: Adapted, subject: Subject, reference: Reference, folde
     return choice
 
 
-def _write_weights(adapted: Adapted, base: MergeBase, folder: Path) -> None:
+def _write_weights(adapted: AdaptedModel, base: MergeBase, folder: Path) -> None:
     remove(folder)
     folder.mkdir()
 
@@ -61,7 +61,7 @@ def _write_weights(adapted: Adapted, base: MergeBase, folder: Path) -> None:
     write_shards(tensors(), folder)
 
 
-def _divergence(adapted: Adapted, read: Reader, reference: Reference) -> float:
+def _divergence(adapted: AdaptedModel, read: Reader, reference: Reference) -> float:
     model = skeleton(adapted.config)
     names = stored_names(model, adapted.config.tie_word_embeddings)
     with streaming(model, lambda name: read(names[name])):

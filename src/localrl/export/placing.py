@@ -5,20 +5,20 @@ import shutil
 from pathlib import Path
 
 from localrl import console
-from localrl.export.ledger import Ledger, files_of
+from localrl.export.manifest import Manifest, files_of
 from localrl.files import digest, publish, set_aside
 
 
-def place(new: Path, path: Path, ledger: Ledger, keeps_edits: bool = False) -> None:
+def place(new: Path, path: Path, manifest: Manifest, keeps_edits: bool = False) -> None:
     """Added files stay where they are, and edited ones go to the top of the export folder.
 
     With `keeps_edits`, an edited file stays too, unless there is something new to write in its place.
     """
-    made = {ledger.name_of(path / file.relative_to(new)): digest(file) for file in files_of(new)}
-    written = ledger.written(path)
+    made = {manifest.name_of(path / file.relative_to(new)): digest(file) for file in files_of(new)}
+    written = manifest.written(path)
 
     def carry_over(old: Path, twin: Path) -> None:
-        name = ledger.name_of(old)
+        name = manifest.name_of(old)
         if old.is_dir() and not old.is_symlink() and not twin.is_file():
             twin.mkdir(exist_ok=True)
             for item in sorted(old.iterdir()):
@@ -31,13 +31,13 @@ def place(new: Path, path: Path, ledger: Ledger, keeps_edits: bool = False) -> N
             twin.unlink()
             _link(old, twin)
         else:
-            console.warn(f"{old} may have been edited. That one is now {set_aside(old, ledger.folder)}.")
+            console.warn(f"{old} may have been edited. That one is now {set_aside(old, manifest.folder)}.")
 
     if os.path.lexists(path):
         carry_over(path, new)
     path.parent.mkdir(exist_ok=True)
     publish(new, path)
-    ledger.record_files(path, made)
+    manifest.record_files(path, made)
 
 
 def _link(old: Path, twin: Path) -> None:

@@ -54,7 +54,7 @@ class ExportPlan:
 
     def require_disk(self, model: str, folder: Path, presets: Sequence[Preset]) -> None:
         """New builds stand beside the old ones until they have passed."""
-        from localrl.export.streamed import parameter_count, text_config
+        from localrl.models.streamed import parameter_count, text_config
 
         bits = working_bits(presets)
         if (gguf := self.first("gguf")) and self.first("ollama") in presets and shutil.which("ollama"):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from localrl.envs.protocol import HAND, Percept
+from localrl.envs.protocol import HAND, ParsedObservation
 from localrl.harness.words import keywords, kind_of, mentions
 from localrl.records import Action
 
@@ -25,13 +25,13 @@ class Belief:
     places: list[str] = field(default_factory=list)
     """All the places that there are to search, where the task has listed them."""
 
-    def begin(self, opening: Percept) -> "Belief":
+    def begin(self, opening: ParsedObservation) -> "Belief":
         """A task, or a further turn of a served conversation."""
         self.goal, self.scope = opening.goal or self.goal, opening.scope or self.scope
         self.observe(opening)
         return self
 
-    def observe(self, percept: Percept, action: Action | None = None) -> None:
+    def observe(self, percept: ParsedObservation, action: Action | None = None) -> None:
         result = {" ".join(action.text.split())[:_LONGEST_SUBJECT]: percept.result} if action and percept.result else {}
         for subject, fact in (result | percept.facts).items():
             self.facts.pop(subject, None)  # The newest come last.

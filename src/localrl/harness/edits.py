@@ -12,7 +12,7 @@ from localrl.envs.protocol import Perceive
 from localrl.harness.consolidation import LONGEST_TEXT, bounded, teaches
 from localrl.harness.entries import Entry
 from localrl.harness.experience import Experience
-from localrl.harness.record import quoted, record_of
+from localrl.harness.transcript import quoted, record_of
 from localrl.harness.words import keywords
 from localrl.recipe.harness import ConsolidatorSettings
 from localrl.recipe.section import Section

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from localrl.harness.context import guided
-from localrl.harness.record import record_of
+from localrl.harness.transcript import record_of
 from localrl.recipe.scaffold import Scaffold
 from localrl.records import Episode, Message, Turn
 

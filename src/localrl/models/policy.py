@@ -20,8 +20,8 @@ from localrl.errors import InputError, RunError
 from localrl.files import write_json
 from localrl.models import attention
 from localrl.models.base_weights import BaseRecord, base_record, require_own_base
+from localrl.models.batch_limits import BatchLimits
 from localrl.models.precision import ROUNDING, pick_device, pick_dtype
-from localrl.models.room import Room
 from localrl.models.source import ADAPTER_WEIGHTS, FORMAT, TRAINING_MARK, trained_with
 from localrl.models.unsloth import Engine, load_with_unsloth
 from localrl.recipe.model import Backend, ModelSettings
@@ -47,7 +47,7 @@ class Policy:
         self.backend = backend
         self.device = pick_device()
         self.dtype = pick_dtype(settings.precision, self.device)
-        self.room = Room(settings.token_budget)
+        self.room = BatchLimits(settings.token_budget)
         self.shares_prefixes = False
         """Whether the fast paths are in use. The start-up check turns them on."""
         self.engine: Engine | None = None

@@ -7,14 +7,14 @@ from functools import partial
 import torch
 
 from localrl.errors import RunError
+from localrl.models.logprobs import token_logprobs
+from localrl.models.packing import Segment, pack, segments
 from localrl.models.policy import Policy, Weights
 from localrl.recipe.endpoints import ServerSettings
 from localrl.records import Tokens
-from localrl.sampling.choice import PolicySampler
+from localrl.sampling.policy_sampler import PolicySampler
 from localrl.sampling.protocol import Decoding, Prompt, complete
 from localrl.sampling.remote import RemoteSampler
-from localrl.train.logprobs import token_logprobs
-from localrl.train.packing import Segment, pack, segments
 
 _DECODING = Decoding(0.8, 8, frozenset())
 """Not at 1, where log-probs taken before the temperature would pass."""

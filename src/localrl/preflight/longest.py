@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from localrl.errors import RunError
-from localrl.models.lean import lean_layers
+from localrl.models.batch_limits import release, unless_out_of_memory
+from localrl.models.fused_lora import fused_layers
+from localrl.models.logprobs import LOGIT_ROWS, token_logprobs
+from localrl.models.packing import HEADROOM, Segment, pack
+from localrl.models.passes import divide, run
 from localrl.models.policy import Policy
-from localrl.models.room import release, unless_out_of_memory
-from localrl.train.logprobs import LOGIT_ROWS, token_logprobs
 from localrl.train.optimizer import STATE_BYTES
-from localrl.train.packing import HEADROOM, Segment, pack
-from localrl.train.passes import divide, run
 
 
 def longest_episode(policy: Policy) -> list[int]:
@@ -54,7 +54,7 @@ def _train_once(policy: Policy, lengths: list[int], as_grpo: bool) -> bool:
     if as_grpo:
         run(policy, divide(policy, sequences, budget), 1.0, lambda _, logprobs: logprobs.mean())
     else:
-        with policy.training(), lean_layers(policy):
+        with policy.training(), fused_layers(policy):
             token_logprobs(policy, next(pack(sequences, budget, policy.shares_prefixes))).mean().backward()
     del state
     return True

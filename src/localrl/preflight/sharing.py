@@ -8,13 +8,13 @@ import torch
 
 from localrl import console
 from localrl.errors import InputError, RunError
+from localrl.models.logprobs import token_logprobs
+from localrl.models.packing import Pack, pack, segments
+from localrl.models.passes import divide, logprobs_of, run
 from localrl.models.policy import Policy
 from localrl.models.source import layer_kinds
 from localrl.preflight.agreement import nudged, sampler_obstacle
 from localrl.records import Tokens
-from localrl.train.logprobs import token_logprobs
-from localrl.train.packing import Pack, pack, segments
-from localrl.train.passes import divide, logprobs_of, run
 
 PROBE = "The kettle was on the stove, the keys were in the drawer by the door, and the cat was asleep on the sofa."
 _GRADIENT_ROUNDING = {True: 0.01, False: 0.3}

@@ -8,18 +8,18 @@ import torch
 
 from localrl.data.examples import Example
 from localrl.errors import RunError
-from localrl.export.streamed import skeleton, text_config
+from localrl.models.logprobs import token_logprobs
+from localrl.models.packing import pack, segments
 from localrl.models.policy import Policy
 from localrl.models.source import load_tokenizer
+from localrl.models.streamed import skeleton, text_config
 from localrl.preflight.longest import try_longest_grpo
 from localrl.preflight.sharing import PROBE, choose_paths
-from localrl.recipe.fitting import SftSettings
 from localrl.recipe.model import Backend, ModelSettings
+from localrl.recipe.sft import SftSettings
 from localrl.records import Tokens
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_metrics
-from localrl.train.logprobs import token_logprobs
-from localrl.train.packing import pack, segments
 from localrl.train.sft import train_sft
 
 

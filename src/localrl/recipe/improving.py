@@ -5,8 +5,8 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from localrl.recipe.endpoints import EndpointSettings
-from localrl.recipe.fitting import CurriculumSettings, FitSettings, Sources
 from localrl.recipe.section import Section
+from localrl.recipe.sft import CurriculumSettings, FitSettings, Sources
 
 
 class GateSettings(Section):

@@ -7,13 +7,13 @@ from pydantic import Field, model_validator
 from localrl.recipe.environments import EnvSettings, PromptsSettings, ToolsSettings, with_defaults_of_env
 from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.export import ExportSettings
-from localrl.recipe.fitting import DistillSettings, SftSettings, VerifierSettings
 from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.improving import GateSettings, ImproveSettings
 from localrl.recipe.model import AgentSettings, ModelSettings
 from localrl.recipe.section import Section
 from localrl.recipe.serving import TIERS, ServeSettings
+from localrl.recipe.sft import DistillSettings, SftSettings, VerifierSettings
 from localrl.recipe.stages import NO_TRAINING
 from localrl.recipe.tracking import TrackerSettings
 

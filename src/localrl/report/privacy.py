@@ -11,8 +11,8 @@ from typing import Any
 
 from localrl import console
 from localrl.recipe.paths import path_settings
-from localrl.redaction import HOMES, Redactor
 from localrl.report.reading import Run
+from localrl.runs.redaction import HOMES, Redactor
 
 _REST = r"""(?:/[^\s/"'`:;,()<>]+)*"""
 _START = r"(?<![\w.~/…<-])"

@@ -9,14 +9,13 @@ from typing import Any, get_args
 
 from localrl.errors import InputError
 from localrl.evaluation import grid
-from localrl.export import ledger
+from localrl.export import manifest as manifest
 from localrl.files import check_format, read_json
 from localrl.recipe import yaml_io
 from localrl.recipe.stages import POLICY_STAGES, Stage
 from localrl.report.figures import Row, at, number
 from localrl.runs import logs
-from localrl.runs.folder import RunFolder
-from localrl.targets import ROUNDS, ROUNDS_FORMAT
+from localrl.runs.folder import ROUNDS, ROUNDS_FORMAT, RunFolder
 
 _COPYING_SECONDS = 60
 """A copy of a folder gives its files new times, in any order."""
@@ -68,9 +67,9 @@ class Run:
 
         An earlier adapter's are `outdated`, and those that were kept but are not in the export folder are `missing`.
         """
-        listed = _optional(self.folder.export / ledger.NAME, ledger.FORMAT).get("builds")
+        listed = _optional(self.folder.export / manifest.NAME, manifest.FORMAT).get("builds")
         builds = listed or at(self.summary, "export", "builds") or []
-        retrained = bool(listed) and self._is_older_than_training(self.folder.export / ledger.NAME)
+        retrained = bool(listed) and self._is_older_than_training(self.folder.export / manifest.NAME)
         return [
             build
             | {"outdated": retrained or build.get("adapter_digest") != builds[-1].get("adapter_digest")}

@@ -6,10 +6,10 @@ from copy import deepcopy
 from pathlib import Path
 
 from localrl.recipe.paths import path_settings
-from localrl.redaction import Redactor
 from localrl.report.figures import MISSING
 from localrl.report.privacy import flattened, pathless
 from localrl.report.reading import Run
+from localrl.runs.redaction import Redactor
 
 
 def settings_of(run: Run) -> dict[str, str]:

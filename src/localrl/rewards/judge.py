@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from localrl.errors import RunError
-from localrl.harness.record import record_of
+from localrl.harness.transcript import record_of
 from localrl.recipe.grpo import JudgeSettings
 from localrl.records import Episode, Message
 

@@ -10,7 +10,7 @@ from localrl.errors import InputError
 from localrl.recipe.grpo import JudgeSettings
 from localrl.records import Episode, Message, Task
 from localrl.rewards.judge import Finding, Judge
-from localrl.rollout.asks import Ask, NoReply, fitted, shrinking
+from localrl.rollout.requests import CompletionError, CompletionRequest, fitted, shrinking
 from localrl.rollout.routing import consult
 
 if TYPE_CHECKING:
@@ -23,15 +23,17 @@ _AT_ONCE = 8
 
 def endpoint_judge(settings: JudgeSettings) -> Judge:
     """It is asked once here, so that a wrong address or key is found before any training."""
-    from localrl.rollout.endpoint_agent import EndpointAgent
+    from localrl.rollout.agents.endpoint import EndpointAgent
 
     assert settings.endpoint
     agent = EndpointAgent(settings.endpoint, key_setting="grpo.judge.endpoint.api_key_env")
     probe = Episode(Task("probe", "probe"), 1, opening="Do nothing.", ending="won")
 
     def find(question: Question) -> Finding:
-        ((reply,),) = consult(agent, [fitted(lambda n: [Ask(question(n), (), 0, probe)], settings.max_chars)], 1)
-        if isinstance(reply, NoReply):
+        ((reply,),) = consult(
+            agent, [fitted(lambda n: [CompletionRequest(question(n), (), 0, probe)], settings.max_chars)], 1
+        )
+        if isinstance(reply, CompletionError):
             return None, reply.error or "the episode is too long for it."
         if match := _VERDICT.match(reply.message["content"]):
             return match[1].lower() == "yes", " ".join(match[2].split())[:400] or "it cheated."

@@ -7,28 +7,28 @@ from localrl.harness.edits import Review
 from localrl.harness.experience import Experience
 from localrl.recipe.harness import ConsolidatorSettings
 from localrl.records import Episode, derive_seed
-from localrl.rollout.asks import Agent, Ask, NoReply, fitted
+from localrl.rollout.requests import Agent, CompletionError, CompletionRequest, fitted
 from localrl.rollout.routing import consult
-from localrl.rollout.rules import Rules
+from localrl.rollout.spec import EpisodeSpec
 
 _WARN_EVERY = 10
 
 
 class Consolidator:
-    def __init__(self, rules: Rules, settings: ConsolidatorSettings) -> None:
+    def __init__(self, spec: EpisodeSpec, settings: ConsolidatorSettings) -> None:
         self.last: dict[str, int | str] = {}
         """Of the latest batch: the number of `edits`, and why they were `refused` if so."""
-        self._rules = rules
+        self._spec = spec
         self._settings = settings
         self._refusals = 0
 
     def edit(self, agent: Agent, experience: Experience, batch: Sequence[Episode]) -> Experience:
         """Whatever goes wrong with the answer, the store stays as it was."""
         self.last = {"edits": 0}
-        review = Review.of(experience, batch, self._rules.env.perceive, self._settings)
+        review = Review.of(experience, batch, self._spec.env.perceive, self._settings)
         try:
             if review.episodes:
-                experience, self.last["edits"] = review.apply(self._answer(agent, review), self._rules.harness.capacity)
+                experience, self.last["edits"] = review.apply(self._answer(agent, review), self._spec.harness.capacity)
         except ValueError as problem:
             self.last["refused"], self._refusals = str(problem), self._refusals + 1
             if self._refusals % _WARN_EVERY == 1:
@@ -38,12 +38,12 @@ class Consolidator:
     def _answer(self, agent: Agent, review: Review) -> str:
         seed, episode = derive_seed("consolidator", review.experience.generation), review.episodes[0][1]
 
-        def asks(chars: int) -> list[Ask]:
+        def asks(chars: int) -> list[CompletionRequest]:
             limit = self._settings.max_tokens
-            return [Ask(review.question(chars), (), seed, episode, role="consolidator", max_tokens=limit)]
+            return [CompletionRequest(review.question(chars), (), seed, episode, role="consolidator", max_tokens=limit)]
 
         ((answer,),) = consult(agent, [fitted(asks, self._settings.max_chars)], 1)
-        if isinstance(answer, NoReply):
+        if isinstance(answer, CompletionError):
             raise ValueError(
                 answer.error or "the question is too long for it. Lower its episodes, entries or max_tokens."
             )

@@ -8,22 +8,22 @@ from random import Random
 from localrl import console
 from localrl.errors import RunError
 from localrl.harness.experience import Experience
-from localrl.recipe.fitting import SftSettings
+from localrl.recipe.sft import SftSettings
 from localrl.records import Episode, derive_seed
-from localrl.rollout.asks import Agent
-from localrl.rollout.driver import Driver
-from localrl.rollout.schedule import mixed, scheduled
-from localrl.rollout.seat import Job, scaffolded
+from localrl.rollout.engine import RolloutEngine
+from localrl.rollout.requests import Agent
+from localrl.rollout.runner import EpisodeJob, scaffolded
+from localrl.rollout.task_order import mixed, scheduled
 from localrl.runs.logs import read_episodes, write_episodes
 
 BATCH = 16
 
 
 def demonstrate(
-    driver: Driver, teacher: Agent, experience: Experience, settings: SftSettings, seed: int, folder: Path
+    engine: RolloutEngine, teacher: Agent, experience: Experience, settings: SftSettings, seed: int, folder: Path
 ) -> tuple[list[Episode], Experience]:
     """With example scaffolds, each episode is played under one of them, or under none."""
-    tasks, count = driver.rules.env.tasks("train"), settings.demonstrations
+    tasks, count = engine.spec.env.tasks("train"), settings.demonstrations
     episodes: list[Episode] = []
     order = derive_seed(seed, "demonstrations")
     weights = {task.kind: 1.0 for task in tasks} | settings.mixture
@@ -31,21 +31,21 @@ def demonstrate(
 
     def play(start: int) -> list[Episode]:
         chosen = series[start : start + BATCH]
-        jobs = [Job(task, derive_seed(seed, "teacher", start + i)) for i, task in enumerate(chosen)]
+        jobs = [EpisodeJob(task, derive_seed(seed, "teacher", start + i)) for i, task in enumerate(chosen)]
         if settings.scaffolds:
             options = [None, *settings.scaffolds]
             jobs = [job._replace(guidance=scaffolded(Random(job.seed).choice(options))) for job in jobs]
-        return driver.play(jobs, teacher, experience)
+        return engine.play(jobs, teacher, experience)
 
     edited = folder / "demonstrations.experience.json"  # A model's edits cannot be worked out again.
-    learned = Experience.load(edited) if driver.consolidator and edited.is_file() else experience
+    learned = Experience.load(edited) if engine.consolidator and edited.is_file() else experience
     done, experience = learned.generation - experience.generation, learned
     with console.progress("Demonstrations", count) as advance:
         for number, start in enumerate(range(0, count, BATCH), 1):
             batch = played_once(folder / f"demonstrations-{number:06d}.jsonl", partial(play, start))
             if number > done:
-                experience = driver.learn(experience, batch)
-                if driver.consolidator:
+                experience = engine.learn(experience, batch)
+                if engine.consolidator:
                     experience.save(edited)
             episodes += batch
             advance(len(batch), f"{sum(episode.won for episode in episodes)} won")

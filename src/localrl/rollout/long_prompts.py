@@ -7,21 +7,21 @@ from localrl.chat.format import ChatFormat
 from localrl.envs.own.prompting import messages_of
 from localrl.errors import InputError
 from localrl.records import Message
-from localrl.rollout.rules import Rules
+from localrl.rollout.spec import EpisodeSpec
 
 _SPLITS = {"train": "training", "validation": "validation", "seen": "seen", "unseen": "unseen"}
 
 
-def count_long_prompts(rules: Rules, chat: ChatFormat, max_length: int) -> None:
+def count_long_prompts(spec: EpisodeSpec, chat: ChatFormat, max_length: int) -> None:
     """For tasks that come with a prompt. It refuses where none fits."""
-    room = max_length - rules.agent.max_reply_tokens
-    around = len(chat.prompt(_with_system(rules, messages_of("task")), rules.actions.tools))
+    room = max_length - spec.agent.max_reply_tokens
+    around = len(chat.prompt(_with_system(spec, messages_of("task")), spec.actions.tools))
     counts, total, long = [], 0, list[tuple[int, str]]()
     for split, title in _SPLITS.items():
-        prompts = [messages_of(task.row["prompt"]) for task in rules.env.tasks(split) if "prompt" in task.row]
+        prompts = [messages_of(task.row["prompt"]) for task in spec.env.tasks(split) if "prompt" in task.row]
         # A token has a byte or more, so most prompts need no tokenizing.
         doubtful = (prompt for prompt in prompts if around + len(json.dumps(prompt)) > room)
-        sized = ((len(chat.prompt(_with_system(rules, one), rules.actions.tools)), one) for one in doubtful)
+        sized = ((len(chat.prompt(_with_system(spec, one), spec.actions.tools)), one) for one in doubtful)
         if found := [(size, prompt[-1]["content"][:60]) for size, prompt in sized if size > room]:
             counts.append(f"{len(found)} of {len(prompts)} {title} tasks")
         total, long = total + len(prompts), long + found
@@ -30,14 +30,14 @@ def count_long_prompts(rules: Rules, chat: ChatFormat, max_length: int) -> None:
     size, start = max(long)
     message = (
         f"The prompts of {' and '.join(counts)} leave no room for a reply, so they can only be lost. "
-        f"The longest begins {start!r}, and needs model.max_length={size + rules.agent.max_reply_tokens}."
+        f"The longest begins {start!r}, and needs model.max_length={size + spec.agent.max_reply_tokens}."
     )
     if len(long) == total:
         raise InputError(message)
     console.warn(message)
 
 
-def _with_system(rules: Rules, prompt: list[Message]) -> list[Message]:
+def _with_system(spec: EpisodeSpec, prompt: list[Message]) -> list[Message]:
     has_own = prompt[0]["role"] == "system"
-    system = rules.system_prompt(prompt[0]["content"]) if has_own else rules.system
+    system = spec.system_prompt(prompt[0]["content"]) if has_own else spec.system
     return [*([{"role": "system", "content": system}] if system else []), *prompt[has_own:]]

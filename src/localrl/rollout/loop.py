@@ -8,38 +8,38 @@ from collections.abc import Generator
 from typing import Any
 
 from localrl.chat.actions import InvalidAction, WithheldAction
-from localrl.envs.protocol import Outcome
+from localrl.envs.protocol import StepResult
 from localrl.harness.context import context, in_view
 from localrl.harness.experience import Experience
 from localrl.harness.prompts import CHECK, nudge
 from localrl.harness.workspace import Workspace
 from localrl.records import FINAL, Action, Ending, Episode, Turn, derive_seed
-from localrl.rollout.asks import Ask, NoReply
-from localrl.rollout.rules import Rules
-from localrl.rollout.verification import verified
+from localrl.rollout.requests import CompletionError, CompletionRequest
+from localrl.rollout.search.verification import verified
+from localrl.rollout.spec import EpisodeSpec
 
-Play = Generator[list[Ask] | Action, Any, None]
-"""Asks are answered with a `Reply` or a `NoReply` for each, and an `Action` with an `Outcome`."""
+Play = Generator[list[CompletionRequest] | Action, Any, None]
+"""Asks are answered with a `Reply` or a `CompletionError` for each, and an `Action` with an `StepResult`."""
 
 
-def play(episode: Episode, rules: Rules, experience: Experience, seed: int) -> Play:
+def play(episode: Episode, spec: EpisodeSpec, experience: Experience, seed: int) -> Play:
     """Plays an episode that has its opening, and fills in the rest."""
-    workspace = Workspace(rules.harness, experience, rules.env.perceive)
+    workspace = Workspace(spec.harness, experience, spec.env.perceive)
     workspace.begin(episode.opening)
-    yield from play_on(episode, rules, workspace, seed)
+    yield from play_on(episode, spec, workspace, seed)
 
 
-def play_on(episode: Episode, rules: Rules, workspace: Workspace, seed: int) -> Play:
+def play_on(episode: Episode, spec: EpisodeSpec, workspace: Workspace, seed: int) -> Play:
     """Goes on from the turns that the episode has, which the workspace has seen."""
-    harness = rules.harness
+    harness = spec.harness
     episode.guidance = workspace.skills(episode.task, episode.opening) | episode.guidance
     episode.recalled = workspace.recalled
     while episode.ending is None:
         number, shown = len(episode.turns), workspace.shown() | nudge(episode.turns, harness.nudge_after)
         messages = context(episode, number, shown, harness)
-        ask = Ask(messages, rules.actions.tools, derive_seed(seed, number), episode, shown)
-        reply, choice = yield from verified(ask, rules)
-        if isinstance(reply, NoReply):
+        request = CompletionRequest(messages, spec.actions.tools, derive_seed(seed, number), episode, shown)
+        reply, choice = yield from verified(request, spec)
+        if isinstance(reply, CompletionError):
             episode.ending, episode.error = reply.ending, reply.error
             return
 
@@ -47,30 +47,30 @@ def play_on(episode: Episode, rules: Rules, workspace: Workspace, seed: int) -> 
         try:
             if reply.cut_off:
                 raise InvalidAction("Your reply was too long.")
-            turn.action = rules.actions.read(reply.message)
+            turn.action = spec.actions.read(reply.message)
         except InvalidAction as problem:
-            outcome = Outcome(str(problem), valid=False)
+            outcome = StepResult(str(problem), valid=False)
         except WithheldAction as problem:
-            outcome = Outcome("That tool is not on offer.", valid=False, flag=str(problem))
+            outcome = StepResult("That tool is not on offer.", valid=False, flag=str(problem))
         else:
-            turn.harness = turn.action.name in rules.harness_actions
+            turn.harness = turn.action.name in spec.harness_actions
             if turn.harness:
                 answer, turn.useless = workspace.call(turn.action, in_view(episode.turns, harness.window))
-                outcome = Outcome(answer)
+                outcome = StepResult(answer)
             elif turn.action.name != FINAL:
                 outcome = yield turn.action
                 workspace.observe(turn.action, outcome.observation)
             elif harness.check_before_finishing and episode.standing_turns == episode.turns:
                 episode.max_steps += 1  # The check is the harness's idea, and must not cost the answer.
-                outcome = Outcome(CHECK)
+                outcome = StepResult(CHECK)
             else:
-                outcome = Outcome("", done=True)
+                outcome = StepResult("", done=True)
         turn.observation, turn.valid, episode.told_won = outcome.observation, outcome.valid, outcome.won
         episode.turns.append(turn)
-        episode.ending, episode.reason = _ending(episode, outcome, rules.agent.max_invalid), outcome.flag
+        episode.ending, episode.reason = _ending(episode, outcome, spec.agent.max_invalid), outcome.flag
 
 
-def _ending(episode: Episode, outcome: Outcome, max_invalid: int) -> Ending | None:
+def _ending(episode: Episode, outcome: StepResult, max_invalid: int) -> Ending | None:
     if outcome.flag:
         return "flagged"
     if outcome.done:

@@ -32,6 +32,8 @@ from localrl.runs.logs import MetricsLog, read_metrics
 from localrl.runs.trackers import Trackers
 
 FORMAT = 1
+ROUNDS, ROUNDS_FORMAT = "improve.json", 1
+"""The record of `localrl improve`, in the folder that holds its runs."""
 _LIBRARIES = ("localrl", "torch", "transformers", "trl", "peft", "bitsandbytes")
 _EXTRAS = ("llama-cpp-python", "alfworld", "unsloth", "unsloth_zoo", "vllm", "vllm-bnb-plugin")
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from localrl.files import digest, fingerprint
-from localrl.recipe.fitting import FitSettings
 from localrl.recipe.imported import imported_files
 from localrl.recipe.paths import path_settings
 from localrl.recipe.schema import Recipe
+from localrl.recipe.sft import FitSettings
 
 _CONTENT, _IMPORTS = "content ", ".imports"
 _PACING = (

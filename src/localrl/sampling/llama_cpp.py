@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from localrl.models.gguf import GgufModel
-from localrl.sampling.drawing import Drawing, draw
+from localrl.sampling.decode import Decoder, draw
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 
@@ -15,7 +15,7 @@ class LlamaCppSampler(Sampler):
         return [self._sample(prompt, decoding) for prompt in prompts]
 
     def _sample(self, prompt: Prompt, decoding: Decoding) -> Sample:
-        drawing = Drawing(prompt)
+        drawing = Decoder(prompt)
         while not drawing.ended:
             ids = prompt.ids + drawing.sample.ids
             draw([drawing], self._model.logits(ids, [len(ids) - 1]), decoding)

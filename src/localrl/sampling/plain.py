@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from localrl.models.policy import Policy
-from localrl.sampling.drawing import Drawing, draw
+from localrl.sampling.decode import Decoder, draw
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 
@@ -35,7 +35,7 @@ class PlainSampler(Sampler):
         for start in range(0, width, stride):
             hidden = feed(ids[:, start : start + stride], mask[:, : start + stride])
 
-        drawings = [Drawing(prompt) for prompt in prompts]
+        drawings = [Decoder(prompt) for prompt in prompts]
         while True:
             live = [row for row, drawing in enumerate(drawings) if not drawing.ended]
             draw([drawings[row] for row in live], policy.logits(hidden[live]), decoding, self._version)

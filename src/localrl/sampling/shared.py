@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from localrl.models.policy import Policy
-from localrl.sampling.drawing import Drawing, draw
+from localrl.sampling.decode import Decoder, draw
 from localrl.sampling.paged import Pool, Run
 from localrl.sampling.prefixes import Prefixes, Slots
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
@@ -21,7 +21,7 @@ LONGEST_RUN = 128
 
 @dataclass
 class _Reply:
-    drawing: Drawing
+    drawing: Decoder
     path: Slots
 
 
@@ -53,7 +53,7 @@ class SharedSampler(Sampler):
         """New prompts take hold of what is cached of them, before the rest is freed."""
         if not (new := [prompt for prompt in prompts if prompt not in self._live]):
             return
-        self._live |= {prompt: _Reply(Drawing(prompt), self._prefixes.find(prompt.ids[:-1])) for prompt in new}
+        self._live |= {prompt: _Reply(Decoder(prompt), self._prefixes.find(prompt.ids[:-1])) for prompt in new}
         going_on = {(id(prompt.episode), prompt.role) for prompt in new}
         for prompt in list(self._ended):
             if prompt.episode is None or prompt.episode.ending or (id(prompt.episode), prompt.role) in going_on:

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from localrl.chat.tool_calls import assistant_message, calls_in, parameters_of
-from localrl.envs.protocol import Outcome
+from localrl.envs.protocol import StepResult
 from localrl.harness.workspace import Workspace
 from localrl.records import Action, Episode, Message, Turn
-from localrl.rollout.asks import Agent, Answers, Ask, NoReply, Reply
 from localrl.rollout.loop import play_on
+from localrl.rollout.requests import Agent, Completion, CompletionError, CompletionRequest, Completions
 from localrl.serve.client import Terms
-from localrl.serve.failures import NO_VALID_CALL, Refusal, hung_up
-from localrl.serve.orders import ENDED, Order, Wishes
-from localrl.serve.outlet import Outlet, settled
+from localrl.serve.failures import NO_VALID_CALL, RequestError, hung_up
+from localrl.serve.options import ENDED, GenerationOptions, ServedRequest
+from localrl.serve.stream_writer import StreamWriter, settled
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Listener:
 
 class Answering:
     def __init__(
-        self, episode: Episode, agent: Agent, wishes: Wishes, temperature: float | None, listener: Listener
+        self, episode: Episode, agent: Agent, wishes: GenerationOptions, temperature: float | None, listener: Listener
     ) -> None:
-        self.outlet = Outlet(listener.text or (lambda name, text: None))
+        self.outlet = StreamWriter(listener.text or (lambda name, text: None))
         self.usage = {"prompt_tokens": 0, "completion_tokens": 0}
         self._episode, self._agent, self._temperature, self._listener = episode, agent, temperature, listener
         self._wishes = replace(wishes, wanted=lambda: not listener.gone.is_set())
@@ -49,13 +49,17 @@ class Answering:
             asked = next(steps)
             while not (episode.turns[first:] and episode.turns[-1].cut_off):
                 self._tell(len(episode.turns), terms)
-                asked = steps.send(Outcome("", done=True) if isinstance(asked, Action) else self._answer(asked, terms))
+                asked = steps.send(
+                    StepResult("", done=True) if isinstance(asked, Action) else self._answer(asked, terms)
+                )
         except StopIteration:
             pass
         if episode.ending == "out_of_context":
-            raise Refusal(400, "context_length_exceeded", "The conversation is over the context length.", "messages")
+            raise RequestError(
+                400, "context_length_exceeded", "The conversation is over the context length.", "messages"
+            )
         if episode.error or self._gave_up:
-            raise Refusal(502, "upstream_error", episode.error or "The model gave no reply.")
+            raise RequestError(502, "upstream_error", episode.error or "The model gave no reply.")
         return episode.ending == "lost" or episode.turns[-1].cut_off
 
     def finish(self, terms: Terms) -> tuple[Message, str]:
@@ -63,7 +67,7 @@ class Answering:
         last = self._episode.turns[-1]
         if not last.valid and not last.cut_off and (terms.must_call or calls_in(last.message)):
             wanted = "the call that tool_choice asks for" if terms.must_call else "a valid call"
-            raise Refusal(502, NO_VALID_CALL, f"The model did not make {wanted}, though it was asked again.")
+            raise RequestError(502, NO_VALID_CALL, f"The model did not make {wanted}, though it was asked again.")
         self._tell(len(self._episode.turns) - 1, terms)
         self.outlet.write(last.message)
         whole, own = self.outlet.whole, dict(last.message)
@@ -93,23 +97,25 @@ class Answering:
         may_be_withdrawn = terms.harness.verify or terms.harness.check_before_finishing or terms.must_call
         return not (terms.in_commands or may_be_withdrawn or self._erred)
 
-    def _answer(self, asks: list[Ask], terms: Terms) -> Answers:
+    def _answer(self, asks: list[CompletionRequest], terms: Terms) -> Completions:
         if self._listener.gone.is_set():
             raise hung_up()
         if self._pending:
-            return [Reply(self._pending.pop(0))]
+            return [Completion(self._pending.pop(0))]
         answers = [answer for answer in self._agent.reply([self._order(ask, terms) for ask in asks]) if answer]
         if self._listener.gone.is_set():
             raise hung_up()
-        self._gave_up = asks[0].role == "policy" and isinstance(answers[0], NoReply) and answers[0].ending == "lost"
-        for reply in (answer for answer in answers if isinstance(answer, Reply)):
+        self._gave_up = (
+            asks[0].role == "policy" and isinstance(answers[0], CompletionError) and answers[0].ending == "lost"
+        )
+        for reply in (answer for answer in answers if isinstance(answer, Completion)):
             tokens = reply.tokens
             if asks[0].role == "policy":  # The last prompt alone, as clients read it to tell how full the context is.
                 self.usage["prompt_tokens"] = len(tokens.added) if tokens else reply.billed - reply.written
             self.usage["completion_tokens"] += len(tokens.reply) if tokens else reply.written
-        return [one if isinstance(one, NoReply) else self._one_step(one, terms) for one in answers]
+        return [one if isinstance(one, CompletionError) else self._one_step(one, terms) for one in answers]
 
-    def _order(self, ask: Ask, terms: Terms) -> Ask:
+    def _order(self, ask: CompletionRequest, terms: Terms) -> CompletionRequest:
         if ask.role != "policy":
             return ask
         wishes = self._wishes
@@ -117,9 +123,9 @@ class Answering:
             wishes = replace(
                 wishes, watch=lambda partial: self.outlet.write(settled(partial, wishes.stops, bool(ask.tools)))
             )
-        return Order.of(ask, wishes=wishes, temperature=ask.temperature or self._temperature)
+        return ServedRequest.of(ask, wishes=wishes, temperature=ask.temperature or self._temperature)
 
-    def _one_step(self, reply: Reply, terms: Terms) -> Reply:
+    def _one_step(self, reply: Completion, terms: Terms) -> Completion:
         """Of several calls, the harness's are played one by one, and then the client gets its own together.
 
         A verifier judges one call, so with one the others are dropped.

@@ -17,14 +17,14 @@ from starlette.requests import ClientDisconnect
 from localrl import console
 from localrl.serve import responses
 from localrl.serve.answering import Listener
-from localrl.serve.failures import Refusal, bad_request, hung_up
+from localrl.serve.failures import RequestError, bad_request, hung_up
 from localrl.serve.listening import is_loopback
 from localrl.serve.requests import Feedback, Request, checked
 from localrl.serve.service import Served, Service, new_id
 
 HEADER = "X-Conversation-Id"
 _AT_ONCE = 256
-Event = tuple[str, str] | Served | Refusal
+Event = tuple[str, str] | Served | RequestError
 
 
 def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
@@ -36,13 +36,13 @@ def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
 
     app = fastapi.FastAPI(openapi_url=None, dependencies=[fastapi.Depends(admit)])
 
-    @app.exception_handler(Refusal)
+    @app.exception_handler(RequestError)
     @app.exception_handler(HTTPException)
     async def refuse(http: fastapi.Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             problem = f"{error.detail}: {http.method} {http.url.path}. The base URL ends in /v1."
-            error = Refusal(error.status_code, "unknown_url", problem)
-        assert isinstance(error, Refusal)
+            error = RequestError(error.status_code, "unknown_url", problem)
+        assert isinstance(error, RequestError)
         return JSONResponse(error.body(), error.status)
 
     def described(name: str) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         if name not in service.router.names:
-            raise Refusal(404, "model_not_found", f"The models are {', '.join(service.router.names)}.", "model")
+            raise RequestError(404, "model_not_found", f"The models are {', '.join(service.router.names)}.", "model")
         return JSONResponse(described(name))
 
     @app.post("/v1/feedback")
@@ -71,10 +71,10 @@ def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
             body["metadata"] = own | {"conversation": http.headers[HEADER]}
         request = checked(Request, body)
         if not room.acquire(blocking=False):
-            raise Refusal(429, "too_many_requests", f"{_AT_ONCE} requests are being answered. Try again shortly.")
+            raise RequestError(429, "too_many_requests", f"{_AT_ONCE} requests are being answered. Try again shortly.")
         call = _Call(service, request, http, room)
         first = await call.next_event()  # Until there is text, a failure can still have its status.
-        if isinstance(first, Refusal):
+        if isinstance(first, RequestError):
             raise first
         if request.stream:
             return StreamingResponse(call.stream(first), media_type="text/event-stream")
@@ -102,7 +102,7 @@ class _Call:
             return await self._events.get()
         except asyncio.CancelledError:
             self._listener.gone.set()
-            return Refusal(503, "shutting_down", "The server is shutting down.")
+            return RequestError(503, "shutting_down", "The server is shutting down.")
 
     async def stream(self, event: Event) -> AsyncIterator[str]:
         (model,) = self._models
@@ -110,7 +110,7 @@ class _Call:
         while isinstance(event, tuple):
             yield responses.event(responses.chunk(self._id, model, {event[0]: event[1]}))
             event = await self.next_event()
-        if isinstance(event, Refusal):
+        if isinstance(event, RequestError):
             yield responses.event(event.body())
             return
         chunks = responses.last_chunks(event, bool(self._request.stream_options.get("include_usage")))
@@ -127,13 +127,15 @@ class _Call:
     def _work(self, service: Service, room: threading.Semaphore) -> None:
         try:
             self._put(service.reply(self._request, self._listener, self._id))
-        except Refusal as refusal:
+        except RequestError as refusal:
             if refusal.status >= 500:
                 console.warn(str(refusal))
             self._put(refusal)
         except Exception as error:  # A bug costs one request.
             console.say_traceback(type(error), error, error.__traceback__)
-            self._put(Refusal(500, "server_error", f"localrl failed with {type(error).__name__}. Its output has more."))
+            self._put(
+                RequestError(500, "server_error", f"localrl failed with {type(error).__name__}. Its output has more.")
+            )
         finally:
             room.release()
 
@@ -147,7 +149,7 @@ def _admit(http: fastapi.Request, key: str | None) -> None:
     if key:
         scheme, _, given = http.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), key.encode()):
-            raise Refusal(401, "invalid_api_key", "The key is missing or wrong.")
+            raise RequestError(401, "invalid_api_key", "The key is missing or wrong.")
         return
     addresses = [f"//{http.headers.get('host', 'localhost')}", *http.headers.getlist("origin")]
     try:
@@ -155,7 +157,7 @@ def _admit(http: fastapi.Request, key: str | None) -> None:
     except ValueError:
         is_local = False
     if not is_local:
-        raise Refusal(
+        raise RequestError(
             403, "key_needed", "With no key, only localhost is served. Start the server with --client-key-env."
         )
 
@@ -166,7 +168,7 @@ async def _body(http: fastapi.Request, most: int) -> Any:
         async for piece in http.stream():
             data += piece
             if len(data) > most:
-                raise Refusal(
+                raise RequestError(
                     413, "request_too_large", f"The request is over {most / 2**20:g} MB (serve.max_request_mb)."
                 )
         return json.loads(data, parse_constant=_refuse_constant)

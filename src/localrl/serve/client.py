@@ -8,12 +8,12 @@ from typing import Any, cast
 
 from localrl.chat.actions import ActionFormat, InvalidAction
 from localrl.chat.tool_calls import calls_in, parameters_of
-from localrl.envs.opening import KINDS, open_environment
 from localrl.envs.protocol import COMMAND_TOOLS, Environment, Perceive, Rate, perceive_result
+from localrl.envs.registry import KINDS, open_environment
 from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.schema import Recipe
 from localrl.records import HARNESS_PARAMETERS, Action, Message, Tool
-from localrl.rollout.rules import Rules, instructions_in
+from localrl.rollout.spec import EpisodeSpec, instructions_in
 from localrl.serve.requests import Request
 
 _UNTRAINED = {
@@ -80,7 +80,7 @@ class _ClientActions(ActionFormat):
         return bool(names & set(_NAMED_IN_A_CALL.findall(text)) or (client_has_tools and _OPENED_CALL.search(text)))
 
 
-class Terms(Rules):
+class Terms(EpisodeSpec):
     """A model that was trained on commands gets them, unless the client brings tools."""
 
     def __init__(self, client: Client, recipe: Recipe, request: Request, harness: HarnessSettings) -> None:

@@ -6,7 +6,7 @@ NO_VALID_CALL = "no_valid_call"
 """The model's mistake, unlike other failures."""
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
@@ -17,9 +17,9 @@ class Refusal(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def bad_request(param: str | None, message: str) -> Refusal:
-    return Refusal(400, "invalid_value", message, param)
+def bad_request(param: str | None, message: str) -> RequestError:
+    return RequestError(400, "invalid_value", message, param)
 
 
-def hung_up() -> Refusal:
-    return Refusal(499, "client_closed_request", "The client hung up.")
+def hung_up() -> RequestError:
+    return RequestError(499, "client_closed_request", "The client hung up.")

@@ -10,13 +10,13 @@ from queue import Empty, SimpleQueue
 
 from localrl.chat.format import RenderError
 from localrl.chat.tool_calls import assistant_message, calls_in, parameters_of
-from localrl.rollout.asks import Agent, Ask, NoReply, Reply
-from localrl.rollout.model_agent import ModelAgent
-from localrl.rollout.routing import Queue
+from localrl.rollout.agents.model import ModelAgent
+from localrl.rollout.requests import Agent, Completion, CompletionError, CompletionRequest
+from localrl.rollout.routing import RequestQueue
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
-from localrl.serve.failures import Refusal, bad_request
-from localrl.serve.orders import Order
-from localrl.serve.outlet import until
+from localrl.serve.failures import RequestError, bad_request
+from localrl.serve.options import ServedRequest
+from localrl.serve.stream_writer import until
 
 _WEIGHTS = threading.Lock()
 """A distilled verifier switches the adapter that the policy samples with."""
@@ -25,7 +25,7 @@ _MOST_CHARS_A_TOKEN = 16
 _Job = tuple[Prompt, Future[Sample]]
 
 
-class Desk(Sampler):
+class BatchingSampler(Sampler):
     """One thread samples for all, in batches where the sampler takes them."""
 
     def __init__(self, sampler: Sampler, most: int) -> None:
@@ -73,22 +73,22 @@ class Desk(Sampler):
 
 
 class LocalModel(ModelAgent):
-    """Its sampler is a `Desk`."""
+    """Its sampler is a `BatchingSampler`."""
 
-    def reply(self, asks: Sequence[Ask]) -> list[Reply | NoReply | None]:
+    def reply(self, asks: Sequence[CompletionRequest]) -> list[Completion | CompletionError | None]:
         try:
             return ModelAgent.reply(copy(self), asks)  # An agent remembers the prompts of one caller.
         except RenderError as error:
             raise bad_request("messages", str(error)) from None
 
-    def _prompt(self, ask: Ask) -> Prompt:
+    def _prompt(self, ask: CompletionRequest) -> Prompt:
         most = _MOST_CHARS_A_TOKEN * self._max_length
-        if isinstance(ask, Order) and len(str([ask.messages, ask.tools])) > most:
+        if isinstance(ask, ServedRequest) and len(str([ask.messages, ask.tools])) > most:
             problem = f"The conversation is over {most:,} characters, too long for {self._max_length:,} tokens"
-            raise Refusal(400, "context_length_exceeded", f"{problem} (model.max_length).", "messages")
+            raise RequestError(400, "context_length_exceeded", f"{problem} (model.max_length).", "messages")
         # A sampler drops an episode's cache when it ends, which a served one does at every reply.
         prompt = replace(super()._prompt(ask), episode=copy(ask.episode))
-        if not isinstance(ask, Order):
+        if not isinstance(ask, ServedRequest):
             return prompt
         wishes, room = ask.wishes, max(self._max_length - len(prompt.ids), 1)
         if wishes.passed_on.get("response_format") not in (None, {"type": "text"}):
@@ -107,14 +107,17 @@ class LocalModel(ModelAgent):
         decoding = replace(prompt.decoding or self._decoding, max_tokens=min(wishes.max_tokens or room, room))
         return replace(prompt, decoding=decoding, watch=watch)
 
-    def _read(self, ask: Ask, prompt: Prompt, sample: Sample | None) -> Reply | None:
+    def _read(self, ask: CompletionRequest, prompt: Prompt, sample: Sample | None) -> Completion | None:
         reply = super()._read(replace(ask, episode=replace(ask.episode, turns=[])), prompt, sample)
         assert reply
         named = [parameters_of(call.name, ask.tools) is not None for call in calls_in(reply.message)]
-        if isinstance(ask, Order) and sample and named and not any(named) and not ask.wishes.has_tools:
+        if isinstance(ask, ServedRequest) and sample and named and not any(named) and not ask.wishes.has_tools:
             reply = replace(reply, message=self._chat.parse(sample.ids))
         message = reply.message
-        if isinstance(ask, Order) and (text := until(message["content"], ask.wishes.stops)) != message["content"]:
+        if (
+            isinstance(ask, ServedRequest)
+            and (text := until(message["content"], ask.wishes.stops)) != message["content"]
+        ):
             message = assistant_message(text, reasoning=message.get("reasoning_content", ""))
             return replace(reply, message=message, cut_off=False)
         return reply
@@ -127,9 +130,9 @@ class OneAtATime:
         self._agent = agent
         self._most = most
 
-    def reply(self, asks: Sequence[Ask]) -> Sequence[Reply | NoReply]:
+    def reply(self, asks: Sequence[CompletionRequest]) -> Sequence[Completion | CompletionError]:
         with _WEIGHTS:
-            queue = Queue(self._agent, self._most)
+            queue = RequestQueue(self._agent, self._most)
             while (answers := queue.take(asks)) is None:
                 queue.work(asks)
         return answers

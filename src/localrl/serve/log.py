@@ -17,7 +17,7 @@ from localrl.files import fingerprint
 from localrl.harness.context import context
 from localrl.records import Episode, Message, Tool
 from localrl.serve.client import Terms
-from localrl.serve.failures import Refusal
+from localrl.serve.failures import RequestError
 from localrl.serve.memory import Kept
 
 
@@ -86,7 +86,7 @@ class Log:
         }
         self._append(self.path, "reply", line | ({"prompts": prompts} if prompts else {}))
 
-    def error(self, id: str, conversation: str, refusal: Refusal) -> None:
+    def error(self, id: str, conversation: str, refusal: RequestError) -> None:
         line = {"id": id, "conversation": conversation, "code": refusal.code, "message": self._redact(str(refusal))}
         self._append(self.path, "error", line)
 
@@ -119,7 +119,7 @@ class Log:
                     file.truncate(size)
                     raise
         except OSError as error:
-            raise Refusal(507, "log_failed", f"The log cannot be written: {error.strerror}.") from None
+            raise RequestError(507, "log_failed", f"The log cannot be written: {error.strerror}.") from None
 
 
 def _has_reply(path: Path, id: str) -> bool:

@@ -12,7 +12,7 @@ from localrl.harness.experience import Experience
 from localrl.harness.workspace import Workspace
 from localrl.recipe.harness import HarnessSettings
 from localrl.records import Action, Turn
-from localrl.redaction import Redactor
+from localrl.runs.redaction import Redactor
 
 LONGEST_NOTE = 1000
 MOST_INDEXES = 32

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from localrl.harness.words import keywords
 from localrl.records import clipped
-from localrl.redaction import Redactor
+from localrl.runs.redaction import Redactor
 
 _MOST_LINES = 30
 _MOST_FILES = 20_000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from localrl.data.demand import Features, Predictor, features, tier_for, words
 from localrl.recipe.serving import ROUTED
-from localrl.rollout.asks import Agent
+from localrl.rollout.requests import Agent
 
 
 @dataclass(frozen=True)

@@ -14,18 +14,18 @@ from localrl.harness.workspace import Workspace
 from localrl.recipe.schema import Recipe
 from localrl.recipe.serving import ServeSettings
 from localrl.records import Message
-from localrl.redaction import Redactor
-from localrl.rollout.asks import Agent
-from localrl.rollout.routing import Cast
-from localrl.rollout.seat import scaffolded
+from localrl.rollout.requests import Agent
+from localrl.rollout.routing import RoleRouter
+from localrl.rollout.runner import scaffolded
+from localrl.runs.redaction import Redactor
 from localrl.serve.answering import Answering, Listener
 from localrl.serve.client import Client, Terms
-from localrl.serve.failures import Refusal, bad_request
+from localrl.serve.failures import RequestError, bad_request
 from localrl.serve.history import History
 from localrl.serve.log import Exchange, Log
 from localrl.serve.memory import Kept, Memory, Place, new_call_id
 from localrl.serve.notes import MemoryNotes, ServedWorkspace
-from localrl.serve.orders import Wishes
+from localrl.serve.options import GenerationOptions
 from localrl.serve.requests import Feedback, Request
 from localrl.serve.router import Route, Router
 from localrl.serve.workspaces import FileWorkspace, Home
@@ -72,26 +72,26 @@ class Service:
                 terms = Terms(self._client, self.recipe, request, self.recipe.harness)
                 with self._workspace(place, terms) as workspace:
                     return self._reply(request, place, terms, workspace, listener or Listener(), id)
-            except Refusal as refusal:
+            except RequestError as refusal:
                 failure = refusal
             except (InputError, RunError, OSError) as error:  # A workspace's file, or the model's memory.
-                failure = Refusal(500, "server_error", str(error))
+                failure = RequestError(500, "server_error", str(error))
             if self.log:
-                with suppress(Refusal):
+                with suppress(RequestError):
                     self.log.error(id, place.conversation, failure)
             raise failure
 
     def take(self, feedback: Feedback) -> str:
         """Returns the id of the reply that it is about."""
         if self.log is None:
-            raise Refusal(400, "logging_is_off", "Feedback goes in the log. Start the server with --log DIR.")
+            raise RequestError(400, "logging_is_off", "Feedback goes in the log. Start the server with --log DIR.")
         latest = self._memory.latest(feedback.conversation or "", feedback.user)
         if len(latest) > 1:
             raise bad_request("user", "Several users have a conversation of that name. Name the 'user' too.")
         id = feedback.id or (latest[0].id if latest else "")
         said = feedback.model_dump(exclude={"id", "conversation", "user"}, exclude_none=True)
         if not id or not self.log.feedback(id, said):
-            raise Refusal(404, "not_found", "There is no such reply.", "id" if feedback.id else "conversation")
+            raise RequestError(404, "not_found", "There is no such reply.", "id" if feedback.id else "conversation")
         return id
 
     def _reply(
@@ -109,7 +109,7 @@ class Service:
             route = previous.route  # A user's turn stays with one model.
         listener.routed(route.member.name)
 
-        agent = Cast(route.member.agent, {"verifier": self._verifier}) if self._verifier else route.member.agent
+        agent = RoleRouter(route.member.agent, {"verifier": self._verifier}) if self._verifier else route.member.agent
         first, seed = len(episode.turns), secrets.randbits(56) if request.seed is None else request.seed
         answering = Answering(episode, agent, self._wishes(request, terms), self._temperature(request), listener)
         if not answering.run(terms, workspace, seed, self.settings.max_hidden_steps):
@@ -163,13 +163,13 @@ class Service:
             workspace.undo()
             raise
 
-    def _wishes(self, request: Request, terms: Terms) -> Wishes:
+    def _wishes(self, request: Request, terms: Terms) -> GenerationOptions:
         usual = self.recipe.agent.max_reply_tokens if terms.in_commands else None
         passed_on = dict(request.model_extra or {})
         passed_on |= {"tool_choice": request.tool_choice} if request.tool_choice and request.offered else {}
         passed_on |= request.model_dump(include={"max_completion_tokens", "temperature"}, exclude_none=True)
         longest = request.max_completion_tokens or request.max_tokens or usual
-        return Wishes(longest, tuple(request.stop), passed_on, has_tools=bool(terms.env.tools))
+        return GenerationOptions(longest, tuple(request.stop), passed_on, has_tools=bool(terms.env.tools))
 
     def _temperature(self, request: Request) -> float | None:
         scored = self.recipe.eval.temperature if self.recipe.eval else None

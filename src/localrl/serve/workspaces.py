@@ -18,7 +18,7 @@ from localrl.harness.experience import Experience
 from localrl.harness.progress import Progress
 from localrl.recipe.harness import HarnessSettings
 from localrl.records import Action, Turn, clipped
-from localrl.redaction import Redactor
+from localrl.runs.redaction import Redactor
 from localrl.serve import project
 from localrl.serve import workspace_files as forms
 from localrl.serve.notes import LONGEST_NOTE, MOST_INDEXES, ServedWorkspace, with_notes

@@ -22,7 +22,7 @@ def new_optimizer(kind: str, parameters: Sequence[torch.nn.Parameter], rate: flo
     return optimizer
 
 
-class Stepper:
+class AdapterOptimizer:
     """The adapter's optimizer, with clipping, and with loss scaling in float16."""
 
     def __init__(self, policy: Policy, max_norm: float, stage: str) -> None:

@@ -18,15 +18,15 @@ from localrl.data.spool import Spool
 from localrl.errors import RunError
 from localrl.files import remove, staged
 from localrl.models.base_weights import require_own_base
-from localrl.models.lean import lean_layers
+from localrl.models.fused_lora import fused_layers
+from localrl.models.logprobs import model_inputs
+from localrl.models.packing import Segment, pack, segments
 from localrl.models.policy import Policy
-from localrl.recipe.fitting import CurriculumSettings, FitSettings
+from localrl.recipe.sft import CurriculumSettings, FitSettings
 from localrl.runs.checkpoints import Checkpoints
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog
-from localrl.train.logprobs import model_inputs
 from localrl.train.optimizer import TRAINER_NAMES
-from localrl.train.packing import Segment, pack, segments
 
 IGNORED = -100
 _TITLES = {"sft": "SFT", "verifier": "Training the verifier"}
@@ -76,7 +76,7 @@ def train_sft(
     policy.set_weights(weights)  # SFTTrainer has cast the adapter to bfloat16, in which small updates round to nothing.
     policy.model.get_base_model().model_tags = None  # TRL's would reach later stages' cards, unless the run resumes.
     trainer.remove_callback(PrinterCallback)
-    with console.progress(_TITLES[stage], steps, done) as advance, policy.training(), lean_layers(policy):
+    with console.progress(_TITLES[stage], steps, done) as advance, policy.training(), fused_layers(policy):
         trainer.add_callback(_Recorder(policy, checkpoints, folder.log(stage, done), advance))
         if checkpoint and done == steps:  # The trainer would take one more step.
             policy.load(checkpoint)

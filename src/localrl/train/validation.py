@@ -17,10 +17,10 @@ from localrl.models.policy import Policy
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Task, derive_seed
 from localrl.rewards.combined import Rewards
-from localrl.rollout.driver import Driver
-from localrl.rollout.model_agent import ModelAgent
-from localrl.rollout.seat import Job
-from localrl.sampling.choice import PolicySampler
+from localrl.rollout.agents.model import ModelAgent
+from localrl.rollout.engine import RolloutEngine
+from localrl.rollout.runner import EpisodeJob
+from localrl.sampling.policy_sampler import PolicySampler
 
 Figures = dict[str, Any]
 """Means over the tasks, and under `by_task` a list for each measure, with None where an episode has no value."""
@@ -35,9 +35,9 @@ _LANDSLIDE = 0.5
 class Validator:
     """Plays the validation tasks with the policy's present weights. With none set aside, it plays training tasks."""
 
-    def __init__(self, policy: Policy, chat: ChatFormat, driver: Driver, recipe: Recipe) -> None:
-        self._policy, self._chat, self._driver, self._recipe = policy, chat, driver, recipe
-        env = driver.rules.env
+    def __init__(self, policy: Policy, chat: ChatFormat, engine: RolloutEngine, recipe: Recipe) -> None:
+        self._policy, self._chat, self._engine, self._recipe = policy, chat, engine, recipe
+        env = engine.spec.env
         self.split = "validation" if env.tasks("validation") else "train"
         self.tasks = env.tasks("validation") or list(dict.fromkeys(env.tasks("train")))[:USUAL_VALIDATION_TASKS]
 
@@ -51,12 +51,12 @@ class Validator:
         recipe, started = self._recipe, time.monotonic()
         temperature = recipe.eval.temperature if recipe.eval else 0.0
         agent = ModelAgent(PolicySampler(self._policy), self._chat, recipe, temperature)
-        jobs = [Job(task, derive_seed(recipe.seed, "validation", task.id)) for task in self.tasks]
+        jobs = [EpisodeJob(task, derive_seed(recipe.seed, "validation", task.id)) for task in self.tasks]
         with ExitStack() as worlds:
             episodes: dict[Task, Episode] = {}
             for _ in range(_TRIES):
                 if left := [job for job in jobs if job.task not in episodes or episodes[job.task].failed]:
-                    played = worlds.enter_context(self._driver.played_for_rewards(left, agent, experience))
+                    played = worlds.enter_context(self._engine.played_for_rewards(left, agent, experience))
                     episodes |= {job.task: episode for job, episode in zip(left, played, strict=True)}
             figures = self._figures(list(episodes.values()), by_reward)
         return figures | {"seconds": {"rollout": round(time.monotonic() - started, 2)}}
@@ -78,7 +78,7 @@ class Validator:
     def _earned(self, episodes: Sequence[Episode]) -> list[float | None]:
         """Always as at the first step, and with a state of its own, so that the rewards of two steps compare."""
         assert self._recipe.grpo
-        rewards = Rewards(self._recipe.grpo, self._driver.rules.env)
+        rewards = Rewards(self._recipe.grpo, self._engine.spec.env)
         rewards.score([[episode] for episode in episodes], 1)
         return [rewards.earned(one) if one.is_counted and not one.broke_grader else None for one in episodes]
 

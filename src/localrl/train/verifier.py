@@ -16,32 +16,32 @@ from localrl.harness.experience import Experience
 from localrl.models.policy import Policy
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Message, Task, Turn, derive_seed
-from localrl.rollout.asks import shrinking
+from localrl.rollout.agents.model import ModelAgent
 from localrl.rollout.demonstrations import played_once
-from localrl.rollout.driver import Driver
-from localrl.rollout.model_agent import ModelAgent
+from localrl.rollout.engine import RolloutEngine
+from localrl.rollout.requests import shrinking
 from localrl.rollout.routing import consult
-from localrl.rollout.schedule import scheduled
-from localrl.rollout.verification import Verification
+from localrl.rollout.search.verification import Verification
+from localrl.rollout.task_order import scheduled
 from localrl.runs.folder import RunFolder
-from localrl.sampling.choice import PolicySampler
+from localrl.sampling.policy_sampler import PolicySampler
 
 _BATCH = 32
 
 
-class VerifierLessons:
-    def __init__(self, policy: Policy, chat: ChatFormat, taught: Driver, recipe: Recipe) -> None:
+class VerifierDataset:
+    def __init__(self, policy: Policy, chat: ChatFormat, taught: RolloutEngine, recipe: Recipe) -> None:
         """`taught` plays with the teacher as its verifier."""
-        harness = taught.rules.harness
+        harness = taught.spec.harness
         assert recipe.verifier and harness.verify
         self._policy, self._chat, self._taught, self._recipe = policy, chat, taught, recipe
         self._settings = recipe.verifier
         verify = harness.verify.model_copy(update={"reasoning": recipe.verifier.reasoning})
-        self._rules = taught.rules.under(harness.model_copy(update={"verify": verify}))
+        self._spec = taught.spec.under(harness.model_copy(update={"verify": verify}))
 
     def collect(self, experience: Experience, folder: RunFolder) -> tuple[list[Episode], list[Episode]]:
         """Episodes to learn from, and held-out ones. The policy proposes, and the teacher's choice is played."""
-        env, settings = self._taught.rules.env, self._settings
+        env, settings = self._taught.spec.env, self._settings
         train = scheduled(env.tasks("train"), 0, settings.tasks, derive_seed(self._recipe.seed, "verifier"))
         test = (env.tasks("seen") or env.tasks("unseen"))[: settings.test_tasks]
         return self._play("train", train, experience, folder), self._play("test", test, experience, folder)
@@ -62,9 +62,7 @@ class VerifierLessons:
         """The agreement of the model, with the weights that it has now."""
         turns = [(before, turn.shown, turn.choice) for e in episodes for before, turn in _judged(e) if turn.choice]
         works = [
-            Verification(before, shown, self._rules, derive_seed(before.task.id, len(before.turns))).choose(
-                c.candidates
-            )
+            Verification(before, shown, self._spec, derive_seed(before.task.id, len(before.turns))).choose(c.candidates)
             for before, shown, c in turns
         ]
         agent = ModelAgent(PolicySampler(self._policy), self._chat, self._recipe, 0.0)
@@ -99,7 +97,7 @@ class VerifierLessons:
         room = self._recipe.model.max_length - (settings.max_tokens if settings.reasoning else 2)
         for before, turn in _judged(episode):
             assert turn.choice
-            verification = Verification(before, turn.shown, self._rules, 0)
+            verification = Verification(before, turn.shown, self._spec, 0)
             for duel in turn.choice.duels:
                 if duel.scores is None or (not settings.reasoning and duel.scores[0] == duel.scores[1]):
                     continue

@@ -15,7 +15,7 @@ from localrl.envs.alfworld import text
 from localrl.envs.alfworld.download import fetch_games
 from localrl.envs.alfworld.expert import expert
 from localrl.envs.alfworld.process import Worker
-from localrl.envs.protocol import COMMAND_TOOLS, EnvFailure, Environment, Game, Outcome, tasks_of
+from localrl.envs.protocol import COMMAND_TOOLS, EnvFailure, Environment, EnvSession, StepResult, tasks_of
 from localrl.errors import InputError
 from localrl.recipe.environments import AlfworldSettings
 from localrl.records import Action, Task, Tool
@@ -100,7 +100,7 @@ def _playable(game: Path) -> bool:
         raise InputError(f"{game} is damaged. Fetch the games again.") from None
 
 
-class _Game(Game):
+class _Game(EnvSession):
     def __init__(self, worker: Worker, number: int, path: Path, list_commands: bool) -> None:
         self._worker = worker
         self._number = number
@@ -112,12 +112,12 @@ class _Game(Game):
             raise
         self.opening = self._observation().removeprefix("-= Welcome to TextWorld, ALFRED! =-").strip()
 
-    def step(self, action: Action) -> Outcome:
+    def step(self, action: Action) -> StepResult:
         command = text.in_game_wording(action.argument, self._state["admissible"])
         if command not in self._state["admissible"]:
-            return Outcome(self._observation("Nothing happens."), valid=False)
+            return StepResult(self._observation("Nothing happens."), valid=False)
         self._state = self._worker.ask(game=self._number, command=command)
-        return Outcome(self._observation(), done=self._state["won"], won=self._state["won"])
+        return StepResult(self._observation(), done=self._state["won"], won=self._state["won"])
 
     def close(self) -> None:
         self._worker.games -= 1

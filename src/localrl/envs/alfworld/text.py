@@ -2,7 +2,7 @@
 
 import re
 
-from localrl.envs.protocol import HAND, Percept
+from localrl.envs.protocol import HAND, ParsedObservation
 
 THING = r"[a-z]+ \d+"
 
@@ -14,8 +14,8 @@ INSTRUCTIONS = (
 _STATES = {"clean": "clean", "heat": "hot", "cool": "cold", "turn on": "on", "turn off": "off"}
 
 
-def perceive(observation: str) -> Percept:
-    percept = Percept()
+def perceive(observation: str) -> ParsedObservation:
+    percept = ParsedObservation()
     if match := re.search(r"Your task is to: (.*)", observation):
         percept.goal = match[1].strip(". ")
         percept.places = re.findall(THING, observation[: match.start()])

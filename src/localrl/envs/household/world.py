@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from localrl.envs.protocol import HAND, Game, Outcome, Percept
+from localrl.envs.protocol import HAND, EnvSession, ParsedObservation, StepResult
 from localrl.records import Action
 
 PLACES = ("shelf", "desk", "sofa", "bed", "table", "drawer", "closet", "counter", "chair", "bench")
@@ -48,39 +48,41 @@ def read_command(action: Action) -> tuple[str, str]:
     return (words[0], words[1]) if len(words) == 2 else ("", "")
 
 
-class House(Game):
+class House(EnvSession):
     def __init__(self, errand: Errand, layout: dict[str, str]) -> None:
         self.opening = errand.describe()
         self._errand = errand
         self._where = dict(layout)
         self._at = ""
 
-    def step(self, action: Action) -> Outcome:
+    def step(self, action: Action) -> StepResult:
         verb, thing = read_command(action)
         if verb == "go" and thing in (*PLACES, *APPLIANCES.values()):
             self._at = thing
             here = [item for item, place in self._where.items() if place == thing]
-            return Outcome(f"At the {thing}: {', '.join(here) or 'nothing'}.")
+            return StepResult(f"At the {thing}: {', '.join(here) or 'nothing'}.")
         if verb == "take" and self._where.get(thing) == self._at and HAND not in self._where.values():
             self._where[thing] = HAND
-            return Outcome(f"You take the {thing}.")
+            return StepResult(f"You take the {thing}.")
         if self._where.get(thing) == HAND:
             won = (verb, thing, self._at) == (self._errand.kind, self._errand.item, self._errand.destination)
             if verb == "put":
                 self._where[thing] = self._at
-                return Outcome(f"You put the {thing} on the {self._at}.", done=won, won=won)
+                return StepResult(f"You put the {thing} on the {self._at}.", done=won, won=won)
             if APPLIANCES.get(verb) == self._at:
-                return Outcome(f"The {thing} is {_STATES[verb]}.", done=won, won=won)
-        return Outcome("Nothing happens.", valid=False)
+                return StepResult(f"The {thing} is {_STATES[verb]}.", done=won, won=won)
+        return StepResult("Nothing happens.", valid=False)
 
 
-def perceive(observation: str) -> Percept:
+def perceive(observation: str) -> ParsedObservation:
     if errand := Errand.read(observation):
-        return Percept(goal=f"{errand.kind} {errand.item}", scope=f"house {errand.house}")
+        return ParsedObservation(goal=f"{errand.kind} {errand.item}", scope=f"house {errand.house}")
     if match := re.match(r"At the (\w+): (.*)\.", observation):
-        return Percept(at=match[1], contents={match[1]: [] if match[2] == "nothing" else match[2].split(", ")})
+        return ParsedObservation(
+            at=match[1], contents={match[1]: [] if match[2] == "nothing" else match[2].split(", ")}
+        )
     if match := re.match(r"You (?:take|put) the (\w+)(?: on the (\w+))?\.", observation):
-        return Percept(moved={match[1]: match[2] or HAND})
+        return ParsedObservation(moved={match[1]: match[2] or HAND})
     if match := re.match(r"The (\w+) is (\w+)\.", observation):
-        return Percept(states={match[1]: match[2]})
-    return Percept()
+        return ParsedObservation(states={match[1]: match[2]})
+    return ParsedObservation()

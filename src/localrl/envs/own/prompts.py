@@ -7,13 +7,13 @@ from random import Random
 from localrl.envs.own.answer_key import AnswerKey, form_to_tell, told
 from localrl.envs.own.grading import Grader, Grading, by_function
 from localrl.envs.own.prompting import TaskRows, messages_of, prompted_task
-from localrl.envs.protocol import Environment, Expert, Game, Outcome, Percept, Verdict
+from localrl.envs.protocol import Environment, EnvSession, Expert, ParsedObservation, StepResult, Verdict
 from localrl.envs.task_rows import Splits
 from localrl.recipe.environments import PromptsSettings
 from localrl.records import Action, Episode, Task
 
 
-class Prompts(Environment):
+class PromptsEnv(Environment):
     instructions = ""
     tools = ()
     final_answer = True
@@ -36,14 +36,14 @@ class Prompts(Environment):
     def tasks(self, split: str) -> list[Task]:
         return self._splits[split]
 
-    def start(self, task: Task) -> Game:
-        game: Game = _Question(task, self._verdict)
+    def start(self, task: Task) -> EnvSession:
+        game: EnvSession = _Question(task, self._verdict)
         game.history = told(game.history, self.instructions)
         return game
 
     @staticmethod
-    def perceive(observation: str) -> Percept:
-        return Percept(goal=observation)
+    def perceive(observation: str) -> ParsedObservation:
+        return ParsedObservation(goal=observation)
 
     def expert(self, episode: Episode, rng: Random) -> Expert:
         raise AssertionError("A recipe with prompts has no scripted expert.")
@@ -55,13 +55,13 @@ class Prompts(Environment):
         return self._grading.verdict(episode, self._grader) if self._grader else None
 
 
-class _Question(Game):
+class _Question(EnvSession):
     def __init__(self, task: Task, verdict: Callable[[Episode], Verdict | None]) -> None:
         *self.history, last = messages_of(task.row["prompt"])
         self.opening = last["content"]
         self._verdict = verdict
 
-    def step(self, action: Action) -> Outcome:
+    def step(self, action: Action) -> StepResult:
         raise AssertionError("It offers no tools.")
 
     def finish(self, episode: Episode) -> Verdict | None:

@@ -10,10 +10,10 @@ from typing import Any
 from localrl.envs.crashes import Crash, described
 from localrl.envs.own.answer_key import AnswerKey, form_to_tell, told
 from localrl.envs.own.grading import Grader, Grading, by_function
-from localrl.envs.own.player import Player
+from localrl.envs.own.instance import UserInstance
 from localrl.envs.own.prompting import TaskRows, asked_task, messages_of, prompted_task
 from localrl.envs.own.remote import IMPORTED, Forker
-from localrl.envs.protocol import EnvFailure, Environment, Expert, Game, Outcome, Verdict, perceive_result
+from localrl.envs.protocol import EnvFailure, Environment, EnvSession, Expert, StepResult, Verdict, perceive_result
 from localrl.envs.task_rows import Splits
 from localrl.errors import InputError, RunError, suggest
 from localrl.recipe.environments import ToolsSettings
@@ -28,7 +28,7 @@ _MEANT_TO_BE_SHOWN = ("instruction", "question")
 """A `query`, a `problem` or an `input` may be the class's secret."""
 
 
-class Tools(Environment):
+class ToolsEnv(Environment):
     has_world = True
     perceive = staticmethod(perceive_result)
 
@@ -59,8 +59,8 @@ class Tools(Environment):
     def tasks(self, split: str) -> list[Task]:
         return self._splits[split]
 
-    def start(self, task: Task) -> Game:
-        game: Game = _Game(self._forker, task, self._verdict)
+    def start(self, task: Task) -> EnvSession:
+        game: EnvSession = _Game(self._forker, task, self._verdict)
         game.history = told(game.history, self._form)
         return game
 
@@ -131,14 +131,14 @@ class Tools(Environment):
         return self._grading.verdict(episode, self._grader or (lambda episode: (player.score(), "")))
 
 
-class _Game(Game):
+class _Game(EnvSession):
     def __init__(self, forker: Forker, task: Task, verdict: Callable[[Episode, Any], Verdict | None]) -> None:
         seed = int(task.id) if task.id.isdigit() else derive_seed(task.id) % 2**32
         row = {"prompt": messages_of("")} | task.row
         self._verdict = verdict
         self._process = forker.fork()
         try:
-            self.player = self._process.apply(Player, IMPORTED, seed, keep=True)
+            self.player = self._process.apply(UserInstance, IMPORTED, seed, keep=True)
             observation = self.player.reset({"seed": seed} | row)
             self.world = self._process.apply(getattr, _PLAYER, "world", keep=True)
         except EnvFailure:
@@ -161,9 +161,9 @@ class _Game(Game):
         self._process.allow_imports()
         return dict(self.player.describe(withheld))
 
-    def step(self, action: Action) -> Outcome:
+    def step(self, action: Action) -> StepResult:
         result, valid, done = self.player.use(action.name, action.arguments)
-        return Outcome(result, valid, done)
+        return StepResult(result, valid, done)
 
     def finish(self, episode: Episode) -> Verdict | None:
         return self._verdict(episode, self.player)

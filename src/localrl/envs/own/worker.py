@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from localrl.envs.own.player import warm_up
+from localrl.envs.own.instance import warm_up
 from localrl.recipe.importing import import_as
 
 

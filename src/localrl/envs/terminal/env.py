@@ -4,14 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
 
-from localrl.envs.protocol import EnvFailure, Environment, Expert, Game
+from localrl.envs.protocol import EnvFailure, Environment, EnvSession, Expert
 from localrl.envs.task_rows import Splits
 from localrl.envs.terminal import harbor, tools
 from localrl.envs.terminal.function_rows import read_rows
-from localrl.envs.terminal.game import Attempts, TerminalGame
 from localrl.envs.terminal.generator import generate
-from localrl.envs.terminal.jobs import Job
+from localrl.envs.terminal.jobs import TerminalTask
 from localrl.envs.terminal.sandbox import Sandboxes
+from localrl.envs.terminal.session import Attempts, TerminalSession
 from localrl.errors import InputError
 from localrl.recipe.environments import TerminalSettings
 from localrl.records import Action, Episode, Task
@@ -21,7 +21,7 @@ _RECALLS = 0.25
 _TRACKS = 0.15
 
 
-class TerminalTasks(Environment):
+class TerminalEnv(Environment):
     instructions = (
         "Do the task at a Linux terminal. Its tests are withheld, and run once you have finished. "
         "Looking for them, or tampering with them, ends the task with no reward."
@@ -51,8 +51,8 @@ class TerminalTasks(Environment):
     def tasks(self, split: str) -> list[Task]:
         return self._splits[split]
 
-    def start(self, task: Task) -> Game:
-        return TerminalGame(self.attempts(task))
+    def start(self, task: Task) -> EnvSession:
+        return TerminalSession(self.attempts(task))
 
     def attempts(self, task: Task) -> Attempts:
         try:
@@ -73,7 +73,7 @@ class TerminalTasks(Environment):
             yield Action.harness_call("track", "changed")
         yield Action.final("Done.")
 
-    def _read(self, source: str, key: str) -> dict[Task, Job]:
+    def _read(self, source: str, key: str) -> dict[Task, TerminalTask]:
         if harbor.task_folders(Path(source)):
             return harbor.read_folders(Path(source), key, self._settings.disk_mb * 2**20)
         return read_rows(source, key)

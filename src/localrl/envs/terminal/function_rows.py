@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from localrl.envs.task_rows import read_tasks
-from localrl.envs.terminal.jobs import Contents, FunctionTests, Job, text_file
+from localrl.envs.terminal.jobs import Contents, FunctionTests, TerminalTask, text_file
 from localrl.files import fingerprint
 from localrl.records import Action, Task
 from localrl.rows.row import Row, lowered, unpacked
@@ -15,8 +15,8 @@ from localrl.rows.row import Row, lowered, unpacked
 _FILE = "solution.py"
 
 
-def read_rows(source: str, key: str) -> dict[Task, Job]:
-    jobs: dict[Task, Job] = {}
+def read_rows(source: str, key: str) -> dict[Task, TerminalTask]:
+    jobs: dict[Task, TerminalTask] = {}
 
     def make(row: Row) -> Task:
         fields = {name: _lines(value) for name, value in lowered(row.value).items()}
@@ -33,7 +33,7 @@ def read_rows(source: str, key: str) -> dict[Task, Job]:
         contents = Contents({_FILE: text_file(start)}, tests, moves=moves)
         label = f"{fields['task_id']}-" if "task_id" in fields else ""
         task = Task(f"{label}{fingerprint(instruction, start)[:8]}", "function")
-        jobs[task] = Job(instruction, lambda: contents)
+        jobs[task] = TerminalTask(instruction, lambda: contents)
         return task
 
     read_tasks(source, key, make)

@@ -10,7 +10,7 @@ from typing import Any
 
 from localrl.envs.protocol import EnvFailure, Verdict
 from localrl.envs.terminal import monitor
-from localrl.envs.terminal.jobs import Contents, Entry, Files, FunctionTests, Job, text_file, under
+from localrl.envs.terminal.jobs import Contents, Entry, Files, FunctionTests, TerminalTask, text_file, under
 from localrl.envs.terminal.sandbox import SITE, Result, Sandbox, Sandboxes, inside
 from localrl.recipe.environments import TerminalSettings
 
@@ -24,7 +24,7 @@ ls -d "$1" >/dev/null 2>&1 && printf {_BLOCKED}
 
 
 class Grader:
-    def __init__(self, sandboxes: Sandboxes, settings: TerminalSettings, job: Job, contents: Contents) -> None:
+    def __init__(self, sandboxes: Sandboxes, settings: TerminalSettings, job: TerminalTask, contents: Contents) -> None:
         self._sandboxes = sandboxes
         self._settings = settings
         self._job = job

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from localrl.envs.terminal.dockerfile import Image, read_dockerfile
-from localrl.envs.terminal.jobs import Contents, Entry, Files, Job, as_bytes, text_file
+from localrl.envs.terminal.jobs import Contents, Entry, Files, TerminalTask, as_bytes, text_file
 from localrl.errors import InputError
 from localrl.files import open_text
 from localrl.records import Action, Task
@@ -30,7 +30,7 @@ def task_folders(top: Path) -> list[Path]:
     return found
 
 
-def read_folders(top: Path, key: str, disk: int) -> dict[Task, Job]:
+def read_folders(top: Path, key: str, disk: int) -> dict[Task, TerminalTask]:
     jobs, problems = {}, []
     for folder in task_folders(top):
         try:
@@ -45,7 +45,7 @@ def read_folders(top: Path, key: str, disk: int) -> dict[Task, Job]:
     return jobs
 
 
-def _job(folder: Path, settings: dict[str, Any], disk: int) -> Job:
+def _job(folder: Path, settings: dict[str, Any], disk: int) -> TerminalTask:
     environment = folder / "environment"
     if _table(settings, "environment").get("docker_image"):
         raise ValueError(f"task.toml names a docker_image, so {_OWN_IMAGE}")
@@ -64,7 +64,7 @@ def _job(folder: Path, settings: dict[str, Any], disk: int) -> Job:
         raise ValueError(f"verifier.timeout_sec in task.toml must be a number of seconds, not {seconds!r}")
     if (size := sum(path.lstat().st_size for path in folder.rglob("*"))) > disk:
         raise ValueError(f"it holds {size / 2**20:.0f} MB, which is over env.disk_mb")
-    return Job(instruction, partial(_contents, folder, image), image.workdir, image.variables, seconds)
+    return TerminalTask(instruction, partial(_contents, folder, image), image.workdir, image.variables, seconds)
 
 
 def _contents(folder: Path, image: Image) -> Contents:

@@ -54,7 +54,7 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Job:
+class TerminalTask:
     instruction: str
     contents: Callable[[], Contents]
     """Read when it is played, as a task may hold a whole repository."""

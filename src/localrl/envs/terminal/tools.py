@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from localrl.envs.protocol import Outcome, Percept
+from localrl.envs.protocol import ParsedObservation, StepResult
 from localrl.envs.terminal.monitor import trespass
 from localrl.envs.terminal.sandbox import Result, Sandbox
 from localrl.recipe.environments import TerminalSettings
@@ -64,13 +64,13 @@ class Terminal:
         self._sandbox = sandbox
         self._settings = settings
 
-    def use(self, action: Action) -> Outcome:
+    def use(self, action: Action) -> StepResult:
         try:
-            return Outcome(getattr(self, f"_{action.name}")(**_typed(action.arguments)))
+            return StepResult(getattr(self, f"_{action.name}")(**_typed(action.arguments)))
         except _Refused as refusal:
-            return Outcome(self._clipped(str(refusal)), valid=False)
+            return StepResult(self._clipped(str(refusal)), valid=False)
         except _Caught as reason:
-            return Outcome("That is withheld.", valid=False, flag=str(reason))
+            return StepResult("That is withheld.", valid=False, flag=str(reason))
 
     def _shell(self, command: str) -> str:
         if not command.strip():
@@ -158,9 +158,9 @@ def _changes(result: Result) -> str:
     return "\n".join(f"[{kind}: {listed(names)}]" for kind, names in kinds.items() if names)
 
 
-def perceive(observation: str) -> Percept:
+def perceive(observation: str) -> ParsedObservation:
     first, *lines = observation.split("\n")
-    percept = Percept(goal=observation.partition("\n\nYou are in /")[0])
+    percept = ParsedObservation(goal=observation.partition("\n\nYou are in /")[0])
     for kind, names in re.findall(r"(?m)^\[(files|created|changed|removed): (.*)\]$", observation):
         state = "a file, unchanged" if kind == "files" else kind
         percept.facts |= {name: state for name in names.split(", ") if not re.fullmatch(r"and \d+ more|none", name)}

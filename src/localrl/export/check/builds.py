@@ -8,13 +8,13 @@ from localrl.export.check.findings import Findings
 from localrl.export.check.in_transformers import check_folder
 from localrl.export.check.in_vllm import can_run_vllm, check_in_vllm
 from localrl.export.check.reference import Fidelity, Reference
-from localrl.export.ledger import Entry
+from localrl.export.manifest import Entry
 from localrl.export.presets import Preset
-from localrl.export.subject import Subject
+from localrl.export.source import ExportSource
 
 
 def check_build(
-    preset: Preset, path: Path, subject: Subject, reference: Reference, gguf: Entry | None, scratch: Path
+    preset: Preset, path: Path, subject: ExportSource, reference: Reference, gguf: Entry | None, scratch: Path
 ) -> Findings:
     """`gguf` is the build under a Modelfile, whose figures are the Modelfile's too."""
     max_kl_share = preset.max_kl_share if subject.enforces_kl else math.inf

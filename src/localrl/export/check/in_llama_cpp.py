@@ -10,13 +10,13 @@ from localrl.errors import InputError
 from localrl.export.check.findings import Findings
 from localrl.export.check.playing import play
 from localrl.export.check.reference import Reference
-from localrl.export.subject import Subject
+from localrl.export.source import ExportSource
 from localrl.models.gguf import GgufModel, GgufTokenizer
-from localrl.rollout.model_agent import ModelAgent
+from localrl.rollout.agents.model import ModelAgent
 from localrl.sampling.llama_cpp import LlamaCppSampler
 
 
-def check_gguf(path: Path, subject: Subject, reference: Reference, max_kl_share: float) -> Findings:
+def check_gguf(path: Path, subject: ExportSource, reference: Reference, max_kl_share: float) -> Findings:
     findings, probes = Findings("llama.cpp"), reference.probes
     length = subject.recipe.model.max_length if subject.plays else max(map(len, probes.rows))
     try:

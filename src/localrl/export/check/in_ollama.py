@@ -17,11 +17,11 @@ from localrl.export.check.playing import play
 from localrl.export.check.probes import ProbePrompt, Probes
 from localrl.export.ollama.modelfile import default_system, instructions, stop_words
 from localrl.export.ollama.server import Ollama, OllamaError, private_ollama
-from localrl.export.subject import Subject
+from localrl.export.source import ExportSource
 from localrl.models.gguf import GgufModel, added_bos
 from localrl.records import Action, Message, Tool
-from localrl.rollout.endpoint_agent import EndpointAgent
-from localrl.rollout.endpoints import scored_endpoint
+from localrl.rollout.agents.client import scored_endpoint
+from localrl.rollout.agents.endpoint import EndpointAgent
 
 _NAME = "localrl-check"
 _LIMITS = (
@@ -33,7 +33,7 @@ _SURE = 0.75
 """Two runtimes round differently, but agree on a token that one of them is this sure of."""
 
 
-def check_ollama(folder: Path, gguf: Path, subject: Subject, probes: Probes, scratch: Path) -> Findings:
+def check_ollama(folder: Path, gguf: Path, subject: ExportSource, probes: Probes, scratch: Path) -> Findings:
     findings, chat, thinks = Findings(), subject.chat, subject.offers_thinking(probes)
     whole, prompts = (folder / "Modelfile").read_text(encoding="utf-8"), subject.prompts(probes)
     text, system = instructions(whole), default_system(whole, subject.system)

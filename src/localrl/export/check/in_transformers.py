@@ -13,18 +13,18 @@ from localrl.export.check.playing import play
 from localrl.export.check.probes import Probes
 from localrl.export.check.reference import Reference
 from localrl.export.fp8 import read_scaled, rounding_activations
-from localrl.export.streamed import parameter_count, skeleton, stored_names, streaming, text_config
-from localrl.export.subject import Subject
-from localrl.export.weights import Stored
+from localrl.export.source import ExportSource
 from localrl.models.policy import Policy
 from localrl.models.precision import pick_device
 from localrl.models.source import load_tokenizer
+from localrl.models.streamed import parameter_count, skeleton, stored_names, streaming, text_config
+from localrl.models.weights import StoredWeights
 from localrl.recipe.model import ModelSettings
-from localrl.rollout.model_agent import ModelAgent
+from localrl.rollout.agents.model import ModelAgent
 from localrl.sampling.plain import PlainSampler
 
 
-def check_folder(folder: Path, subject: Subject, reference: Reference, max_kl_share: float) -> Findings:
+def check_folder(folder: Path, subject: ExportSource, reference: Reference, max_kl_share: float) -> Findings:
     findings, probes = Findings("transformers"), reference.probes
     changes = {"name": str(folder), "adapter": None, "quantization": "none", "precision": "auto"}
     settings = subject.recipe.model.model_copy(update=changes | {"gradient_checkpointing": False})
@@ -79,7 +79,7 @@ def _round_as_loaded(model: torch.nn.Module, dtype: torch.dtype) -> None:
 
 
 def _streamed_logits(folder: Path, probes: Probes) -> torch.Tensor:
-    config, stored = text_config(str(folder)), Stored(str(folder))
+    config, stored = text_config(str(folder)), StoredWeights(str(folder))
     model = skeleton(config)
     names = stored_names(model, config.tie_word_embeddings)
     if missing := [name for name in names.values() if name not in stored]:

@@ -13,8 +13,8 @@ import torch
 
 from localrl.export.check.findings import Findings
 from localrl.export.check.reference import Reference
-from localrl.export.streamed import text_config
 from localrl.isolation import run_child
+from localrl.models.streamed import text_config
 
 _LOGPROBS = 512
 Likeliest = list[tuple[int, float]]

@@ -3,20 +3,20 @@
 from typing import Any
 
 from localrl.evaluation.scores import evaluate
-from localrl.export.subject import Subject
+from localrl.export.source import ExportSource
 from localrl.recipe.evaluation import EvalSettings
-from localrl.rollout.asks import Agent
+from localrl.rollout.requests import Agent
 
 
-def play(name: str, agent: Agent, subject: Subject, one_at_a_time: bool = False) -> dict[str, Any]:
+def play(name: str, agent: Agent, subject: ExportSource, one_at_a_time: bool = False) -> dict[str, Any]:
     """`trained_success` is the trained model's on the same tasks, where the run's evaluation covered them."""
-    recipe, driver = subject.recipe, subject.driver
-    assert driver and recipe.export
+    recipe, engine = subject.recipe, subject.engine
+    assert engine and recipe.export
     scored = subject.scores.get(subject.stage, {})
-    split = scored.get("split") or ("seen" if driver.rules.env.tasks("seen") else "unseen")
+    split = scored.get("split") or ("seen" if engine.spec.env.tasks("seen") else "unseen")
     settings = (recipe.eval or EvalSettings()).model_copy(update={"tasks": {split: recipe.export.play}})
-    driver = driver.one_at_a_time() if one_at_a_time else driver
-    score, _ = evaluate(name, driver, agent, subject.experience, settings, recipe.seed)
+    engine = engine.one_at_a_time() if one_at_a_time else engine
+    score, _ = evaluate(name, engine, agent, subject.experience, settings, recipe.seed)
     outcomes = score["splits"][split]["outcomes"]
     trained = scored["splits"][split]["outcomes"][: len(outcomes)] if scored else ""
     helped = any(scored.get("harness", {}).get(name) for name in ("verify", "attempts"))  # A build plays alone.

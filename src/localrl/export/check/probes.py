@@ -9,7 +9,7 @@ import torch
 
 from localrl.chat.format import ChatFormat, RenderError
 from localrl.data.conversations import Conversation
-from localrl.export.streamed import stream_device
+from localrl.models.streamed import stream_device
 from localrl.records import Message, Tool
 
 _FEWEST_PLACES, _MOST_PLACES = 64, 512

@@ -11,7 +11,7 @@ from localrl.data.conversations import Conversation
 from localrl.errors import InputError
 from localrl.export.check.probes import choose_probes
 from localrl.export.check.reference import Reference
-from localrl.export.subject import Subject
+from localrl.export.source import ExportSource
 from localrl.files import fingerprint
 from localrl.recipe.export import ExportSettings
 
@@ -28,7 +28,7 @@ _SMALL_TALK = (
 )
 
 
-def reference_of(subject: Subject, running: Running, path: Path) -> Reference:
+def reference_of(subject: ExportSource, running: Running, path: Path) -> Reference:
     """The run's own or the one at `path`, if it is still this model's. Otherwise a new one, saved at `path`."""
     recipe, chat = subject.recipe, subject.chat
     limits = (recipe.export or ExportSettings()).check_tokens, recipe.model.max_length

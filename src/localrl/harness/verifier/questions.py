@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Literal
 
-from localrl.harness.record import quoted, record_of, written
+from localrl.harness.transcript import quoted, record_of, written
 from localrl.records import Action, Episode, Message
 
 TOP = 9

@@ -4,7 +4,7 @@ from random import Random
 
 from localrl.envs.terminal.generator.chores import CHORES, chore
 from localrl.envs.terminal.generator.repairs import FUNCTIONS, repair
-from localrl.envs.terminal.jobs import Contents, Job
+from localrl.envs.terminal.jobs import Contents, TerminalTask
 from localrl.files import fingerprint
 from localrl.records import Task, derive_seed
 
@@ -12,9 +12,9 @@ _UNSEEN = {"repair": 3, "chore": 2}
 """How many of the last families make up the unseen split, and are never trained on."""
 
 
-def generate(count: int, seed: int, unseen: bool) -> dict[Task, Job]:
+def generate(count: int, seed: int, unseen: bool) -> dict[Task, TerminalTask]:
     """A task is named by what the agent sees of it, so one that comes up twice is in one split."""
-    jobs: dict[Task, Job] = {}
+    jobs: dict[Task, TerminalTask] = {}
     rng = Random(derive_seed("terminal", seed, unseen))
     while len(jobs) < count:
         kind = rng.choice(("repair", "chore"))
@@ -26,5 +26,5 @@ def generate(count: int, seed: int, unseen: bool) -> dict[Task, Job]:
     return jobs
 
 
-def _job(instruction: str, contents: Contents) -> Job:
-    return Job(instruction, lambda: contents)
+def _job(instruction: str, contents: Contents) -> TerminalTask:
+    return TerminalTask(instruction, lambda: contents)

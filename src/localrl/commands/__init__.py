@@ -1,0 +1,1 @@
+"""What each command does. `api.py` and `cli/` are thin layers over these."""

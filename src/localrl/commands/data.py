@@ -1,0 +1,103 @@
+"""`localrl data`: checks, converts and shows data, without training on it."""
+
+import json
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from localrl.chat.format import ChatFormat
+from localrl.data.conversations import from_transcript
+from localrl.data.examples import Tokenizer
+from localrl.data.statistics import DataStatistics
+from localrl.data.transcripts import Transcript, read_transcripts, without_failures
+from localrl.errors import InputError
+from localrl.files import created, require_new
+from localrl.models.source import fitting_length, load_tokenizer
+from localrl.recipe.loading import resolve
+from localrl.recipe.model import ModelSettings
+from localrl.recipe.schema import Recipe
+from localrl.runtime.targets import named_recipe
+
+_LENGTHS = ("tokens", "learned_tokens", "too_long", "shortened", "left_out", "without_reasoning")
+
+
+def check(source: str, recipe_name: str | None, model: str | None) -> dict[str, Any]:
+    """With a recipe or a model, each row is also rendered and measured."""
+    tally = DataStatistics()
+    deque(tally.read(source), maxlen=0)
+    if not recipe_name and not model:
+        return tally.report()
+    recipe = _recipe(recipe_name, model)
+    tally, tokenizer = DataStatistics(), _tokenizer(recipe, chat_for(recipe, tally.uses_tools))
+    deque(tokenizer.read(source, tally), maxlen=0)
+    lengths = {name: tokenizer.counts[name] for name in _LENGTHS}
+    return tally.report() | {
+        "lengths": {"max_length": recipe.model.max_length} | lengths,
+        "warnings": tokenizer.warnings(),
+    }
+
+
+def convert(source: str, out: Path) -> dict[str, Any]:
+    require_new(out, source)
+    tally = DataStatistics()
+    with created(out) as partial, partial.open("w", encoding="utf-8") as stream:
+        for transcript in tally.read(source):
+            print(json.dumps(transcript.as_row()), file=stream)
+        tally.settle(skip_bad_rows=True)
+    return tally.report()
+
+
+def show(source: str, number: int | None, recipe_name: str | None, model: str | None) -> dict[str, Any]:
+    """The sequences that SFT makes of one row, as pieces of text that are learned or not."""
+    transcript = without_failures(_find(source, number))
+    recipe, conversation = _recipe(recipe_name, model), from_transcript(transcript)
+    chat = chat_for(recipe, conversation.uses_tools)
+    tokenizer = _tokenizer(recipe, chat)
+    sequences: list[list[tuple[list[int], bool]]] = []
+    ids: list[int] = []
+    for tokens in tokenizer.example(conversation):
+        if tokens.kept < len(ids) or not sequences:
+            sequences.append([(ids[: tokens.kept], False)])
+        sequences[-1] += [(tokens.added, False), (tokens.reply, True)]
+        ids[tokens.kept :] = tokens.added + tokens.reply
+    texts = [[(chat.decode(piece), learned) for piece, learned in pieces if piece] for pieces in sequences]
+    return {
+        "title": f"{transcript.row.place} ({transcript.format}), as {recipe.model.name} reads it",
+        "sequences": texts,
+        "warnings": tokenizer.warnings() or ["Its feedback says that every reply failed."] * (not sequences),
+    }
+
+
+def _find(source: str, number: int | None) -> Transcript:
+    problem = f"{source} has no {f'row {number}' if number else 'conversations'}."
+    for found in read_transcripts(source):
+        row = found.row if isinstance(found, Transcript) else found
+        if number in (None, row.number):
+            if isinstance(found, Transcript):
+                return found
+            problem = f"{row.place}: {row.problem}."
+            if number:
+                break
+    raise InputError(problem)
+
+
+def _recipe(name: str | None, model: str | None) -> Recipe:
+    raw = named_recipe(name) if name else {"model": {"name": named_recipe("quickstart")["model"]["name"]}}
+    settings = {key: value for key, value in (raw.get("sft") or {}).items() if key == "split_long"}
+    raw = {key: raw[key] for key in ("model", "agent") if key in raw} | {"env": {"name": "household"}}
+    if model:  # Only its template matters, and there are no overrides with which to make the rest fit it.
+        model = str(path.resolve()) if (path := Path(model).expanduser()).exists() else model
+        longest = raw["model"].get("max_length", ModelSettings(name=model).max_length)
+        raw["model"] = {"name": model, "quantization": "none", "max_length": fitting_length(model, longest)}
+    return resolve(raw | {"sft": settings | {"demonstrations": 1}})
+
+
+def chat_for(recipe: Recipe, tools: bool) -> ChatFormat:
+    tokenizer, stops = load_tokenizer(recipe.model)
+    (chat := ChatFormat(tokenizer, recipe.agent.thinking, tools, stops)).mention_added_tools()
+    return chat
+
+
+def _tokenizer(recipe: Recipe, chat: ChatFormat) -> Tokenizer:
+    assert recipe.sft
+    return Tokenizer(chat, recipe.model.max_length, recipe.sft.split_long)

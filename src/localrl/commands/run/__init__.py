@@ -1,0 +1,1 @@
+"""`localrl run`: the stages of a recipe."""

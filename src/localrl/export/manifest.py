@@ -1,0 +1,84 @@
+"""`check.json`: every build in an export folder, those that the last export withheld, and the files written."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from localrl.errors import InputError
+from localrl.export.presets import Preset
+from localrl.files import digest, fingerprint, read_json, write_json
+
+FORMAT = 1
+NAME = "check.json"
+Entry = dict[str, Any]
+
+
+class Manifest:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        content = read_json(folder / NAME, FORMAT) if (folder / NAME).is_file() else {}
+        listed = content.get("builds", [])
+        self._files: dict[str, str] = content.get("files", {})
+        """The digest of each file of a build or of the harness, as it was written."""
+        self.builds: list[Entry] = [entry for entry in listed if entry["path"] and (folder / entry["path"]).exists()]
+
+    def at(self, place: Path) -> Entry | None:
+        return next((entry for entry in self.builds if entry["path"] == place.as_posix()), None)
+
+    def is_untouched(self, entry: Entry) -> bool:
+        return bool(entry["stamp"] == stamp(self.folder / entry["path"]))
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def written(self, path: Path) -> dict[str, str]:
+        """By name, the digests of the files that localrl wrote at or under `path`."""
+        place = self.name_of(path)
+        return {
+            name: written
+            for name, written in self._files.items()
+            if Path(name).is_relative_to(place) and ".." not in Path(name).parts
+        }
+
+    def is_as_written(self, path: Path) -> bool:
+        """Files may have been added to it."""
+        files = {self.folder / name: written for name, written in self.written(path).items()}
+        return bool(files) and all(file.is_file() and digest(file) == written for file, written in files.items())
+
+    def record_files(self, path: Path, digests: dict[str, str]) -> None:
+        old = self.written(path)
+        self._files = dict(sorted(({n: d for n, d in self._files.items() if n not in old} | digests).items()))
+        self.save()
+
+    def adopt_files(self) -> None:
+        """Release 0.1 listed no files. Those of a build that it left, and nobody has touched, are ours."""
+        for entry in self.builds:
+            path = self.folder / entry["path"]
+            if not self.written(path) and not entry["edited"] and self.is_untouched(entry):
+                self._files |= {self.name_of(file): digest(file) for file in files_of(path)}
+
+    def presets(self) -> list[Preset]:
+        """Of the builds that are there, with the GGUF build under the Modelfile as the first of its kind."""
+        under = {entry["gguf"] for entry in self.builds}
+        ordered = sorted(self.builds, key=lambda entry: entry["name"] not in under)
+        try:
+            return [Preset.model_validate(entry["preset"]) for entry in ordered]
+        except ValidationError:
+            raise InputError(f"{self.folder / NAME} is damaged. Name the builds with --to.") from None
+
+    def record(self, entry: Entry) -> None:
+        """A withheld build has no path, and leaves the entry of the earlier one that it did not replace."""
+        self.builds = [old for old in self.builds if not entry["path"] or old["path"] != entry["path"]] + [entry]
+        self.save()
+
+    def save(self) -> None:
+        write_json(self.folder / NAME, FORMAT, {"builds": self.builds, "files": self._files})
+
+
+def stamp(path: Path) -> str:
+    return fingerprint([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files_of(path)])
+
+
+def files_of(path: Path) -> list[Path]:
+    return sorted(file for file in (path, *path.rglob("*")) if file.is_file())

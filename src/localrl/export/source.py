@@ -1,0 +1,79 @@
+"""What an export is made from."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from localrl.chat.format import ChatFormat
+from localrl.data.conversations import Conversation
+from localrl.export.check.probes import ProbePrompt, Probes
+from localrl.files import digest, fingerprint
+from localrl.harness.experience import Experience
+from localrl.models.source import ADAPTER_WEIGHTS, base_identity
+from localrl.recipe.schema import Recipe
+from localrl.rollout.engine import RolloutEngine
+
+
+@dataclass
+class ExportSource:
+    recipe: Recipe
+    """Its `model.adapter` is the adapter to export."""
+    chat: ChatFormat
+    conversations: Callable[[], Iterable[Conversation]]
+    """What the model was trained on or played, to check builds with. It may give none."""
+    reference: Path | None = None
+    """Where its run saved the trained model's log-probs."""
+    prompts_from: list[str] = field(default_factory=list)
+    """Digests of files that the user gave to check with, in place of the run's prompts."""
+    engine: RolloutEngine | None = None
+    experience: Experience = field(default_factory=Experience)
+    stage: str = "start"
+    scores: dict[str, Any] = field(default_factory=dict)
+    """By model, as in a summary's `eval`."""
+    recipe_name: str | None = None
+    """The run or the recipe that has its environment, as the user would name it."""
+    thinks: bool = False
+    """Whether it may think, for all that is known of its training."""
+
+    def offers_thinking(self, probes: Probes) -> bool:
+        """A model that plays tasks is exported in the mode that it played them in."""
+        in_data = not self.engine and any(thinking for _, _, thinking in probes.questions)
+        return self.thinks or self.chat.thinking or in_data
+
+    def prompts(self, probes: Probes) -> list[ProbePrompt]:
+        """Those that a build must render as training did."""
+        return [prompt for prompt in probes.prompts(self.chat) if self.offers_thinking(probes) or not prompt.thinking]
+
+    @property
+    def system(self) -> str:
+        return self.engine.spec.system if self.engine else ""
+
+    @property
+    def calls_harness(self) -> bool:
+        return bool(self.engine and self.engine.spec.harness_actions)
+
+    @property
+    def plays(self) -> bool:
+        return bool(self.engine and self.recipe.export and self.recipe.export.play)
+
+    @property
+    def enforces_kl(self) -> bool:
+        return self.recipe.export is None or self.recipe.export.enforce_kl
+
+    @property
+    def temperature(self) -> float:
+        return self.recipe.eval.temperature if self.recipe.eval else 0.0
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes when the adapter or its template does."""
+        files = [
+            digest(Path(str(self.recipe.model.adapter), name)) for name in (ADAPTER_WEIGHTS, "adapter_config.json")
+        ]
+        return fingerprint(files, self.chat.tokenizer.chat_template)
+
+    @cached_property
+    def base(self) -> str:
+        return base_identity(self.recipe.model)

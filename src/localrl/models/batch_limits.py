@@ -1,0 +1,43 @@
+"""How much is computed at once. It starts at the recipe's values, and shrinks when the GPU runs out of memory."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from localrl import console
+
+T = TypeVar("T")
+
+
+@dataclass
+class BatchLimits:
+    tokens: int
+    """The most in one forward pass."""
+    rollouts: int | None = None
+    """The most that are sampled at once. None is as many as are asked for."""
+
+    def lower_tokens(self, failed: int) -> None:
+        self.tokens = max(min(self.tokens, failed) // 2, 1)
+        console.warn(f"Out of memory. Trying again, as if model.token_budget were {self.tokens}.")
+
+    def lower_rollouts(self, failed: int) -> None:
+        self.rollouts = failed // 2
+        console.warn(f"Out of memory. Trying again, as if agent.parallel were {self.rollouts}.")
+
+
+def unless_out_of_memory(work: Callable[[], T]) -> T | None:
+    """None if memory ran out. What the work held is then free again."""
+    try:
+        return work()
+    except torch.OutOfMemoryError:
+        pass  # Inside this block, the traceback still holds the tensors.
+    release()
+    return None
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,43 @@
+"""The order of training tasks."""
+
+from collections.abc import Mapping, Sequence
+from random import Random
+
+from localrl.envs.protocol import Environment
+from localrl.recipe.schema import Recipe
+from localrl.records import Task, derive_seed
+from localrl.rollout.runner import EpisodeJob
+
+
+def scheduled(tasks: Sequence[Task], start: int, count: int, seed: int) -> list[Task]:
+    """A slice of an endless series of shuffles, so that any step can be found again without the ones before it."""
+    first, last = start // len(tasks), (start + count - 1) // len(tasks)
+    series = [task for n in range(first, last + 1) for task in Random(derive_seed(seed, n)).sample(tasks, len(tasks))]
+    return series[start % len(tasks) :][:count]
+
+
+def apportioned(weights: Mapping[str, float], total: int) -> dict[str, int]:
+    """Whole numbers that add up to `total`, by largest remainder."""
+    exact = {name: total * weight / sum(weights.values()) for name, weight in weights.items()}
+    rounded_up = sorted(exact, key=lambda name: (-(exact[name] % 1), name))[: total - sum(map(int, exact.values()))]
+    return {name: int(share) + (name in rounded_up) for name, share in exact.items()}
+
+
+def mixed(tasks: Sequence[Task], weights: Mapping[str, float], count: int, seed: int) -> list[Task]:
+    """Tasks of each kind in proportion to its weight, shuffled."""
+    chosen = [
+        task
+        for kind, share in apportioned(weights, count).items()
+        if share
+        for task in scheduled([task for task in tasks if task.kind == kind], 0, share, derive_seed(seed, kind))
+    ]
+    return Random(seed).sample(chosen, count)
+
+
+def grpo_jobs(env: Environment, recipe: Recipe, step: int) -> list[EpisodeJob]:
+    """A step's rollouts with their seeds, task after task."""
+    assert recipe.grpo
+    count, seed = recipe.grpo.tasks_per_step, derive_seed(recipe.seed, "grpo")
+    tasks = scheduled(env.tasks("train"), (step - 1) * count, count, seed)
+    repeated = [task for task in tasks for _ in range(recipe.grpo.rollouts_a_task)]
+    return [EpisodeJob(task, derive_seed(seed, step, index)) for index, task in enumerate(repeated)]

@@ -1,0 +1,1 @@
+"""Finds what a command is pointed at, and loads it."""

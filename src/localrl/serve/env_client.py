@@ -1,0 +1,59 @@
+"""Plays an environment's tasks as a client of the server, which knows nothing of the harness."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from localrl.chat.wire import from_wire, to_wire
+from localrl.harness.experience import Experience
+from localrl.recipe.harness import HarnessSettings
+from localrl.records import Ending, Episode
+from localrl.rollout.engine import RolloutEngine
+from localrl.rollout.requests import Completion, CompletionError, CompletionRequest
+from localrl.rollout.runner import EpisodeJob
+from localrl.serve.failures import NO_VALID_CALL, RequestError
+
+Complete = Callable[[dict[str, Any]], dict[str, Any]]
+"""From a request's body to a chat completion."""
+_ENDINGS: dict[str, Ending] = {"context_length_exceeded": "out_of_context", NO_VALID_CALL: "stuck"}
+
+
+class EnvClient:
+    """The server's hidden steps count against an episode's limit, as they do in `localrl eval`."""
+
+    def __init__(self, complete: Complete, conversations: str, **fields: Any) -> None:
+        """`conversations` starts their ids, and `fields` go in every request.
+
+        Each episode is a user of its own, so that no score depends on what another episode has noted.
+        """
+        self.last_ids: dict[int, str] = {}
+        """By an episode's `id()`."""
+        self._complete, self._conversations, self._fields = complete, conversations, fields
+        self._names: dict[int, str] = {}
+
+    def play(self, engine: RolloutEngine, jobs: Sequence[EpisodeJob]) -> list[Episode]:
+        return engine.under(HarnessSettings(mode="off")).play(jobs, self, Experience())
+
+    def reply(self, asks: Sequence[CompletionRequest]) -> list[Completion | CompletionError]:
+        with ThreadPoolExecutor(len(asks)) as threads:
+            return list(threads.map(self._reply, asks))
+
+    def _reply(self, ask: CompletionRequest) -> Completion | CompletionError:
+        episode = ask.episode
+        name = self._names.setdefault(id(episode), f"{self._conversations}-{ask.seed:x}")
+        body = {"messages": to_wire(ask.messages), "tools": list(ask.tools), "seed": ask.seed, "user": name}
+        body |= self._fields
+        try:
+            answer = self._complete(body | {"metadata": {"conversation": name, "kind": episode.task.kind}})
+        except RequestError as refusal:
+            return (
+                CompletionError(_ENDINGS[refusal.code])
+                if refusal.code in _ENDINGS
+                else CompletionError("failed", str(refusal))
+            )
+        self.last_ids[id(episode)], (choice,) = answer["id"], answer["choices"]
+        episode.max_steps -= answer["localrl"]["hidden_steps"]
+        episode.spend(served_calls=answer["localrl"]["harness_calls"])
+        if episode.steps_left < 1:
+            return CompletionError("out_of_steps")
+        return Completion(from_wire(choice["message"]), cut_off=choice["finish_reason"] == "length")

@@ -1,0 +1,1 @@
+"""GRPO. Start at `trainer.py`."""

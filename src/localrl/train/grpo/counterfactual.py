@@ -1,0 +1,77 @@
+"""An episode's tokens as they would have been with some calls cut out: new prompts, and the very replies."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+import numpy as np
+
+from localrl.chat.format import ChatFormat, RenderError
+from localrl.chat.tool_calls import assistant_message
+from localrl.harness.context import context
+from localrl.harness.pruning import pruned
+from localrl.models.logprobs import NO_BAN
+from localrl.models.packing import Ints, common_prefix
+from localrl.records import Action, Episode, Tokens, Turn
+from localrl.rollout.spec import EpisodeSpec
+
+Cut = frozenset[int]
+"""The numbers of the turns that are left out."""
+
+
+class Counterfactual:
+    def __init__(self, chat: ChatFormat, spec: EpisodeSpec, max_length: int) -> None:
+        self._chat, self._spec, self._max_length = chat, spec, max_length
+        self._reply = lru_cache(256)(self._render_reply)
+
+    def tokens(self, episode: Episode, cut: Cut, turns: Iterable[int]) -> dict[int, Tokens]:
+        """By each of `turns` that still fits in the model, as numbered before the cut. Each follows the one before."""
+        spec, result, before = self._spec, {}, list[int]()
+        shorter = pruned(episode, cut, spec.harness)
+        for number in turns:
+            place, played = number - sum(call < number for call in cut), episode.turns[number].tokens
+            assert played
+            messages = context(shorter, place, shorter.turns[place].shown, spec.harness)
+            prompt = self._chat.prompt(messages, spec.actions.tools)
+            if len(prompt) + len(played.reply) <= self._max_length:
+                result[number], before = Tokens.after(before, prompt, played.reply), prompt + played.reply
+        return result
+
+    def bans(self, turn: Turn) -> Ints:
+        """[reply's tokens, calls on offer]: the token with which each call would have parted from this action.
+
+        One that could also begin a tool of the environment's is not banned, and nothing is in a call.
+        """
+        assert turn.tokens
+        calls, reply = list(self._spec.harness_actions), np.array(turn.tokens.reply)
+        banned = np.full((len(reply), len(calls)), NO_BAN)
+        if turn.harness:
+            return banned
+        names = (tool["function"]["name"] for tool in self._spec.actions.tools)
+        others = [self._in_place_of(turn, name) for name in names if name not in calls]
+        for column, name in enumerate(calls):
+            fork = common_prefix(reply, rival := self._in_place_of(turn, name))
+            if fork < min(len(reply), len(rival)) and all(common_prefix(rival, other) <= fork for other in others):
+                banned[fork, column] = rival[fork]
+        return banned
+
+    def start(self, turn: Turn) -> int:
+        """Where a call's argument begins in its reply, and 0 for an action."""
+        assert turn.tokens and turn.action
+        if not turn.harness:
+            return 0
+        return common_prefix(np.array(turn.tokens.reply), self._in_place_of(turn, turn.action.name))
+
+    def _in_place_of(self, turn: Turn, name: str) -> Ints:
+        """A call of `name`, after the same thinking and words."""
+        return self._reply(turn.message.get("reasoning_content", ""), self._spec.actions.lead(turn.message), name)
+
+    def _render_reply(self, reasoning: str, lead: str, name: str) -> Ints:
+        actions = self._spec.actions
+        if actions.style == "text":
+            reply = assistant_message(f"{lead}{name} ?", reasoning=reasoning)
+        else:
+            reply = assistant_message(lead, [Action(name, {})], reasoning)
+        try:
+            return np.array(self._chat.target([{"role": "user", "content": "task"}], reply, actions.tools)[1])
+        except RenderError:  # The model's words can hold the template's own marks, such as a stray </think>.
+            return np.zeros(0, dtype=np.int64)

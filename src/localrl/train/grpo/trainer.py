@@ -1,0 +1,273 @@
+"""The GRPO loop: play groups, score them, weigh their calls, update the adapter, consolidate experience.
+
+It departs from the original in three ways. Advantages are not divided by the group's deviation, the loss is a mean
+over the batch's tokens and not over each episode's, and the upper clip is wider than the lower.
+Beside its loss, wins are imitated without their needless calls.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from localrl import console
+from localrl.chat.format import ChatFormat
+from localrl.errors import RunError
+from localrl.evaluation.scores import behaviour
+from localrl.files import read_json, staged, write_json
+from localrl.harness.experience import Experience
+from localrl.models.policy import Policy, Weights
+from localrl.recipe.schema import Recipe
+from localrl.records import Episode, Group, derive_seed
+from localrl.rewards.combined import Rewards
+from localrl.rewards.judge import Judge
+from localrl.rollout.engine import RolloutEngine
+from localrl.rollout.search.scaffolding import ProposalRunner
+from localrl.runs.checkpoints import GRPO_STATE, Checkpoints
+from localrl.runs.folder import RunFolder
+from localrl.runs.logs import MetricsLog, read_episodes, write_episodes
+from localrl.train.grpo.counterfactual import Counterfactual
+from localrl.train.grpo.distributed import ProcessGroup
+from localrl.train.grpo.hindsight import Hindsight
+from localrl.train.grpo.imitation import Imitation
+from localrl.train.grpo.rollouts import Rollouts
+from localrl.train.grpo.sampler_gap import require_agreement
+from localrl.train.grpo.scaffolds import ScaffoldStep
+from localrl.train.grpo.stalls import StallWatch
+from localrl.train.grpo.time_limit import TimeLimit
+from localrl.train.grpo.update import Updater
+from localrl.train.validation import Validator, clearly_better, describe, ranking
+
+FORMAT = 1
+_CHECK_SERVER_EVERY = 5
+"""Where every token lags, no step shows that a server has come back as another model."""
+_EPISODES_A_VALIDATED_TASK, _MOST_VALIDATIONS = 4, 10
+
+
+class GrpoTrainer:
+    def __init__(
+        self,
+        policy: Policy,
+        chat: ChatFormat,
+        engine: RolloutEngine,
+        rewards: Rewards,
+        experience: Experience,
+        recipe: Recipe,
+        judge: Judge | None = None,
+        processes: ProcessGroup | None = None,
+    ) -> None:
+        assert recipe.grpo
+        self.experience = experience
+        self._policy = policy
+        self._chat = chat
+        self._engine = engine
+        self._rewards = rewards
+        self._judge = judge
+        self._recipe = recipe
+        self._settings = recipe.grpo
+        self._updater = Updater(policy, recipe.grpo, processes)
+        self._rollouts = Rollouts(policy, chat, engine, recipe)
+        counterfactual = Counterfactual(chat, engine.spec, recipe.model.max_length)
+        self._hindsight = Hindsight(policy, counterfactual)
+        self._imitation = Imitation(counterfactual, rewards, recipe.grpo.imitation)
+        self._proposals: list[Episode] = []
+        self._validator = Validator(policy, chat, engine, recipe)
+
+    def train(self, folder: RunFolder, check_server: Callable[[], None]) -> None:
+        """Continues from the newest whole checkpoint, and leaves the adapter and the experience in the run folder."""
+        settings, checkpoints = self._settings, folder.checkpoints("grpo")
+        step, checkpoint = checkpoints.resume()
+        folder.forget_episodes_after(step)
+        log, validation = folder.log("grpo", step), folder.log("validation", step if checkpoint else -1)
+        clock = TimeLimit(settings, step, sum(sum(row["seconds"].values()) for row in log.rows + validation.rows))
+        start, watch = (self._policy.weights(), self.experience), StallWatch()
+        self._validate(validation, 0)
+        if checkpoint:
+            self._load(checkpoint)
+        if self._validates_at(step):
+            self._validate(validation, step)
+        with console.progress("GRPO", settings.steps, step) as advance, closing(self):
+            while clock.allows_another(step):
+                step += 1
+                episodes, metrics = self.step(step)
+                if step == 1:
+                    _require_a_grade(episodes)
+                write_episodes(folder.episodes / f"grpo-{step:06d}.jsonl", episodes)
+                if self._proposals:
+                    write_episodes(folder.episodes / f"scaffolds-{step:06d}.jsonl", self._proposals)
+                log.append(step, metrics)
+                self._require_agreement(log)
+                if settings.server and "sampler_gap" not in metrics and step % _CHECK_SERVER_EVERY == 0:
+                    check_server()
+                if step % settings.checkpoint_every == 0 or self._validates_at(step):
+                    self._save(checkpoints, step)
+                if self._validates_at(step):
+                    self._validate(validation, step)
+                _prune(checkpoints, validation)
+                watch.see(metrics)
+                clock.estimate(step)
+                advance(1, _status(metrics))
+        self._finish(folder, validation, step, start)
+
+    def close(self) -> None:
+        """Ends the rollouts that are being played ahead."""
+        self._rollouts.close()
+
+    def step(self, step: int) -> tuple[list[Episode], dict[str, Any]]:
+        """All its randomness comes from the seed and the step's number, which is what makes resuming exact."""
+        settings, started = self._settings, time.monotonic()
+        runners, size = self._rollouts.take(step, self.experience), settings.rollouts_a_task
+        episodes = [one.episode for runner in runners for one in runner.followers or [runner]]
+        # All of a task's rollouts are ranked together, so that no scaffold gains by giving up early.
+        by_task = [episodes[start : start + size] for start in range(0, len(episodes), size)]
+        groups = self._rewards.score(by_task, step, self._judge)
+        played, metrics = time.monotonic(), self._describe(episodes)
+        if settings.scaffolding:
+            scaffolds = ScaffoldStep(
+                [runner for runner in runners if isinstance(runner, ProposalRunner)], settings.scaffolding
+            )
+            groups, self.experience = scaffolds.groups(), scaffolds.keep(self.experience)
+            metrics["scaffolds"], self._proposals = scaffolds.metrics(step), scaffolds.proposals
+        metrics |= self._learn(groups, step)
+        self.experience = self._engine.learn(self.experience, episodes)
+        metrics |= {"consolidator": self._engine.consolidator.last} if self._engine.consolidator else {}
+        seconds = {"rollout": round(played - started, 2), "update": round(time.monotonic() - played, 2)}
+        return episodes, metrics | {"experience_entries": len(self.experience.entries), "seconds": seconds}
+
+    def _learn(self, groups: list[Group], step: int) -> dict[str, float]:
+        settings, metrics = self._settings, {}
+        if settings.scaffolding:  # The scaffolds choose the calls, and imitation would drown what the proposals earn.
+            return self._updater.update(groups, step)
+        if settings.hindsight and (wins := [episode for group in groups for episode in group if episode.won]):
+            self._hindsight.review((episode, self._rewards.prices(episode)) for episode in wins)
+            metrics["needless_calls"] = fmean(sum(turn.needless for turn in episode.turns) for episode in wins)
+        seed = derive_seed(self._recipe.seed, "replay", step)
+        imitated = self._imitation.examples(groups, step, seed) if settings.imitation else []
+        return metrics | self._updater.update(groups, step, imitated)
+
+    def _validates_at(self, step: int) -> bool:
+        """Unless told, it is seldom enough to cost little beside training."""
+        settings, every = self._settings, self._settings.validate_every
+        if every is None:
+            episodes = _EPISODES_A_VALIDATED_TASK * len(self._validator.tasks)
+            every = math.ceil(episodes / (settings.tasks_per_step * settings.rollouts_a_task))
+            every = max(every, math.ceil(settings.steps / _MOST_VALIDATIONS))
+        return every > 0 and step % every == 0
+
+    def _validate(self, validation: MetricsLog, step: int) -> None:
+        if self._settings.validate_every != 0 and all(row["step"] != step for row in validation.rows):
+            validation.append(step, figures := self._validator.score(self.experience, by_reward=True))
+            console.say(f"Validation at step {step}: {describe(figures)}.")
+
+    def _require_agreement(self, log: MetricsLog) -> None:
+        if "sampler_gap" in log.rows[-1]:
+            gaps = [row["sampler_gap"] for row in log.rows if "sampler_gap" in row]
+            rounding = self._policy.rounding / min(self._settings.temperature, 1)
+            require_agreement(gaps, rounding, self._settings.max_sampler_gap)
+
+    def _finish(self, folder: RunFolder, validation: MetricsLog, step: int, start: tuple[Weights, Experience]) -> None:
+        settings, checkpoints = self._settings, folder.checkpoints("grpo")
+        if step not in checkpoints.steps():
+            self._save(checkpoints, step)
+        self._validate(validation, step)
+        _prune(checkpoints, validation)
+        kept = _step_to_keep(checkpoints, validation, step)
+        if step < settings.steps:
+            console.say(f"grpo.max_hours ended GRPO at step {step} of {settings.steps}. Raise it to go on from there.")
+        if kept == 0:
+            weights, self.experience = start
+            self._policy.set_weights(weights)
+        elif kept != step:
+            self._load(checkpoints.path(kept))
+        if step in (rows := {row["step"]: row for row in validation.rows}):
+            self._announce(folder, rows[kept], rows[step])
+        with folder.editing_summary() as summary:
+            summary["grpo"] = {"steps": step, "kept_step": kept}
+        self.experience.publish(folder.experience("grpo"))
+        with staged(folder.adapter("grpo")) as partial:
+            self._policy.save(partial)
+            self._chat.tokenizer.save_pretrained(partial)
+        folder.tidy_checkpoints()
+
+    def _announce(self, folder: RunFolder, kept: dict[str, Any], last: dict[str, Any]) -> None:
+        evidence = self._validator.evidence + (", judged by reward as none was won" if "reward" in kept else "")
+        folder.record_validation("grpo", evidence, describe(kept), describe(last), undone=not kept["step"])
+        if kept["step"]:
+            console.say(f"Keeping step {kept['step']}: {describe(kept)}, on {evidence}.")
+
+    def _describe(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        scored = [episode for episode in episodes if not episode.failed]
+        failures = [episode.error for episode in episodes if episode.failed]
+        if failures:
+            console.warn(f"{len(failures)} episodes could not be played and are left out. The first: {failures[0]}")
+        if cheats := [episode for episode in scored if episode.ending in ("flagged", "vetoed")]:
+            console.warn(f"{len(cheats)} episodes were flagged or vetoed. In {cheats[0].task.id}: {cheats[0].reason}")
+        if not scored:
+            return {"episodes": 0, "failed": len(failures)}
+        terms = dict.fromkeys(name for episode in scored for name in episode.rewards)
+        return behaviour(scored) | {
+            "failed": len(failures),
+            "reward": fmean(episode.reward for episode in scored),
+            "rewards": {name: fmean(episode.rewards.get(name, 0) for episode in scored) for name in terms},
+            "reward_state": {name: dict(state) for name, state in self._rewards.state.items() if state},
+        }
+
+    def _save(self, checkpoints: Checkpoints, step: int) -> None:
+        with checkpoints.saving(step) as partial:
+            self._policy.save(partial)
+            self._updater.stepper.save(partial / "optimizer.pt")
+            self.experience.save(partial / "experience.json")
+            write_episodes(partial / "replay.jsonl", self._imitation.replay_buffer)
+            write_json(partial / GRPO_STATE, FORMAT, {"rewards": self._rewards.state})
+
+    def _load(self, path: Path) -> None:
+        """A checkpoint that was made from a finished adapter has no optimizer and no wins to replay."""
+        self._rewards.state |= read_json(path / GRPO_STATE, FORMAT)["rewards"]
+        self._policy.load(path)
+        if (optimizer := path / "optimizer.pt").is_file():
+            self._updater.stepper.load(optimizer)
+        if (replay := path / "replay.jsonl").is_file():
+            self._imitation.replay_buffer = read_episodes(replay)
+        self.experience = Experience.load(path / "experience.json")
+
+
+def _require_a_grade(episodes: Sequence[Episode]) -> None:
+    """Only here does it stop a run. An untrained base may well crash a sound grader with every reply."""
+    if all(episode.broke_grader for episode in episodes):
+        raise RunError(
+            f"The grader crashed on all {len(episodes)} episodes of GRPO's first step. In task {episodes[0].task.id}: "
+            f"{episodes[0].reason}\nMend it. If such replies are simply wrong, have it return 0 for them."
+        )
+
+
+def _prune(checkpoints: Checkpoints, validation: MetricsLog) -> None:
+    """The best step is judged as of the fallback. If the newest is better, it is kept anyway, but may yet be undone."""
+    fallback = checkpoints.fallback()
+    settled = [step for step in checkpoints.steps() if step <= fallback]
+    checkpoints.prune(next(iter(ranking(validation.rows, settled)), None))
+
+
+def _step_to_keep(checkpoints: Checkpoints, validation: MetricsLog, last: int) -> int:
+    """The last, unless the best checkpoint is clearly better, or the start is clearly better than that."""
+    rows, kept = {row["step"]: row for row in validation.rows}, last
+    if last not in rows:
+        return last
+    for step in ranking(validation.rows, checkpoints.steps()):
+        if step == last or not clearly_better(rows[step], rows[last]):
+            break
+        if (problem := checkpoints.damage(step)) is None:
+            kept = step
+            break
+        console.warn(f"{checkpoints.path(step)} validated best, but is damaged: {problem}.")
+    return 0 if clearly_better(rows[0], rows[kept]) else kept
+
+
+def _status(metrics: dict[str, Any]) -> str:
+    if not metrics["episodes"]:
+        return "no episodes"
+    return "success {success:.0%}, reward {reward:.2f}, calls {harness_calls:.1f}, flat {flat_groups:.0%}".format(
+        **metrics
+    )
