@@ -76,7 +76,9 @@ def _train(task: str, overrides: Sequence[str], split: str, sft: RunFolder, poin
 def _score(bench: Workbench, experience: Experience, split: str) -> dict[str, float]:
     assert bench.engine and bench.recipe.eval
     tasks = bench.engine.spec.env.tasks(split)[: bench.recipe.eval.tasks["seen"]]
-    agent = ModelAgent(PolicySampler(bench.policy), bench.chat, bench.recipe, temperature=0.0)
+    agent = ModelAgent(
+        PolicySampler(bench.policy), bench.chat, bench.recipe.agent, bench.recipe.model.max_length, temperature=0.0
+    )
     played = bench.engine.play([eval_job(task, 0) for task in tasks], agent, experience)
     return {"success": fmean(e.won for e in played), "calls": fmean(e.harness_calls for e in played)}
 

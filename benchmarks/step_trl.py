@@ -55,7 +55,7 @@ def trl_step(bench: Workbench, step: int, options: dict[str, Any]) -> dict[str, 
     meter, episodes = Meter(policy.model), list[Episode]()
 
     def roll_out(prompts: list[Any], trainer: Any) -> dict[str, Any]:
-        agent = ModelAgent(TrlSampler(trainer), bench.chat, recipe, settings.temperature)
+        agent = ModelAgent(TrlSampler(trainer), bench.chat, recipe.agent, recipe.model.max_length, settings.temperature)
         with meter.phase("rollout"):
             episodes.extend(engine.play(grpo_jobs(engine.spec.env, recipe, step), agent, bench.experience))
         rows = [_flattened(episode) for episode in episodes]

@@ -54,7 +54,7 @@ def play_ids(chat, replies, **agent):
     parrot = Parrot(replies)
     engine = household_driver(agent=agent, max_steps=len(replies))
     recipe = load_recipe("quickstart", ["model.max_length=4096"])
-    return play_one(engine, ModelAgent(parrot, chat, recipe, 1.0)), parrot
+    return play_one(engine, ModelAgent(parrot, chat, recipe.agent, recipe.model.max_length, 1.0)), parrot
 
 
 def trained_contexts(episode):

@@ -95,7 +95,9 @@ def test_a_reward_is_shown_what_trl_shows_it_and_gives_the_same_advantages(bench
         bench, group = bench_of("", {"name": "prompts"}, *overrides, rows=rows), []
         for reply in ids:
             sampler = SimpleNamespace(continuous=False, advance=lambda *_, reply=reply: [Sample(reply, [])])
-            group.append(play_one(bench.engine, ModelAgent(sampler, chat, bench.recipe, 1)))
+            group.append(
+                play_one(bench.engine, ModelAgent(sampler, chat, bench.recipe.agent, bench.recipe.model.max_length, 1))
+            )
         (counted,) = Rewards(bench.recipe.grpo).score([group], 1)
         theirs, ours = (tmp_path / "mine.py.log").read_text().splitlines()[-2:]
         assert ours == theirs

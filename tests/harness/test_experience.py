@@ -29,7 +29,7 @@ NOTES = Experience([Entry.note("", f"wash advice {word}") for word in ("one", "t
 def edited(answer, start=NOTES, capacity=100):
     """The store after a batch with the model's answer, and after the rules alone."""
     engine = household_driver(harness={"consolidator": {}, "capacity": capacity})
-    engine.helpers["consolidator"] = lambda: Answering(answer if callable(answer) else lambda ask: answer)
+    engine.auxiliary["consolidator"] = lambda: Answering(answer if callable(answer) else lambda ask: answer)
     batch = [episode("go bed", "wash mug")]
     by_rule = household_driver(harness={"capacity": capacity}).learn(start, batch)
     return engine.learn(start, batch), by_rule, engine.consolidator.last
@@ -56,7 +56,7 @@ def test_when_everything_moves_experience_corrects_itself_and_success_recovers()
 def test_the_store_stays_within_its_bound_over_ten_thousand_episodes():
     engine, rng = household_driver(harness={"capacity": 60, "skills": 1, "consolidator": {}}, houses=100), Random(0)
     adding = Answering(lambda ask: json.dumps([{"op": "add", "text": f"lesson {rng.random()}"} for _ in range(12)]))
-    engine.helpers["consolidator"] = lambda: adding
+    engine.auxiliary["consolidator"] = lambda: adding
     experience, sizes = Experience(), []
     for _ in range(100):
         jobs = [(task, rng.getrandbits(32)) for task in rng.sample(engine.spec.env.tasks("train"), 100)]

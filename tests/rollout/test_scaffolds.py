@@ -90,7 +90,7 @@ def test_both_stages_get_their_credit_and_an_invalid_proposal_the_least():
     experience = Experience(scaffolds={task.kind: Kept(last)})
     runner = ProposalRunner(engine.spec, [EpisodeJob(task, seed) for seed in range(8)], experience, settings)
     agent = Answering(lambda ask: next(proposals) if ask.max_tokens else "")
-    with closing(engine.table(agent)) as table:
+    with closing(engine.scheduler(agent)) as table:
         table.waiting.append(runner)
         while table:
             table.advance()

@@ -127,7 +127,10 @@ def test_no_rollout_waits_for_a_slow_game(tiny_recipe, monkeypatch):
     monkeypatch.setattr(House, "step", stalling)
     jobs = [(task, 0) for task in bench.engine.spec.env.tasks("train")[:4]]
     bench.engine.play(
-        jobs, ModelAgent(PolicySampler(bench.policy), bench.chat, bench.recipe, 1.0), bench.experience, count
+        jobs,
+        ModelAgent(PolicySampler(bench.policy), bench.chat, bench.recipe.agent, bench.recipe.model.max_length, 1.0),
+        bench.experience,
+        count,
     )
     assert len(ended) == 4
 

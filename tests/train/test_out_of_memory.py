@@ -50,7 +50,7 @@ def test_fewer_live_rollouts_play_the_same_episodes(tiny_recipe, share):
     bench, passes = Workbench(recipe), []
 
     def play():
-        agent = ModelAgent(PolicySampler(bench.policy), bench.chat, recipe, 1.0)
+        agent = ModelAgent(PolicySampler(bench.policy), bench.chat, recipe.agent, recipe.model.max_length, 1.0)
         jobs = [(task, seed) for seed, task in enumerate(bench.engine.spec.env.tasks("train")[:8])]
         return [[turn.tokens.reply for turn in e.turns] for e in bench.engine.play(jobs, agent, bench.experience)]
 

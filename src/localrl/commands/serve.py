@@ -212,7 +212,9 @@ def _agent(stack: ExitStack, target: Target, recipe: Recipe, bench: Workbench | 
         where = "" if has_gpu() else ", on the CPU. For a GPU, serve the adapter, or Ollama with --recipe RUN"
         console.say(f"{target.path.name} runs in llama.cpp{where}.")
         desk = BatchingSampler(LlamaCppSampler(gguf), 1)
-    return LocalModel(stack.enter_context(closing(desk)), chat, recipe, _UNTRAINED_TEMPERATURE)
+    return LocalModel(
+        stack.enter_context(closing(desk)), chat, recipe.agent, recipe.model.max_length, _UNTRAINED_TEMPERATURE
+    )
 
 
 def _relay(stack: ExitStack, target: Target, recipe: Recipe, thinking: bool | None) -> Agent:

@@ -10,8 +10,8 @@ from localrl.errors import InputError
 from localrl.recipe.grpo import JudgeSettings
 from localrl.records import Episode, Message, Task
 from localrl.rewards.judge import Finding, Judge
-from localrl.rollout.requests import CompletionError, CompletionRequest, fitted, shrinking
-from localrl.rollout.routing import consult
+from localrl.rollout.requests import CompletionError, CompletionRequest, shrink_to_fit, shrinking
+from localrl.rollout.scheduler import run_requests
 
 if TYPE_CHECKING:
     from localrl.models.policy import Policy
@@ -30,8 +30,8 @@ def endpoint_judge(settings: JudgeSettings) -> Judge:
     probe = Episode(Task("probe", "probe"), 1, opening="Do nothing.", ending="won")
 
     def find(question: Question) -> Finding:
-        ((reply,),) = consult(
-            agent, [fitted(lambda n: [CompletionRequest(question(n), (), 0, probe)], settings.max_chars)], 1
+        ((reply,),) = run_requests(
+            agent, [shrink_to_fit(lambda n: [CompletionRequest(question(n), (), 0, probe)], settings.max_chars)], 1
         )
         if isinstance(reply, CompletionError):
             return None, reply.error or "the episode is too long for it."

@@ -1,1 +1,1 @@
-"""The episode loop, and the agents and the driver around it."""
+"""The episode loop (`loop.py`), and the runner, scheduler and engine that drive it."""

@@ -9,39 +9,42 @@ from localrl.recipe.harness import HarnessSettings
 from localrl.records import Episode, Task
 from localrl.rollout.consolidator import Consolidator
 from localrl.rollout.requests import Agent, Role
-from localrl.rollout.routing import RoleRouter
 from localrl.rollout.runner import EpisodeJob, EpisodeRunner
-from localrl.rollout.scheduler import RolloutScheduler
+from localrl.rollout.scheduler import RoleRouter, RolloutScheduler
 from localrl.rollout.spec import EpisodeSpec
 
 AuxiliaryAgents = Mapping[Role, Callable[[], Agent]]
-"""Makes the agent for each role that is not the policy's. One is good until the policy's weights change."""
+"""Makes the agent for each role that is not the policy's. An agent is valid until the policy's weights change."""
 
 
 class RolloutEngine:
-    def __init__(self, spec: EpisodeSpec, helpers: AuxiliaryAgents | None = None) -> None:
+    """The entry point for rollouts: plays tasks with an agent, and updates experience from the episodes."""
+
+    def __init__(self, spec: EpisodeSpec, auxiliary: AuxiliaryAgents | None = None) -> None:
         self.spec = spec
-        self.helpers = dict(helpers or {})
+        self.auxiliary = dict(auxiliary or {})
         settings = spec.harness.consolidator
         self.consolidator = Consolidator(spec, settings) if settings else None
         self._failing: set[str] = set()
 
-    def under(self, harness: HarnessSettings, helpers: AuxiliaryAgents | None = None) -> "RolloutEngine":
-        return RolloutEngine(self.spec.under(harness), helpers)
+    def under(self, harness: HarnessSettings, auxiliary: AuxiliaryAgents | None = None) -> "RolloutEngine":
+        return RolloutEngine(self.spec.under(harness), auxiliary)
 
     def one_at_a_time(self) -> "RolloutEngine":
         """For a runtime that caches one conversation."""
         spec = self.spec
         return RolloutEngine(
-            EpisodeSpec(spec.env, spec.agent.model_copy(update={"parallel": 1}), spec.harness), self.helpers
+            EpisodeSpec(spec.env, spec.agent.model_copy(update={"parallel": 1}), spec.harness), self.auxiliary
         )
 
-    def cast(self, policy: Agent) -> Agent:
-        """The policy, joined by the verifier where that is another."""
-        return RoleRouter(policy, {"verifier": self.helpers["verifier"]()}) if "verifier" in self.helpers else policy
+    def with_verifier(self, policy: Agent) -> Agent:
+        """The policy, with verifier requests routed to the verifier if that is a separate agent."""
+        return (
+            RoleRouter(policy, {"verifier": self.auxiliary["verifier"]()}) if "verifier" in self.auxiliary else policy
+        )
 
-    def table(self, agent: Agent) -> RolloutScheduler:
-        return RolloutScheduler(self.spec, self.cast(agent), self._failing)
+    def scheduler(self, agent: Agent) -> RolloutScheduler:
+        return RolloutScheduler(self.spec, self.with_verifier(agent), self._failing)
 
     def play(
         self,
@@ -52,7 +55,7 @@ class RolloutEngine:
     ) -> list[Episode]:
         """Plays each task with its seed, and returns the episodes in that order."""
         runners = [EpisodeRunner(self.spec, EpisodeJob(*job), experience) for job in jobs]
-        for runner in self._ending(runners, agent):
+        for runner in self._as_they_end(runners, agent):
             runner.close()
             on_end(runner.episode)
         return [runner.episode for runner in runners]
@@ -61,18 +64,18 @@ class RolloutEngine:
     def played_for_rewards(
         self, jobs: Iterable[EpisodeJob], agent: Agent, experience: Experience
     ) -> Iterator[list[Episode]]:
-        """The same, but each episode's `world` lives until the block ends."""
+        """Like `play`, but each episode's `world` lives until the block ends."""
         runners = [EpisodeRunner(self.spec, job, experience) for job in jobs]
         with ExitStack() as stack:
-            for runner in self._ending(runners, agent):
+            for runner in self._as_they_end(runners, agent):
                 stack.callback(runner.close)
             yield [runner.episode for runner in runners]
 
-    def _ending(self, runners: list[EpisodeRunner], agent: Agent) -> Iterator[EpisodeRunner]:
-        with closing(self.table(agent)) as table:
-            table.waiting.extend(runners)
-            while table:
-                yield from table.advance()
+    def _as_they_end(self, runners: list[EpisodeRunner], agent: Agent) -> Iterator[EpisodeRunner]:
+        with closing(self.scheduler(agent)) as scheduler:
+            scheduler.waiting.extend(runners)
+            while scheduler:
+                yield from scheduler.advance()
 
     def learn(self, experience: Experience, episodes: Sequence[Episode]) -> Experience:
         """The experience for the next training batch."""
@@ -80,5 +83,5 @@ class RolloutEngine:
         if harness.keeps_experience or harness.skills:
             experience = consolidate(experience, episodes, self.spec.env.perceive, harness)
         if self.consolidator:
-            experience = self.consolidator.edit(self.helpers["consolidator"](), experience, episodes)
+            experience = self.consolidator.edit(self.auxiliary["consolidator"](), experience, episodes)
         return experience

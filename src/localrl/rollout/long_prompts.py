@@ -14,15 +14,15 @@ _SPLITS = {"train": "training", "validation": "validation", "seen": "seen", "uns
 
 def count_long_prompts(spec: EpisodeSpec, chat: ChatFormat, max_length: int) -> None:
     """For tasks that come with a prompt. It refuses where none fits."""
-    room = max_length - spec.agent.max_reply_tokens
+    limit = max_length - spec.agent.max_reply_tokens
     around = len(chat.prompt(_with_system(spec, messages_of("task")), spec.actions.tools))
     counts, total, long = [], 0, list[tuple[int, str]]()
     for split, title in _SPLITS.items():
         prompts = [messages_of(task.row["prompt"]) for task in spec.env.tasks(split) if "prompt" in task.row]
         # A token has a byte or more, so most prompts need no tokenizing.
-        doubtful = (prompt for prompt in prompts if around + len(json.dumps(prompt)) > room)
+        doubtful = (prompt for prompt in prompts if around + len(json.dumps(prompt)) > limit)
         sized = ((len(chat.prompt(_with_system(spec, one), spec.actions.tools)), one) for one in doubtful)
-        if found := [(size, prompt[-1]["content"][:60]) for size, prompt in sized if size > room]:
+        if found := [(size, prompt[-1]["content"][:60]) for size, prompt in sized if size > limit]:
             counts.append(f"{len(found)} of {len(prompts)} {title} tasks")
         total, long = total + len(prompts), long + found
     if not long:

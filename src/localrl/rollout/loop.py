@@ -1,10 +1,10 @@
 """The one episode loop.
 
-It is a generator that does no input or output. It yields what it needs next, replies or a step of the game, and is
-sent the answer. So demonstrations, training, evaluation, exports and serving put the same prompts before the model.
+It is a generator that does no input or output. It yields what it needs next, completions or an environment step,
+and is sent the result. So demonstrations, training, evaluation, exports and serving give the model the same prompts.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from localrl.chat.actions import InvalidAction, WithheldAction
@@ -13,23 +13,24 @@ from localrl.harness.context import context, in_view
 from localrl.harness.experience import Experience
 from localrl.harness.prompts import CHECK, nudge
 from localrl.harness.workspace import Workspace
-from localrl.records import FINAL, Action, Ending, Episode, Turn, derive_seed
-from localrl.rollout.requests import CompletionError, CompletionRequest
-from localrl.rollout.search.verification import verified
+from localrl.records import FINAL, Action, Choice, Ending, Episode, Turn, derive_seed
+from localrl.rollout.requests import Completion, CompletionError, CompletionRequest, Requesting
 from localrl.rollout.spec import EpisodeSpec
 
 Play = Generator[list[CompletionRequest] | Action, Any, None]
-"""Asks are answered with a `Reply` or a `CompletionError` for each, and an `Action` with an `StepResult`."""
+"""It is sent `Completions` for a list of requests, and a `StepResult` for an `Action`."""
+Selector = Callable[[CompletionRequest, EpisodeSpec], Requesting[tuple[Completion | CompletionError, Choice | None]]]
+"""Gets the reply that a turn plays, and may sample several to choose from. See `search/verification.py`."""
 
 
-def play(episode: Episode, spec: EpisodeSpec, experience: Experience, seed: int) -> Play:
+def play(episode: Episode, spec: EpisodeSpec, experience: Experience, seed: int, select: Selector) -> Play:
     """Plays an episode that has its opening, and fills in the rest."""
     workspace = Workspace(spec.harness, experience, spec.env.perceive)
     workspace.begin(episode.opening)
-    yield from play_on(episode, spec, workspace, seed)
+    yield from play_on(episode, spec, workspace, seed, select)
 
 
-def play_on(episode: Episode, spec: EpisodeSpec, workspace: Workspace, seed: int) -> Play:
+def play_on(episode: Episode, spec: EpisodeSpec, workspace: Workspace, seed: int, select: Selector) -> Play:
     """Goes on from the turns that the episode has, which the workspace has seen."""
     harness = spec.harness
     episode.guidance = workspace.skills(episode.task, episode.opening) | episode.guidance
@@ -38,7 +39,7 @@ def play_on(episode: Episode, spec: EpisodeSpec, workspace: Workspace, seed: int
         number, shown = len(episode.turns), workspace.shown() | nudge(episode.turns, harness.nudge_after)
         messages = context(episode, number, shown, harness)
         request = CompletionRequest(messages, spec.actions.tools, derive_seed(seed, number), episode, shown)
-        reply, choice = yield from verified(request, spec)
+        reply, choice = yield from select(request, spec)
         if isinstance(reply, CompletionError):
             episode.ending, episode.error = reply.ending, reply.error
             return
@@ -49,32 +50,32 @@ def play_on(episode: Episode, spec: EpisodeSpec, workspace: Workspace, seed: int
                 raise InvalidAction("Your reply was too long.")
             turn.action = spec.actions.read(reply.message)
         except InvalidAction as problem:
-            outcome = StepResult(str(problem), valid=False)
+            result = StepResult(str(problem), valid=False)
         except WithheldAction as problem:
-            outcome = StepResult("That tool is not on offer.", valid=False, flag=str(problem))
+            result = StepResult("That tool is not on offer.", valid=False, flag=str(problem))
         else:
             turn.harness = turn.action.name in spec.harness_actions
             if turn.harness:
                 answer, turn.useless = workspace.call(turn.action, in_view(episode.turns, harness.window))
-                outcome = StepResult(answer)
+                result = StepResult(answer)
             elif turn.action.name != FINAL:
-                outcome = yield turn.action
-                workspace.observe(turn.action, outcome.observation)
+                result = yield turn.action
+                workspace.observe(turn.action, result.observation)
             elif harness.check_before_finishing and episode.standing_turns == episode.turns:
                 episode.max_steps += 1  # The check is the harness's idea, and must not cost the answer.
-                outcome = StepResult(CHECK)
+                result = StepResult(CHECK)
             else:
-                outcome = StepResult("", done=True)
-        turn.observation, turn.valid, episode.told_won = outcome.observation, outcome.valid, outcome.won
+                result = StepResult("", done=True)
+        turn.observation, turn.valid, episode.told_won = result.observation, result.valid, result.won
         episode.turns.append(turn)
-        episode.ending, episode.reason = _ending(episode, outcome, spec.agent.max_invalid), outcome.flag
+        episode.ending, episode.reason = _ending(episode, result, spec.agent.max_invalid), result.flag
 
 
-def _ending(episode: Episode, outcome: StepResult, max_invalid: int) -> Ending | None:
-    if outcome.flag:
+def _ending(episode: Episode, result: StepResult, max_invalid: int) -> Ending | None:
+    if result.flag:
         return "flagged"
-    if outcome.done:
-        return "won" if outcome.won else "lost"
+    if result.done:
+        return "won" if result.won else "lost"
     if len(episode.turns) >= episode.max_steps:
         return "out_of_steps"
     # A harness call is always answered. If that broke a run of invalid actions, GRPO would learn to stall with calls.

@@ -1,4 +1,4 @@
-"""What an agent is asked, and what it answers."""
+"""Completion requests, their results, and the protocol of the agents that serve them."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from localrl.harness.verifier.questions import Question
 from localrl.records import Ending, Episode, Message, Tokens, Tool
 
 Role = Literal["policy", "verifier", "consolidator"]
-Result = TypeVar("Result")
+T = TypeVar("T")
 _FEWEST_CHARS = 200
 
 
@@ -23,7 +23,7 @@ class CompletionRequest:
     shown: dict[str, str] = field(default_factory=dict)
     role: Role = "policy"
     temperature: float | None = None
-    """In place of the agent's own."""
+    """Overrides the agent's temperature."""
     max_tokens: int | None = None
     """It is set where the reply is no action, but a verdict, a summary, a scaffold or edits. These have no thinking."""
     question: Question | None = None
@@ -32,6 +32,8 @@ class CompletionRequest:
 
 @dataclass(frozen=True)
 class Completion:
+    """An agent's reply to a request."""
+
     message: Message
     cut_off: bool = False
     tokens: Tokens | None = None
@@ -43,18 +45,27 @@ class Completion:
 
 @dataclass(frozen=True)
 class CompletionError:
+    """Why a request got no reply, as the ending that its episode gets. It is returned, never raised."""
+
     ending: Ending
     error: str = ""
 
 
+Polled = Completion | CompletionError | None
+"""None means that the reply is still being generated: pass the same request again."""
 Completions = list[Completion | CompletionError]
-Requesting = Generator[list[CompletionRequest], Completions, Result]
-"""Work that needs replies. It yields those that can be sampled together, and is sent them in the same order."""
+Requesting = Generator[list[CompletionRequest], Completions, T]
+"""A routine that needs completions. It yields requests that can be sampled together, and is sent theirs in order."""
 
 
 class Agent(Protocol):
-    def reply(self, requests: Sequence[CompletionRequest]) -> Sequence[Completion | CompletionError | None]:
-        """What gets None is asked again. An agent that is `continuous` can take new asks while it works on others."""
+    """Anything that turns requests into completions: a local model, an endpoint or a scripted expert.
+
+    One that sets `continuous = True` accepts new requests while it is still generating others.
+    """
+
+    def reply(self, requests: Sequence[CompletionRequest]) -> Sequence[Polled]:
+        """One entry for each request, in order."""
 
 
 def shrinking(chars: int) -> Iterator[int]:
@@ -64,30 +75,32 @@ def shrinking(chars: int) -> Iterator[int]:
         yield chars
 
 
-def fitted(asks_within: Callable[[int], list[CompletionRequest]], chars: int) -> Requesting[Completions]:
-    """Asks again, showing less, whatever was too long for the model."""
+def shrink_to_fit(requests_within: Callable[[int], list[CompletionRequest]], chars: int) -> Requesting[Completions]:
+    """Repeats, with a shorter prompt, each request that did not fit in the model's context."""
     whole, *smaller = shrinking(chars)
-    answers = yield asks_within(whole)
+    completions = yield requests_within(whole)
     for size in smaller:
         again = [
-            i for i, one in enumerate(answers) if isinstance(one, CompletionError) and one.ending == "out_of_context"
+            i
+            for i, one in enumerate(completions)
+            if isinstance(one, CompletionError) and one.ending == "out_of_context"
         ]
         if not again:
             break
-        shorter = asks_within(size)
-        for index, answer in zip(again, (yield [shorter[index] for index in again]), strict=True):
-            answers[index] = answer
-    return answers
+        shorter = requests_within(size)
+        for index, completion in zip(again, (yield [shorter[index] for index in again]), strict=True):
+            completions[index] = completion
+    return completions
 
 
-def outages(answers: Completions) -> int:
-    return sum(isinstance(answer, CompletionError) and answer.ending == "failed" for answer in answers)
+def outages(completions: Completions) -> int:
+    return sum(isinstance(completion, CompletionError) and completion.ending == "failed" for completion in completions)
 
 
-def cost_of(answers: Completions) -> int:
-    """Tokens read and written for asks that were no turn of the episode, counting once what their prompts share."""
+def cost_of(completions: Completions) -> int:
+    """Tokens read and written for requests that were no turn of the episode, counting once what their prompts share."""
     total, previous = 0, list[int]()
-    for reply in (answer for answer in answers if isinstance(answer, Completion)):
+    for reply in (completion for completion in completions if isinstance(completion, Completion)):
         if reply.tokens:
             total += len(Tokens.after(previous, reply.tokens.added, []).added) + len(reply.tokens.reply)
             previous = reply.tokens.added

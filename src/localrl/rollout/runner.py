@@ -1,4 +1,4 @@
-"""An episode and its game."""
+"""Connects the episode loop to an environment session."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,10 +9,13 @@ from localrl.recipe.scaffold import Scaffold
 from localrl.records import Action, Episode, Task
 from localrl.rollout.loop import Play, play
 from localrl.rollout.requests import CompletionRequest, Completions
+from localrl.rollout.search.verification import verified
 from localrl.rollout.spec import EpisodeSpec
 
 
 class EpisodeJob(NamedTuple):
+    """A task to play, with its seed."""
+
     task: Task
     seed: int
     guidance: dict[str, str] | None = None
@@ -24,8 +27,10 @@ def scaffolded(scaffold: Scaffold | None) -> dict[str, str]:
 
 
 class EpisodeRunner:
+    """Drives one episode: opens its session, executes its actions, and pauses whenever it needs completions."""
+
     followers: Sequence["EpisodeRunner"] = ()
-    """Those that can start once this has ended."""
+    """Runners that are scheduled once this one has ended."""
 
     def __init__(self, spec: EpisodeSpec, job: EpisodeJob, experience: Experience) -> None:
         self.episode = Episode(job.task, spec.env.max_steps, spec.system)
@@ -33,45 +38,45 @@ class EpisodeRunner:
         self.guide(scaffolded(experience.scaffold_for(job.task.kind) if spec.harness.scaffolds else None))
         self.guide(job.guidance or {})
         self._spec = spec
-        self._play: Play = play(self.episode, spec, experience, job.seed)
-        self._game: EnvSession | None = None
+        self._play: Play = play(self.episode, spec, experience, job.seed, verified)
+        self._session: EnvSession | None = None
 
     def guide(self, guidance: dict[str, str]) -> None:
         self.episode.guidance = {title: text for title, text in (self.episode.guidance | guidance).items() if text}
 
-    def resume(self, answers: Completions | None) -> None:
-        """Runs until replies are needed, or to the end, where there are no `requests`. It starts with no answers."""
+    def resume(self, completions: Completions | None) -> None:
+        """Runs until it has new `requests`, or to the end, where it has none. Pass None the first time."""
         self.requests = []
         try:
-            game = self._game or self._start()
+            session = self._session or self._start()
             try:
-                request = self._play.send(answers)
+                request = self._play.send(completions)
                 while isinstance(request, Action):
-                    request = self._play.send(game.step(request))
+                    request = self._play.send(session.step(request))
                 self.requests = request
             except StopIteration:
-                self._grade(game)
+                self._grade(session)
         except EnvFailure as failure:
             self.episode.ending, self.episode.error = "failed", str(failure)
         if not self.requests and self.episode.world is None:
             self.close()
 
     def close(self) -> None:
-        game, self._game, self.episode.world = self._game, None, None
-        if game:
-            game.close()
+        session, self._session, self.episode.world = self._session, None, None
+        if session:
+            session.close()
 
     def _start(self) -> EnvSession:
         episode = self.episode
-        game = self._game = self._spec.env.start(episode.task)
-        episode.opening, episode.history, episode.world = game.opening, list(game.history), game.world
+        session = self._session = self._spec.env.start(episode.task)
+        episode.opening, episode.history, episode.world = session.opening, list(session.history), session.world
         if episode.history and episode.history[0]["role"] == "system":
             episode.system = self._spec.system_prompt(episode.history.pop(0)["content"])
-        return game
+        return session
 
-    def _grade(self, game: EnvSession) -> None:
+    def _grade(self, session: EnvSession) -> None:
         episode = self.episode
-        if episode.is_counted and (verdict := game.finish(episode)):
+        if episode.is_counted and (verdict := session.finish(episode)):
             episode.grade, episode.reason = verdict.score, verdict.reason
             if verdict.flagged or verdict.won:
                 episode.ending = "flagged" if verdict.flagged else "won"

@@ -21,6 +21,8 @@ def instructions_in(system: str) -> str:
 
 
 class EpisodeSpec:
+    """The environment, action format, harness and system prompt that all episodes of a rollout share."""
+
     def __init__(self, env: Environment, agent: AgentSettings, harness: HarnessSettings) -> None:
         self.env = env
         self.agent = agent

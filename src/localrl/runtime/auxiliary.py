@@ -74,7 +74,9 @@ class AuxiliaryModels:
 
         assert self._local
         policy, chat = self._local()
-        return ModelAgent(OtherAdapterSampler(policy, None), chat, self._recipe, 0.0)
+        return ModelAgent(
+            OtherAdapterSampler(policy, None), chat, self._recipe.agent, self._recipe.model.max_length, 0.0
+        )
 
     def for_evaluation(self, settings: VerifySettings | None, rate: Rate | None, setting: str) -> AuxiliaryAgents:
         """It checks what can be checked without loading a model."""
@@ -129,11 +131,13 @@ class AuxiliaryModels:
         if self._local:
             policy, chat = self._local()
             if weights := policy.weights_in(adapter):
-                return ModelAgent(OtherAdapterSampler(policy, weights), chat, self._recipe, 0.0)
+                return ModelAgent(
+                    OtherAdapterSampler(policy, weights), chat, self._recipe.agent, self._recipe.model.max_length, 0.0
+                )
         if adapter not in self._apart:
             settings = self._settings_of(adapter)
             tokenizer, stops = load_tokenizer(settings)
             policy, chat = self._apart[adapter] = Policy(settings), ChatFormat(tokenizer, stops=stops)
             choose_paths(policy, chat.encode(PROBE))
         policy, chat = self._apart[adapter]
-        return ModelAgent(PolicySampler(policy), chat, self._recipe, 0.0)
+        return ModelAgent(PolicySampler(policy), chat, self._recipe.agent, self._recipe.model.max_length, 0.0)

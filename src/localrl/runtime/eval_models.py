@@ -173,7 +173,9 @@ def _gguf(path: Path, bench: Workbench) -> EvalModel:
         with closing(GgufModel(path, recipe.model.max_length)) as model:
             tools = recipe.agent.actions == "tools"
             chat = ChatFormat(model.tokenizer, recipe.agent.thinking, tools, model.tokenizer.stop_ids)
-            yield ModelAgent(LlamaCppSampler(model), chat, recipe, recipe.eval.temperature)
+            yield ModelAgent(
+                LlamaCppSampler(model), chat, recipe.agent, recipe.model.max_length, recipe.eval.temperature
+            )
 
     return EvalModel(
         "gguf", fingerprint(str(path), path.stat().st_size, path.stat().st_mtime_ns), playing, bench.evaluator

@@ -155,7 +155,13 @@ class Workbench:
 
             assert self.recipe.eval
             with self.running(adapter) as policy:
-                yield ModelAgent(PolicySampler(policy), self.chat, self.recipe, self.recipe.eval.temperature)
+                yield ModelAgent(
+                    PolicySampler(policy),
+                    self.chat,
+                    self.recipe.agent,
+                    self.recipe.model.max_length,
+                    self.recipe.eval.temperature,
+                )
 
         model = self.recipe.model
         weights = digest(adapter / ADAPTER_WEIGHTS) if adapter else None

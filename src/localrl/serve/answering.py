@@ -10,6 +10,7 @@ from localrl.harness.workspace import Workspace
 from localrl.records import Action, Episode, Message, Turn
 from localrl.rollout.loop import play_on
 from localrl.rollout.requests import Agent, Completion, CompletionError, CompletionRequest, Completions
+from localrl.rollout.search.verification import verified
 from localrl.serve.client import Terms
 from localrl.serve.failures import NO_VALID_CALL, RequestError, hung_up
 from localrl.serve.options import ENDED, GenerationOptions, ServedRequest
@@ -40,7 +41,7 @@ class Answering:
 
     def run(self, terms: Terms, workspace: Workspace, seed: int, most: int) -> bool:
         """Plays at most `most` turns, and says whether the last is the client's."""
-        episode, steps = self._episode, play_on(self._episode, terms, workspace, seed)
+        episode, steps = self._episode, play_on(self._episode, terms, workspace, seed, verified)
         episode.max_steps, episode.ending, first = len(episode.turns) + most, None, len(episode.turns)
         self._pending = [
             m for m in self._pending if parameters_of(calls_in(m)[0].name, terms.actions.offered) is not None

@@ -12,7 +12,7 @@ from localrl.chat.format import RenderError
 from localrl.chat.tool_calls import assistant_message, calls_in, parameters_of
 from localrl.rollout.agents.model import ModelAgent
 from localrl.rollout.requests import Agent, Completion, CompletionError, CompletionRequest
-from localrl.rollout.routing import RequestQueue
+from localrl.rollout.scheduler import RequestQueue
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 from localrl.serve.failures import RequestError, bad_request
 from localrl.serve.options import ServedRequest

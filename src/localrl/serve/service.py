@@ -15,8 +15,8 @@ from localrl.recipe.schema import Recipe
 from localrl.recipe.serving import ServeSettings
 from localrl.records import Message
 from localrl.rollout.requests import Agent
-from localrl.rollout.routing import RoleRouter
 from localrl.rollout.runner import scaffolded
+from localrl.rollout.scheduler import RoleRouter
 from localrl.runs.redaction import Redactor
 from localrl.serve.answering import Answering, Listener
 from localrl.serve.client import Client, Terms

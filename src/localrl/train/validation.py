@@ -50,7 +50,7 @@ class Validator:
         """It decodes as evaluation will. `by_reward` adds GRPO's rewards, less costs, where nothing else is earned."""
         recipe, started = self._recipe, time.monotonic()
         temperature = recipe.eval.temperature if recipe.eval else 0.0
-        agent = ModelAgent(PolicySampler(self._policy), self._chat, recipe, temperature)
+        agent = ModelAgent(PolicySampler(self._policy), self._chat, recipe.agent, recipe.model.max_length, temperature)
         jobs = [EpisodeJob(task, derive_seed(recipe.seed, "validation", task.id)) for task in self.tasks]
         with ExitStack() as worlds:
             episodes: dict[Task, Episode] = {}

@@ -20,7 +20,7 @@ from localrl.rollout.agents.model import ModelAgent
 from localrl.rollout.demonstrations import played_once
 from localrl.rollout.engine import RolloutEngine
 from localrl.rollout.requests import shrinking
-from localrl.rollout.routing import consult
+from localrl.rollout.scheduler import run_requests
 from localrl.rollout.search.verification import Verification
 from localrl.rollout.task_order import scheduled
 from localrl.runs.folder import RunFolder
@@ -65,13 +65,21 @@ class VerifierDataset:
             Verification(before, shown, self._spec, derive_seed(before.task.id, len(before.turns))).choose(c.candidates)
             for before, shown, c in turns
         ]
-        agent = ModelAgent(PolicySampler(self._policy), self._chat, self._recipe, 0.0)
-        choices = zip(turns, consult(agent, works, self._recipe.agent.parallel), strict=True)
+        agent = ModelAgent(
+            PolicySampler(self._policy), self._chat, self._recipe.agent, self._recipe.model.max_length, 0.0
+        )
+        choices = zip(turns, run_requests(agent, works, self._recipe.agent.parallel), strict=True)
         judged = [Judged(len(before.turns) + 1, wanted, given) for (before, _, wanted), given in choices]
         return agreement(judged, self._settings.reasoning)
 
     def _play(self, name: str, tasks: list[Task], experience: Experience, folder: RunFolder) -> list[Episode]:
-        agent = ModelAgent(PolicySampler(self._policy), self._chat, self._recipe, self._settings.temperature)
+        agent = ModelAgent(
+            PolicySampler(self._policy),
+            self._chat,
+            self._recipe.agent,
+            self._recipe.model.max_length,
+            self._settings.temperature,
+        )
         jobs = [(task, derive_seed(self._recipe.seed, "verifier", name, index)) for index, task in enumerate(tasks)]
         episodes: list[Episode] = []
         with console.progress(f"The teacher's duels, {name}", len(jobs)) as advance:

@@ -32,7 +32,13 @@ def check_gguf(path: Path, subject: ExportSource, reference: Reference, max_kl_s
             logits = torch.cat([model.logits(*pair) for pair in zip(probes.rows, probes.places, strict=True)])
             findings.judge(reference.compare(logits), reference.kl_base, max_kl_share)
             if subject.plays and findings.ok:
-                agent = ModelAgent(LlamaCppSampler(model), chat, subject.recipe, subject.temperature)
+                agent = ModelAgent(
+                    LlamaCppSampler(model),
+                    chat,
+                    subject.recipe.agent,
+                    subject.recipe.model.max_length,
+                    subject.temperature,
+                )
                 findings.play = play(path.name, agent, subject, one_at_a_time=True)
     except InputError as error:
         findings.problems.append(str(error))

@@ -40,7 +40,9 @@ def check_folder(folder: Path, subject: ExportSource, reference: Reference, max_
         _round_as_loaded(policy.model, text_config(str(folder)).dtype)
         findings.judge(reference.compare(probes.logits(policy.model)), reference.kl_base, max_kl_share)
         if subject.plays and findings.ok:
-            agent = ModelAgent(PlainSampler(policy), chat, subject.recipe, subject.temperature)
+            agent = ModelAgent(
+                PlainSampler(policy), chat, subject.recipe.agent, subject.recipe.model.max_length, subject.temperature
+            )
             findings.play = play(folder.name, agent, subject)
     except (InputError, SafetensorError) as error:
         findings.problems.append(f"transformers cannot load it. {str(error).removeprefix('model.name: ')}")

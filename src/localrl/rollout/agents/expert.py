@@ -12,6 +12,8 @@ from localrl.rollout.spec import EpisodeSpec
 
 
 class ExpertAgent:
+    """An agent that plays the actions of the environment's scripted expert."""
+
     def __init__(self, spec: EpisodeSpec, mistakes: bool = False) -> None:
         """With `mistakes`, it makes those that the expert plants, unless one would end the episode."""
         self._spec = spec
@@ -47,6 +49,8 @@ class ExpertAgent:
 
 
 class ExpertVerifier:
+    """An agent that judges candidates with the environment's own rating of actions."""
+
     continuous = True
 
     def __init__(self, rate: Callable[[Episode, Action], int]) -> None:
@@ -56,7 +60,7 @@ class ExpertVerifier:
         return [self._verdict(request) for request in requests]
 
     def _verdict(self, request: CompletionRequest) -> Completion:
-        """Of a whole attempt, it rates whether the game said that it was won."""
+        """Of a whole attempt, it rates whether the environment said that it was won."""
         assert request.question
         scores = [
             self._rate(request.episode, candidate) if isinstance(candidate, Action) else TOP * candidate.told_won

@@ -1,35 +1,41 @@
-"""A local model as the agent. Its turns keep the very ids that were sampled."""
+"""A local model as the agent."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from localrl.chat.format import ChatFormat
-from localrl.recipe.schema import Recipe
+from localrl.recipe.model import AgentSettings
 from localrl.records import Episode, Tokens
-from localrl.rollout.requests import Completion, CompletionError, CompletionRequest
+from localrl.rollout.requests import Completion, CompletionError, CompletionRequest, Polled
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 
 class ModelAgent:
-    def __init__(self, sampler: Sampler, chat: ChatFormat, recipe: Recipe, temperature: float) -> None:
+    """An agent that samples from a local model. Its completions keep the exact token ids, for training."""
+
+    def __init__(
+        self, sampler: Sampler, chat: ChatFormat, settings: AgentSettings, max_length: int, temperature: float
+    ) -> None:
         self.continuous = sampler.continuous
         self._sampler = sampler
-        self._chat, self._aside = chat, chat.without_thinking()
-        self._decoding = Decoding(temperature, recipe.agent.max_reply_tokens, chat.stop_ids)
-        self._max_length = recipe.model.max_length
+        self._chat, self._unthinking = chat, chat.without_thinking()
+        self._decoding = Decoding(temperature, settings.max_reply_tokens, chat.stop_ids)
+        self._max_length = max_length
         self._prompts: dict[CompletionRequest, Prompt] = {}
 
-    def reply(self, requests: Sequence[CompletionRequest]) -> list[Completion | CompletionError | None]:
+    def reply(self, requests: Sequence[CompletionRequest]) -> list[Polled]:
         self._prompts = {request: self._prompts.get(request) or self._prompt(request) for request in requests}
-        fitting = [prompt for prompt in self._prompts.values() if self._fits(prompt)]
-        samples = dict(zip(fitting, self._sampler.advance(fitting, self._decoding) if fitting else [], strict=True))
+        in_context = [prompt for prompt in self._prompts.values() if self._fits(prompt)]
+        samples = dict(
+            zip(in_context, self._sampler.advance(in_context, self._decoding) if in_context else [], strict=True)
+        )
         return [
             self._read(request, prompt, samples[prompt]) if prompt in samples else CompletionError("out_of_context")
             for request, prompt in self._prompts.items()
         ]
 
     def _prompt(self, request: CompletionRequest) -> Prompt:
-        usual, chat = self._decoding, self._aside if request.max_tokens else self._chat
+        usual, chat = self._decoding, self._unthinking if request.max_tokens else self._chat
         temperature = usual.temperature if request.temperature is None else request.temperature
         own = Decoding(temperature, request.max_tokens or usual.max_tokens, usual.stop_ids)
         return Prompt(
@@ -46,8 +52,9 @@ class ModelAgent:
     def _read(self, request: CompletionRequest, prompt: Prompt, sample: Sample | None) -> Completion | None:
         if sample is None:
             return None
-        chat, before = (self._aside, []) if request.max_tokens else (self._chat, _last_sequence(request.episode))
+        chat, before = (self._unthinking, []) if request.max_tokens else (self._chat, _last_sequence(request.episode))
         tokens = Tokens.after(before, prompt.ids, sample.ids)
+        # Rewards read the text without special tokens. Parsing needs them, as they can mark thoughts and calls.
         tokens.text = chat.tokenizer.decode(sample.ids, skip_special_tokens=True)
         return Completion(
             chat.parse(sample.ids, request.tools),

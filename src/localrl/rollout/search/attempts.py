@@ -11,9 +11,9 @@ from localrl.harness.transcript import plain
 from localrl.recipe.harness import AttemptSettings
 from localrl.records import Episode, derive_seed
 from localrl.rollout.engine import RolloutEngine
-from localrl.rollout.requests import Agent, Completion, CompletionRequest, Requesting, cost_of, fitted, outages
-from localrl.rollout.routing import consult
+from localrl.rollout.requests import Agent, Completion, CompletionRequest, Requesting, cost_of, outages, shrink_to_fit
 from localrl.rollout.runner import EpisodeJob
+from localrl.rollout.scheduler import run_requests
 from localrl.rollout.search.verification import Verification
 from localrl.rollout.spec import EpisodeSpec
 
@@ -28,20 +28,20 @@ def attempt(
     """For each job the episode that counts, with the cost of the others. The first is what it would be without them."""
     spec, settings = engine.spec, engine.spec.harness.attempts
     if settings is None:
-        return list(map(_unless_spoiled, engine.play(jobs, agent, experience, on_end)))
+        return list(map(_failed_if_outage, engine.play(jobs, agent, experience, on_end)))
     count, counted = settings.best_of, list[Episode]()
     for start in range(0, len(jobs), spec.agent.parallel):
         some = jobs[start : start + spec.agent.parallel]
-        lines = [job._replace(seed=derive_seed(job.seed, n) if n else job.seed) for job in some for n in range(count)]
-        tries = _with_retries(engine, lines, agent, experience, settings)
+        seeded = [job._replace(seed=derive_seed(job.seed, n) if n else job.seed) for job in some for n in range(count)]
+        tries = _with_retries(engine, seeded, agent, experience, settings)
         picks = [_best(tries[count * i : count * (i + 1)], spec, job.seed) for i, job in enumerate(some)]
-        for episode in consult(engine.cast(agent) if count > 1 else agent, picks, spec.agent.parallel):
-            counted.append(_unless_spoiled(episode))
+        for episode in run_requests(engine.with_verifier(agent) if count > 1 else agent, picks, spec.agent.parallel):
+            counted.append(_failed_if_outage(episode))
             on_end(episode)
     return counted
 
 
-def _unless_spoiled(episode: Episode) -> Episode:
+def _failed_if_outage(episode: Episode) -> Episode:
     """With some of its candidates or verdicts missing, it was not played under the harness that is being scored."""
     if (count := episode.extra.get("outages")) and episode.is_counted:
         episode.ending, episode.error = "failed", f"{count} requests for a candidate, a verdict or a summary failed."
@@ -51,13 +51,13 @@ def _unless_spoiled(episode: Episode) -> Episode:
 def _with_retries(
     engine: RolloutEngine, jobs: list[EpisodeJob], agent: Agent, experience: Experience, settings: AttemptSettings
 ) -> list[Episode]:
-    """Only a win that the game announced ends the retries. So does cheating, which gets no second try."""
+    """Only a win that the environment announced ends the retries. So does cheating, which gets no second try."""
     episodes, spec = engine.play(jobs, agent, experience), engine.spec
     for retry in range(settings.retries):
         again = [index for index, episode in enumerate(episodes) if episode.is_counted and not episode.told_won]
         seeds = [derive_seed(jobs[index].seed, "retry", retry) for index in again]
-        works = [_summary(episodes[index], spec, settings, seed) for index, seed in zip(again, seeds, strict=True)]
-        summaries = zip(again, seeds, consult(agent, works, spec.agent.parallel), strict=True)
+        routines = [_summary(episodes[index], spec, settings, seed) for index, seed in zip(again, seeds, strict=True)]
+        summaries = zip(again, seeds, run_requests(agent, routines, spec.agent.parallel), strict=True)
         retries = [EpisodeJob(jobs[index].task, seed, {"last try": summary}) for index, seed, summary in summaries]
         for index, episode in zip(again, engine.play(retries, agent, experience), strict=True):
             _charge(episode, episodes[index])
@@ -66,13 +66,13 @@ def _with_retries(
 
 
 def _summary(episode: Episode, spec: EpisodeSpec, settings: AttemptSettings, seed: int) -> Requesting[str]:
-    def asks(chars: int) -> list[CompletionRequest]:
+    def requests(chars: int) -> list[CompletionRequest]:
         question = summary_question(episode, spec.task_instructions(episode), chars)
         return [CompletionRequest(question, (), seed, episode, max_tokens=settings.summary_tokens)]
 
-    (answer,) = answers = yield from fitted(asks, settings.max_chars)
-    episode.spend(tokens=cost_of(answers), outages=outages(answers))
-    return plain(answer.message["content"].strip()) if isinstance(answer, Completion) else ""
+    (completion,) = completions = yield from shrink_to_fit(requests, settings.max_chars)
+    episode.spend(tokens=cost_of(completions), outages=outages(completions))
+    return plain(completion.message["content"].strip()) if isinstance(completion, Completion) else ""
 
 
 def _best(tries: list[Episode], spec: EpisodeSpec, seed: int) -> Requesting[Episode]:

@@ -16,6 +16,8 @@ from localrl.rollout.spec import EpisodeSpec
 
 @dataclass
 class Proposal:
+    """A scaffold that the policy proposed, and the episode in which it did."""
+
     episode: Episode
     """Its one turn is the proposal, so that it is trained like any other reply."""
     scaffold: Scaffold | None
@@ -23,7 +25,10 @@ class Proposal:
 
 
 class ProposalRunner(EpisodeRunner):
-    """It opens a game only to read the task. Its followers are a group for the last scaffold and each new one."""
+    """Samples scaffolds for one task, and then has a group of rollouts played under each and under the last one.
+
+    It opens a session only to read the task. The rollouts are its `followers`.
+    """
 
     def __init__(
         self, spec: EpisodeSpec, jobs: Sequence[EpisodeJob], experience: Experience, settings: ScaffoldingSettings
@@ -38,7 +43,7 @@ class ProposalRunner(EpisodeRunner):
 
     def _propose(self, settings: ScaffoldingSettings, seed: int) -> Requesting[None]:
         question = proposal_question(self.episode, self.last)
-        answers = yield [
+        completions = yield [
             CompletionRequest(
                 question,
                 self._spec.actions.tools,
@@ -48,26 +53,28 @@ class ProposalRunner(EpisodeRunner):
             )
             for number in range(settings.proposals)
         ]
-        for answer, group in zip(answers, self.groups[1:], strict=True):
-            self.proposals.append(proposal := self._read(answer, question[-1]["content"]))
+        for completion, group in zip(completions, self.groups[1:], strict=True):
+            self.proposals.append(proposal := self._read(completion, question[-1]["content"]))
             for runner in group:
                 runner.guide(scaffolded(proposal.scaffold or self.last))
         self.episode.ending = "lost"
 
-    def _read(self, answer: Completion | CompletionError, question: str) -> Proposal:
+    def _read(self, completion: Completion | CompletionError, question: str) -> Proposal:
         own = self.episode
         episode = Episode(own.task, 1, own.system, question, history=own.history, ending="lost")
-        if isinstance(answer, CompletionError):
-            episode.ending, episode.error = "failed", answer.error or "There is no room for it in model.max_length."
+        if isinstance(completion, CompletionError):
+            episode.ending, episode.error = "failed", completion.error or "There is no room for it in model.max_length."
             return Proposal(episode, None)
-        episode.turns.append(turn := Turn(answer.message, None, "", cut_off=answer.cut_off, tokens=answer.tokens))
+        episode.turns.append(
+            turn := Turn(completion.message, None, "", cut_off=completion.cut_off, tokens=completion.tokens)
+        )
         try:
-            if answer.cut_off:
+            if completion.cut_off:
                 raise ValueError("it is longer than grpo.scaffolding.max_tokens")
-            return Proposal(episode, Scaffold.parse(answer.message["content"]))
+            return Proposal(episode, Scaffold.parse(completion.message["content"]))
         except ValueError as problem:
             turn.valid, episode.reason = False, str(problem)
             return Proposal(episode, None)
 
-    def _grade(self, game: EnvSession) -> None:
+    def _grade(self, session: EnvSession) -> None:
         self.close()

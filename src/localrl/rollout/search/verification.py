@@ -1,4 +1,4 @@
-"""Samples several replies to one ask, and lets a verifier pick the one that is played. After Mid-Harness."""
+"""Samples several completions for one request, and lets a verifier pick the one that is played. After Mid-Harness."""
 
 import json
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from localrl.rollout.requests import (
     Completions,
     Requesting,
     cost_of,
-    fitted,
     outages,
+    shrink_to_fit,
 )
 from localrl.rollout.spec import EpisodeSpec
 
@@ -29,7 +29,7 @@ _LONGEST_PROBLEM = 200
 def verified(
     request: CompletionRequest, spec: EpisodeSpec
 ) -> Requesting[tuple[Completion | CompletionError, Choice | None]]:
-    """The first candidate is the reply that there would have been anyway, and it stands unless another beats it."""
+    """The loop's `Selector`. The first candidate is the ordinary reply, and is played unless another beats it."""
     settings = spec.harness.verify
     if settings is None or settings.candidates == 1:
         return (yield [request])[0], None
@@ -37,16 +37,16 @@ def verified(
         replace(request, seed=derive_seed(request.seed, "candidate", number), temperature=settings.temperature)
         for number in range(1, settings.candidates)
     ]
-    answers = yield [request] if settings.only_irreversible else [request, *others]
-    if isinstance(usual := answers[0], CompletionError):
+    completions = yield [request] if settings.only_irreversible else [request, *others]
+    if isinstance(usual := completions[0], CompletionError):
         return usual, None
     if settings.only_irreversible:
         if _is_harmless(usual, spec, settings):
             return usual, None
-        answers += yield others
+        completions += yield others
 
-    request.episode.spend(outages=outages(answers))
-    replies = [answer for answer in answers if isinstance(answer, Completion)]
+    request.episode.spend(outages=outages(completions))
+    replies = [completion for completion in completions if isinstance(completion, Completion)]
     distinct: dict[str, tuple[Action, Completion]] = {}
     for reply in replies:
         if action := _action_in(reply, spec):
@@ -60,7 +60,7 @@ def verified(
 
 
 class Verification:
-    """One choice. Its cost goes to the episode."""
+    """A verifier's choice among candidate actions or episodes. Its cost is charged to the episode."""
 
     def __init__(self, episode: Episode, shown: dict[str, str], spec: EpisodeSpec, seed: int) -> None:
         assert spec.harness.verify
@@ -70,7 +70,7 @@ class Verification:
         self._instructions = spec.task_instructions(episode)
         self._seed = seed
         self._choice = Choice()
-        self._answers: Completions = []
+        self._completions: Completions = []
 
     def choose(self, candidates: Sequence[Action] | Sequence[Episode]) -> Requesting[Choice]:
         """They are shown in a seeded random order, as verifiers favour a position."""
@@ -79,10 +79,10 @@ class Verification:
             return choice
         order = Random(derive_seed(self._seed, "order")).sample(range(count), count)
         if method == "listwise":
-            ((scores, _),) = yield from self._ask("list", candidates, [order])
+            ((scores, _),) = yield from self._judge("list", candidates, [order])
             values = [scores[order.index(index)] if scores else 0.0 for index in range(count)]
         elif method == "pointwise":
-            verdicts = yield from self._ask("point", candidates, [[index] for index in range(count)])
+            verdicts = yield from self._judge("point", candidates, [[index] for index in range(count)])
             # An unscored usual reply has not been shown to be worse than any other.
             values = [scores[0] if scores else -1.0 for scores, _ in verdicts] if verdicts[0][0] else [0.0]
         else:
@@ -93,8 +93,10 @@ class Verification:
                 yield from self._duel(candidates, tournament.against_pivots(order, pivots, choice.duels))
             values = tournament.win_rates(count, choice.duels)
         choice.chosen = tournament.ranked(values)[0]
-        self._episode.spend(tokens=cost_of(self._answers), verifier_calls=choice.calls, unreadable=choice.unreadable)
-        self._episode.spend(outages=outages(self._answers))
+        self._episode.spend(
+            tokens=cost_of(self._completions), verifier_calls=choice.calls, unreadable=choice.unreadable
+        )
+        self._episode.spend(outages=outages(self._completions))
         return choice
 
     def question(self, form: Form, candidates: Sequence[Any], indexes: Sequence[int], chars: int) -> CompletionRequest:
@@ -112,29 +114,29 @@ class Verification:
         )
 
     def _duel(self, candidates: Sequence[Any], pairs: list[tournament.Pair]) -> Requesting[None]:
-        verdicts = (yield from self._ask("duel", candidates, pairs)) if pairs else []
+        verdicts = (yield from self._judge("duel", candidates, pairs)) if pairs else []
         for (first, second), (scores, text) in zip(pairs, verdicts, strict=True):
             self._choice.duels.append(Duel(first, second, (scores[0], scores[1]) if scores else None, text))
 
-    def _ask(
+    def _judge(
         self, form: Form, candidates: Sequence[Any], showings: Sequence[Sequence[int]]
     ) -> Requesting[list[tuple[Scores | None, str]]]:
         """A verdict that is cut off may have been about to say something else."""
         settings = self._settings
-        answers = yield from fitted(
+        completions = yield from shrink_to_fit(
             lambda chars: [self.question(form, candidates, indexes, chars) for indexes in showings], settings.max_chars
         )
         verdicts: list[tuple[Scores | None, str]] = []
-        for indexes, answer in zip(showings, answers, strict=True):
-            if isinstance(answer, CompletionError):
-                verdicts.append((None, answer.error or "The question is too long for the verifier."))
+        for indexes, completion in zip(showings, completions, strict=True):
+            if isinstance(completion, CompletionError):
+                verdicts.append((None, completion.error or "The question is too long for the verifier."))
                 continue
-            text = answer.message["content"]
+            text = completion.message["content"]
             question = Question(form, settings.reasoning, [candidates[index] for index in indexes])
-            verdicts.append((None if answer.cut_off and settings.reasoning else question.read(text), text))
+            verdicts.append((None if completion.cut_off and settings.reasoning else question.read(text), text))
         unread = [text for scores, text in verdicts if scores is None]
-        self._answers += answers
-        self._choice.calls += len(answers)
+        self._completions += completions
+        self._choice.calls += len(completions)
         self._choice.unreadable += len(unread)
         self._choice.problem = self._choice.problem or clipped(next(iter(unread), ""), _LONGEST_PROBLEM)
         return verdicts

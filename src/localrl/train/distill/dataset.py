@@ -97,7 +97,9 @@ class TaskDataset:
     def sample(self, sampler: Sampler, experience: Experience, step: int | None) -> Samples:
         seed = derive_seed(self._recipe.seed, "distill")
         jobs = [(task, derive_seed(seed, step, number)) for number, task in enumerate(self._tasks(step, seed))]
-        agent = ModelAgent(sampler, self._chat, self._recipe, self._settings.temperature)
+        agent = ModelAgent(
+            sampler, self._chat, self._recipe.agent, self._recipe.model.max_length, self._settings.temperature
+        )
         return [list(episode.tokens()) for episode in self._engine.play(jobs, agent, experience)]
 
     def _tasks(self, step: int | None, seed: int) -> Sequence[Task]:

@@ -78,7 +78,11 @@ class Rollouts:
         return PolicySampler(self._policy, version, beside_training=self._settings.asynchronous is not None)
 
     def _table(self, sampler: PolicySampler | RemoteSampler) -> RolloutScheduler:
-        return self._engine.table(ModelAgent(sampler, self._chat, self._recipe, self._settings.temperature))
+        return self._engine.scheduler(
+            ModelAgent(
+                sampler, self._chat, self._recipe.agent, self._recipe.model.max_length, self._settings.temperature
+            )
+        )
 
     def _close_worlds(self) -> None:
         taken, self._taken = self._taken, []
