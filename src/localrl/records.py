@@ -249,6 +249,17 @@ def clipped(text: str, most: int) -> str:
     return f"{text[: most // 2]}\n[{len(text) - most} characters left out]\n{text[most // 2 - most :]}"
 
 
+def flattened(nested: dict[Any, Any], separator: str = ".", keep_empty: bool = False) -> dict[str, Any]:
+    """`{"a": {"b": 1}}` as `{"a.b": 1}`. With `keep_empty`, an empty dict is a value and is not left out."""
+    flat: dict[str, Any] = {}
+    for name, value in nested.items():
+        if isinstance(value, dict) and (value or not keep_empty):
+            flat |= {f"{name}{separator}{key}": one for key, one in flattened(value, separator, keep_empty).items()}
+        else:
+            flat[str(name)] = value
+    return flat
+
+
 def derive_seed(*parts: object) -> int:
     """A seed that depends on its parts alone, so that no random state has to survive a restart."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")

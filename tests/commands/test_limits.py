@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from localrl import InputError
 from localrl.recipe import yaml_io
 from localrl.recipe.loading import load_recipe
-from tests.project.test_docs import settings
+from localrl.recipe.schema import Recipe
+from localrl.recipe.section import all_settings, sections_in
 from tests.support.commands import in_new_process
 
 CAPS = (
@@ -68,7 +69,10 @@ def test_too_many_rollouts_are_refused_under_caps(tmp_path, overrides):
 
 
 def test_every_count_has_a_limit_and_no_seed_has_ours():
-    fields = {(kind, name) for _, kind, name in settings() if kind.model_fields[name].annotation in (int, int | None)}
+    kinds = {Recipe, *(kind for _, field in all_settings(Recipe) for kind in sections_in(field.annotation))}
+    fields = [
+        (k, name) for k in kinds for name, field in k.model_fields.items() if field.annotation in (int, int | None)
+    ]
     assert len(fields) > 70
     for kind, name in fields:
         try:

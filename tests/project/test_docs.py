@@ -8,21 +8,17 @@ import shlex
 import shutil
 import socket
 from pathlib import Path
-from typing import get_args
 
 import pytest
 import typer
-from pydantic import TypeAdapter
 
 import localrl
 from localrl.cli.main import app
 from localrl.export.presets import load_presets
 from localrl.recipe import paths, yaml_io
-from localrl.recipe.environments import BY_NAME
 from localrl.recipe.loading import load_recipe, resolve
-from localrl.recipe.schema import Recipe
-from localrl.recipe.section import Section
 from localrl.rewards.combined import Rewards
+from scripts import settings_docs
 from tests.support import commands
 from tests.support.serving import said, served_script
 
@@ -187,48 +183,5 @@ def test_the_quoted_errors_are_the_programs_own():
     assert quoted and [message for message in quoted if message not in texts] == []
 
 
-def sections_in(annotation):
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        return [annotation]
-    return [section for part in get_args(annotation) for section in sections_in(part)]
-
-
-def settings(section=Recipe, prefix=""):
-    """Each dotted key, with its section and its name there."""
-    for name, field in section.model_fields.items():
-        yield prefix + name, section, name
-        for inner in sections_in(field.annotation):
-            yield from settings(inner, f"{prefix}{name}.{'NAME.' * str(field.annotation).startswith('dict')}")
-
-
-def rows_of_settings():
-    """Each row of docs/recipes.md, as the settings that it stands for, and the default that it states."""
-    known = list(settings())
-    for part in (ROOT / "docs/recipes.md").read_text().split("\n## "):
-        heading = part.partition("\n")[0]
-        others = [kind for name, kind in BY_NAME.items() if heading.startswith("env: ") and name not in heading]
-        for key, default in re.findall(r"^\| `([\w.]+)` \| (.*?) \|", part, re.MULTILINE):
-            key, default = (f"{heading}.{key}", None) if "key of each" in part else (key, default)
-            yield key, [(kind, name) for own, kind, name in known if own == key and kind not in others], default
-
-
-def test_the_manual_lists_every_setting():
-    """One that several sections share, such as an endpoint's `timeout`, is listed under one of them."""
-
-    def origin(section, name):
-        return next(kind for kind in section.__mro__ if name in vars(kind).get("__annotations__", ())), name
-
-    listed = {origin(*setting) for _, found, _ in rows_of_settings() for setting in found}
-    described = [(key, kind, name) for key, kind, name in settings() if kind.model_fields[name].description]
-    assert [key for key, kind, name in described if origin(kind, name) not in listed] == []
-
-
-def test_the_listed_settings_exist_and_have_those_defaults():
-    for key, found, stated in rows_of_settings():
-        assert found, key
-        for field in (section.model_fields[name] for section, name in found if stated):
-            if stated == "required":
-                assert field.is_required(), key
-            else:
-                value = yaml_io.parse(stated.strip("`"), key)
-                assert TypeAdapter(field.annotation).validate_python(value) == field.default, key
+def test_the_tables_of_settings_are_up_to_date():
+    assert settings_docs.PAGE.read_text() == settings_docs.generated_page(), "Run: python scripts/settings_docs.py"

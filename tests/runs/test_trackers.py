@@ -5,7 +5,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import localrl
-from localrl.recipe.tracking import TrackerSettings
+from localrl.recipe.schema import TrackerSettings
 from localrl.runs import trackers
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_metrics

@@ -9,7 +9,7 @@ from localrl.recipe import yaml_io
 from localrl.recipe.loading import load_recipe, read_raw
 from localrl.recipe.lookup import find
 from localrl.recipe.paths import path_settings
-from localrl.recipe.section import written_out
+from localrl.recipe.section import PRESET, written_out
 
 
 def copy_recipe(name: str, folder: Path) -> Path:
@@ -25,9 +25,9 @@ def copy_recipe(name: str, folder: Path) -> Path:
     places: dict[Path, Path] = {}
     for setting in path_settings(raw):
         source = Path(setting.value)
-        if not setting.is_content or not source.is_file() or setting.key == "export.to":
+        if not setting.is_content or not source.is_file() or setting.mark == PRESET:
             continue
-        home = "" if setting.key == "env.file" else "reward_fns" if setting.key.startswith("grpo.rewards") else "data"
+        home = "reward_fns" if setting.key.startswith("grpo.rewards") else "" if source.suffix == ".py" else "data"
         relative = places.setdefault(source, Path(home, source.name))
         if copies.setdefault(folder / relative, source) != source:
             raise InputError(f"The recipe names two different files called {source.name}. Rename one.")

@@ -4,16 +4,20 @@ import os
 import re
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from localrl.errors import InputError
-from localrl.recipe.section import Section
+from localrl.recipe.section import FOLDER, MAY_CHANGE, Section, setting
 
 
 class AddressSettings(Section):
-    base_url: str = Field(description="An OpenAI-compatible address, such as `http://localhost:11434/v1`.")
-    api_key_env: str | None = Field(None, description="The environment variable that holds the key, if one is needed.")
-    timeout: float = Field(120.0, gt=0, description="Seconds to wait for a reply.")
+    """How to reach an OpenAI-compatible server."""
+
+    base_url: str = setting(..., "An OpenAI-compatible address, such as `http://localhost:11434/v1`.")
+    api_key_env: str | None = setting(
+        None, "The environment variable that holds the key, if one is needed.", MAY_CHANGE
+    )
+    timeout: float = setting(120.0, "Seconds to wait for a reply.", MAY_CHANGE, gt=0)
 
     @property
     def may_use_proxy(self) -> bool:
@@ -35,17 +39,19 @@ class AddressSettings(Section):
 
 
 class EndpointSettings(AddressSettings):
-    model: str = Field(min_length=1, description="The model's name at that address.")
-    temperature: float = Field(0.7, ge=0, description="The sampling temperature.")
-    max_tokens: int = Field(1024, ge=1, description="The most tokens in one of its replies.")
+    """A model behind an OpenAI-compatible server."""
+
+    model: str = setting(..., "The model's name at that address.", min_length=1)
+    temperature: float = setting(0.7, "The sampling temperature.", ge=0)
+    max_tokens: int = setting(1024, "The most tokens in one of its replies.", ge=1)
 
 
 class ServerSettings(AddressSettings):
-    folder: str = Field(description="Where adapters are written for the server to load.")
-    folder_there: str | None = Field(None, description="That folder's path on the server, if it is another.")
-    patience: float = Field(
-        600.0, ge=0, description="Seconds to keep trying a server that fails, before the run stops."
-    )
+    """A vLLM server that samples rollouts."""
+
+    folder: str = setting(..., "Where adapters are written for the server to load.", FOLDER)
+    folder_there: str | None = setting(None, "That folder's path on the server, if it is another.")
+    patience: float = setting(600.0, "Seconds to keep trying a server that fails, before the run stops.", ge=0)
 
 
 def key_in(variable: str, setting: str) -> str:

@@ -2,69 +2,88 @@
 
 from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from localrl.recipe.section import Section
+from localrl.recipe.section import DATA, FILE, FOLDER, MAY_CHANGE, NO_LIMIT, PROMPT_ADDITION, Limit, Section, setting
 
 
 class AnyEnvSettings(Section):
-    validation_tasks: int | None = Field(
-        None, ge=0, description="Training tasks that are set aside. Null takes an eighth, up to 32, if there are 64."
+    """The settings that all environments share."""
+
+    validation_tasks: int | None = setting(
+        None, "Training tasks to set aside for validation. Null takes 1 in 8, up to 32, from 64 or more.", ge=0
     )
 
 
 class HouseholdSettings(AnyEnvSettings):
-    name: Literal["household"] = Field(description="The environment.")
-    max_steps: int = Field(8, ge=1, description="An episode's steps, harness calls included.")
-    houses: int = Field(12, ge=1, le=1000, description="The number of seen houses, and of unseen ones.")
-    seed: int = Field(0, ge=0, description="Decides the layouts and which tasks are held out.")
+    """The built-in [household errands](environments.md#household)."""
+
+    name: Literal["household"] = setting(..., "The environment.")
+    max_steps: int = setting(8, "The most steps in an episode, harness calls included.", ge=1)
+    houses: int = setting(12, "The number of seen houses, and of unseen ones.", ge=1, le=1000)
+    seed: int = setting(0, "Decides the layouts and which tasks are held out.", NO_LIMIT, ge=0)
 
 
 class AlfworldSettings(AnyEnvSettings):
-    name: Literal["alfworld"] = Field(description="The environment.")
-    max_steps: int = Field(70, ge=1, description="An episode's steps, harness calls included.")
-    data: str | None = Field(None, description="The games' folder. Null fetches them, on first use.")
-    admissible_commands: bool = Field(False, description="List the valid commands after each observation.")
-    workers: int = Field(2, ge=1, description="Processes that run games.")
-    timeout: float = Field(120.0, gt=0, description="Seconds that a game may take to load or to answer.")
+    """The [ALFWorld](environments.md#alfworld) benchmark's text games."""
+
+    name: Literal["alfworld"] = setting(..., "The environment.")
+    max_steps: int = setting(70, "The most steps in an episode, harness calls included.", ge=1)
+    data: str | None = setting(
+        None, "The games' folder. Null downloads them into `$ALFWORLD_DATA` or `~/.cache/alfworld`.", FOLDER
+    )
+    admissible_commands: bool = setting(False, "List the valid commands after each observation.")
+    workers: int = setting(2, "Processes that run games.", MAY_CHANGE, Limit(256), ge=1)
+    timeout: float = setting(120.0, "Seconds that a game may take to load or to answer.", MAY_CHANGE, gt=0)
 
 
 class OwnTasksSettings(AnyEnvSettings):
-    unseen_tasks: str | None = Field(
-        None, description="Further tasks, in the form of `env.tasks`, to score as `unseen`."
-    )
-    held_out: float = Field(0.2, ge=0, le=1, description="The share of the tasks that is kept for scoring, as `seen`.")
-    pass_score: float = Field(1.0, description="An episode with this score or more is won.")
+    """The settings of environments whose tasks may come from the user's files."""
+
+    unseen_tasks: str | None = setting(None, "Further tasks, in the form of `env.tasks`, to score as `unseen`.", DATA)
+    held_out: float = setting(0.2, "The share of the tasks that is held out for evaluation, as `seen`.", ge=0, le=1)
+    pass_score: float = setting(1.0, "An episode with this score or more is won.")
 
 
 class AnsweredSettings(OwnTasksSettings):
-    answer_form: str = Field(
+    """The settings of environments that can grade a reply against the `answer` of its row."""
+
+    answer_form: str = setting(
         'End your reply with "Answer:" and then the answer alone.',
-        description="Joins the system prompt where the rows' answers grade. With `sft.data`, it is empty by default.",
+        "Added to the system prompt when replies are graded against the rows' [answers](own.md#answers). With "
+        "`sft.data`, it is empty by default.",
+        PROMPT_ADDITION,
     )
 
 
 class ToolsSettings(AnsweredSettings):
-    name: Literal["tools"] = Field(description="The environment.")
-    file: str = Field(description="A Python file that defines the class.")
-    factory: str = Field("Environment", description="The name of the class, or of a function that returns an instance.")
-    tasks: str | None = Field(None, description="Rows whose columns go to `reset`. Null leaves the tasks to the class.")
-    seeds: int = Field(1000, ge=5, le=10**6, description="The number of tasks, where the class makes its own.")
-    verdict: str | None = Field(None, description="A reward function in that file, which gives an episode's score.")
-    expert: str | None = Field(None, description="A generator function in that file, which plays demonstrations.")
-    withheld: list[str] = Field([], description="Methods that are not offered. Calling one is flagged.")
-    max_steps: int = Field(8, ge=1, description="An episode's steps, harness calls and the final answer included.")
-    timeout: float = Field(60.0, gt=0, description="Seconds that a method may take, before its episode is given up.")
+    """[Your own class](own.md#a-class), whose methods are the tools. `agent.actions` defaults to `tools`."""
+
+    name: Literal["tools"] = setting(..., "The environment.")
+    file: str = setting(..., "A Python file that defines the class.", FILE)
+    factory: str = setting("Environment", "The name of the class, or of a function that returns an instance.")
+    tasks: str | None = setting(
+        None, "Rows whose columns are passed to `reset`. Null lets the class make its tasks.", DATA
+    )
+    seeds: int = setting(1000, "The number of tasks, where the class makes its own.", ge=5, le=10**6)
+    verdict: str | None = setting(None, "A reward function in that file, which gives an episode's score.")
+    expert: str | None = setting(None, "A generator function in that file, which plays demonstrations.")
+    withheld: list[str] = setting([], "Methods that the model is not offered. Calling one counts as cheating.")
+    max_steps: int = setting(8, "The most steps in an episode, with harness calls and the final answer.", ge=1)
+    timeout: float = setting(60.0, "Seconds that a method may take, before its episode is given up.", MAY_CHANGE, gt=0)
 
 
 class PromptsSettings(AnsweredSettings):
-    name: Literal["prompts"] = Field(description="The environment.")
-    tasks: str = Field(description="Rows with a `prompt` column: a file, a folder or a hub data set.")
-    file: str | None = Field(None, description="A Python file that defines `env.verdict`.")
-    verdict: str | None = Field(
-        None, description="A reward function that gives the score. Null compares with `answer`."
-    )
-    max_steps: int = Field(1, ge=1, description="Replies in an episode. The first that calls nothing ends it.")
+    """[A dataset of prompts](own.md#prompts).
+
+    `harness.mode` defaults to `off`. With it on, `env.max_steps` defaults to 4 and `agent.actions` to `tools`.
+    """
+
+    name: Literal["prompts"] = setting(..., "The environment.")
+    tasks: str = setting(..., "Rows with a `prompt` column: a file, a folder or a Hub dataset.", DATA)
+    file: str | None = setting(None, "A Python file that defines `env.verdict`.", FILE)
+    verdict: str | None = setting(None, "A reward function that gives the score. Null compares with `answer`.")
+    max_steps: int = setting(1, "The most replies in an episode. The first reply with no call ends it.", ge=1)
 
     @model_validator(mode="after")
     def _verdict_has_a_file(self) -> Self:
@@ -74,27 +93,32 @@ class PromptsSettings(AnsweredSettings):
 
 
 class TerminalSettings(OwnTasksSettings):
-    name: Literal["terminal"] = Field(description="The environment.")
-    tasks: str | None = Field(None, description="Harbor task folders, or HumanEval or MBPP rows. Null generates tasks.")
-    generated: int = Field(1000, ge=5, le=10**5, description="The number of generated tasks.")
-    seed: int = Field(0, ge=0, description="Decides the generated tasks.")
-    check_tasks: int = Field(
-        8, ge=0, description="Your tasks to try first: a solution must pass, and no work must fail."
+    """[Terminal tasks](terminal.md) in a sandbox. `agent.actions` is `tools`."""
+
+    name: Literal["terminal"] = setting(..., "The environment.")
+    tasks: str | None = setting(None, "Harbor task folders, or HumanEval or MBPP rows. Null generates tasks.", DATA)
+    generated: int = setting(1000, "The number of generated tasks.", ge=5, le=10**5)
+    seed: int = setting(0, "Decides the generated tasks.", NO_LIMIT, ge=0)
+    check_tasks: int = setting(
+        8,
+        "How many of your tasks to test first: the solution must pass, and doing nothing must fail.",
+        MAY_CHANGE,
+        ge=0,
     )
-    withheld: list[Literal["shell", "view", "search", "edit"]] = Field(
-        [], description="Tools that are not offered. Calling one is flagged."
+    withheld: list[Literal["shell", "view", "search", "edit"]] = setting(
+        [], "Tools that the model is not offered. Calling one counts as cheating."
     )
-    max_steps: int = Field(20, ge=1, description="An episode's steps, harness calls and the final answer included.")
-    view_lines: int = Field(100, ge=1, description="The lines that `view` shows at a time.")
-    output_chars: int = Field(4000, ge=200, description="The most characters of a result. The middle is left out.")
-    sandbox: Literal["bubblewrap", "unsafe-none"] = Field(
-        "bubblewrap", description="`unsafe-none` runs the model's commands as you, with your files and network."
+    max_steps: int = setting(20, "The most steps in an episode, with harness calls and the final answer.", ge=1)
+    view_lines: int = setting(100, "The lines that `view` shows at a time.", ge=1)
+    output_chars: int = setting(4000, "The most characters of a result. The middle is left out.", ge=200)
+    sandbox: Literal["bubblewrap", "unsafe-none"] = setting(
+        "bubblewrap", "`unsafe-none` runs the model's commands as you, with your files and network.", MAY_CHANGE
     )
-    command_seconds: float = Field(20.0, gt=0, description="The time limit of a command.")
-    test_seconds: float = Field(60.0, gt=0, description="The time limit of the tests, unless `task.toml` has one.")
-    memory_mb: int = Field(1024, ge=64, description="The memory limit of a command, with all its processes.")
-    disk_mb: int = Field(256, ge=1, description="The limit on an episode's files, which are held in memory.")
-    processes: int = Field(64, ge=8, description="The most processes and threads of a command.")
+    command_seconds: float = setting(20.0, "The time limit of a command.", gt=0)
+    test_seconds: float = setting(60.0, "The time limit of the tests, unless `task.toml` has one.", gt=0)
+    memory_mb: int = setting(1024, "The memory limit of a command, with all its processes.", ge=64)
+    disk_mb: int = setting(256, "The limit on an episode's files, which are held in memory.", ge=1)
+    processes: int = setting(64, "The most processes and threads of a command.", ge=8)
 
 
 EnvSettings = HouseholdSettings | AlfworldSettings | ToolsSettings | PromptsSettings | TerminalSettings

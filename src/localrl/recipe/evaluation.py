@@ -4,26 +4,33 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from localrl.recipe.section import Section, written_out
+from localrl.recipe.harness import HarnessSettings
+from localrl.recipe.section import EachLike, Limit, Section, setting, written_out
 from localrl.recipe.stages import Stage
 
 Split = Literal["seen", "unseen"]
 
 
 class EvalSettings(Section):
-    tasks: dict[Split, Annotated[int, Field(ge=0)]] = Field(
-        {"seen": 140, "unseen": 140}, description="The most held-out tasks of each split. One number sets both."
+    """Evaluation on held-out tasks."""
+
+    tasks: dict[Split, Annotated[int, Field(ge=0)]] = setting(
+        {"seen": 140, "unseen": 140}, "The most held-out tasks of each split. One number sets both."
     )
-    temperature: float = Field(0.0, ge=0, description="0 decodes greedily.")
-    models: list[Stage] = Field(
+    temperature: float = setting(0.0, "0 decodes greedily.", ge=0)
+    models: list[Stage] = setting(
         ["base", "start", "sft", "distill", "grpo"],
+        "Which to score, where they exist. `start` is `model.adapter`.",
         min_length=1,
-        description="Which to score, where they exist. `start` is `model.adapter`.",
     )
-    empty_experience: bool = Field(False, description="Score with nothing to recall, to see what experience is worth.")
-    runs: int = Field(1, ge=1, description="Times that a comparison plays each task, for Pass@k.")
-    harnesses: dict[str, dict[str, Any]] = Field({}, description="Harnesses to compare, each as changes to `harness`.")
-    ablate: bool = Field(False, description="Also compare with each of the four actions taken away.")
+    empty_experience: bool = setting(False, "Score with nothing to recall, to see what experience is worth.")
+    runs: int = setting(
+        1, "How many times [a comparison](comparing.md) plays each task, for Pass@k.", Limit(4096), ge=1
+    )
+    harnesses: dict[str, dict[str, Any]] = setting(
+        {}, "Harnesses to compare, each as changes to `harness`.", EachLike(HarnessSettings)
+    )
+    ablate: bool = setting(False, "Also compare with each of the four harness actions removed.")
 
     @property
     def compares(self) -> bool:

@@ -3,24 +3,31 @@
 import re
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
-from localrl.recipe.section import Section
+from localrl.recipe.section import FOLDER, PRESET, Limit, Section, setting
 
 
 class ExportSettings(Section):
-    to: list[str] = Field(["gguf"], min_length=1, description="The builds: presets by name, or YAML files of your own.")
-    merge_base: Literal["auto", "original", "dequantized"] = Field(
-        "auto", description="The weights that the adapter is added to. `auto` takes whichever measures nearer."
+    """Building the trained model for Ollama, llama.cpp or vLLM, and checking the builds."""
+
+    to: list[str] = setting(
+        ["gguf"],
+        "The [builds](export.md#builds) to make: preset names, or YAML files of your own.",
+        PRESET,
+        min_length=1,
     )
-    check: bool = Field(True, description="Load each build and compare it with the trained model.")
-    enforce_kl: bool = Field(True, description="Fail a build whose KL is over its limit. Off, KL is only reported.")
-    check_tokens: int = Field(2048, ge=64, description="How many tokens of the run's own prompts the check reads.")
-    play: int = Field(0, ge=0, description="Evaluation tasks that the check plays with each build.")
-    ollama_name: str | None = Field(None, description="Register the Ollama build under this name, in a running Ollama.")
-    hub_repo: str | None = Field(None, description="Push to this Hugging Face repository. A new one is private.")
-    allow_public: bool = Field(False, description="Push even if that repository is public.")
-    converter: str | None = Field(None, description="A llama.cpp source folder. Null fetches the matching one, once.")
+    merge_base: Literal["auto", "original", "dequantized"] = setting(
+        "auto", "The weights that the adapter is merged into. `auto` takes those closer to the trained model."
+    )
+    check: bool = setting(True, "Load each build and compare it with the trained model.")
+    enforce_kl: bool = setting(True, "Fail a build whose KL is over its limit. Off, KL is only reported.")
+    check_tokens: int = setting(2048, "How many tokens of the run's own prompts the check reads.", Limit(10**6), ge=64)
+    play: int = setting(0, "Evaluation tasks that the check plays with each build.", ge=0)
+    ollama_name: str | None = setting(None, "Register the Ollama build under this name, in a running Ollama.")
+    hub_repo: str | None = setting(None, "Push to this Hugging Face repository. A new one is private.")
+    allow_public: bool = setting(False, "Push even if that repository is public.")
+    converter: str | None = setting(None, "A llama.cpp source folder. Null downloads the matching one, once.", FOLDER)
 
     @field_validator("to", mode="before")
     @classmethod

@@ -2,17 +2,19 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, field_validator, model_validator
 
 from localrl.recipe.endpoints import EndpointSettings, ServerSettings
-from localrl.recipe.section import Section, written_out
+from localrl.recipe.section import FILE, MAY_CHANGE, Limit, Section, setting, written_out
 
 
 class AsynchronousSettings(Section):
-    ahead: int = Field(1, ge=0, description="The most steps that are played ahead of the one being trained.")
-    fresh: int = Field(1, ge=0, description="A token that is at most this many steps old has its full weight.")
-    decay: float = Field(0.5, ge=0, description="Each further step multiplies its weight by e to the minus this.")
-    oldest: int = Field(4, ge=0, description="An older token has no weight.")
+    """Sampling ahead of training, and the weight of the off-policy tokens that result."""
+
+    ahead: int = setting(1, "The most steps that sampling may run ahead of training.", Limit(256), ge=0)
+    fresh: int = setting(1, "A token that is at most this many steps old has its full weight.", ge=0)
+    decay: float = setting(0.5, "Each further step of age multiplies its weight by exp(-decay).", ge=0)
+    oldest: int = setting(4, "A token older than this has no weight. `ahead` cannot exceed it.", ge=0)
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -24,67 +26,93 @@ class AsynchronousSettings(Section):
 
 
 class RewardSettings(Section):
-    """Further keys are the reward function's own settings."""
+    """One term of the reward. Further keys are the function's own [settings](rewards.md)."""
 
     model_config = ConfigDict(extra="allow")
 
-    file: str | None = Field(None, description="A Python file that defines the function. Null means a bundled one.")
-    weight: float = Field(1.0, description="Multiplies the function's result.")
-    is_cost: bool | None = Field(
-        None, description="Whether `protect_wins` treats it as a cost, and not as credit. Null goes by its form."
+    file: str | None = setting(None, "A Python file that defines the function. Null means a bundled one.", FILE)
+    weight: float = setting(1.0, "Multiplies the function's result.")
+    is_cost: bool | None = setting(
+        None,
+        "Whether [`protect_wins`](rewards.md#wins-outrank-losses) treats it as a cost or as partial credit. Null "
+        "decides by the function's form.",
     )
 
 
 class JudgeSettings(Section):
-    endpoint: EndpointSettings | None = Field(None, description="Null means the base model, with the adapter off.")
-    rules: str = Field("", description="What else counts as cheating in your tasks, in plain words.")
-    threshold: float = Field(0.5, gt=0, lt=1, description="The base model vetoes when it is this sure of cheating.")
-    max_chars: int = Field(16000, ge=500, description="The most of an episode that is shown. Results are cut first.")
+    """A frozen model that vetoes wins that came from cheating."""
+
+    endpoint: EndpointSettings | None = setting(None, "Null means the base model, with the adapter off.")
+    rules: str = setting("", "What else counts as cheating in your tasks, in plain words.")
+    threshold: float = setting(0.5, "The base model vetoes when it is this sure of cheating.", gt=0, lt=1)
+    max_chars: int = setting(
+        16000, "The most characters of an episode that it is shown. Tool results are cut first.", ge=500
+    )
 
 
 class ScaffoldingSettings(Section):
-    proposals: int = Field(3, ge=2, description="Scaffolds proposed for a task. Each, and the last one, gets a group.")
-    credit: float = Field(1.0, ge=0, description="Multiplies a proposal's reward. At 0, proposing is not trained.")
-    invalid: float = Field(0.1, ge=0, description="An invalid proposal earns this much less than the worst scaffold.")
-    max_tokens: int = Field(128, ge=1, description="A longer proposal is cut off and counts as invalid.")
+    """Training the model to propose its own scaffolds."""
+
+    proposals: int = setting(
+        3, "Scaffolds proposed per task. Each gets a group, as does the current one.", Limit(256), ge=2
+    )
+    credit: float = setting(1.0, "Multiplies a proposal's reward. At 0, proposing is not trained.", ge=0)
+    invalid: float = setting(0.1, "An invalid proposal earns this much less than the worst scaffold.", ge=0)
+    max_tokens: int = setting(128, "A longer proposal is cut off and counts as invalid.", ge=1)
 
 
 class GrpoSettings(Section):
-    steps: int = Field(100, ge=1, description="Batches of rollouts.")
-    tasks_per_step: int = Field(8, ge=1, description="Groups in a batch.")
-    group_size: int = Field(8, ge=2, description="Rollouts of each task.")
-    updates_per_step: int = Field(1, ge=1, description="Optimizer steps that a batch's whole groups are divided among.")
-    learning_rate: float = Field(1e-5, gt=0, le=1, description="AdamW's rate at the first step.")
-    schedule: Literal["constant", "linear"] = Field("constant", description="`linear` lowers the rate toward 0.")
-    max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
-    temperature: float = Field(1.0, gt=0, description="For sampling, and for the log-probs that are trained.")
-    clip_low: float = Field(0.2, ge=0, lt=1, description="The probability ratio is clipped at 1 minus this.")
-    clip_high: float = Field(0.28, ge=0, description="The probability ratio is clipped at 1 plus this.")
-    kl: float = Field(0.0, ge=0, description="The weight of the KL from the policy that GRPO started with.")
-    scale_advantages: bool = Field(False, description="Divide by the group's deviation, which cancels a call's price.")
-    hindsight: bool = Field(True, description="Measure each call in a win, and cut those worth less than their price.")
-    imitation: float = Field(1.0, ge=0, description="The weight of learning wins, less those calls, by likelihood.")
-    step_credit: float = Field(0.0, ge=0, description="The weight of step-level advantages.")
-    discount: float = Field(0.95, gt=0, le=1, description="Discounts returns, for step-level advantages.")
-    rewards: dict[str, RewardSettings] = Field(
+    """Reinforcement learning with [GRPO](training.md)."""
+
+    steps: int = setting(100, "Batches of rollouts. Raising it continues a finished run.", ge=1)
+    tasks_per_step: int = setting(8, "Tasks in a batch. Each gets a group of rollouts.", Limit(4096), ge=1)
+    group_size: int = setting(8, "Rollouts of each task.", Limit(4096), ge=2)
+    updates_per_step: int = setting(1, "Optimizer steps per batch. A group is never split between two.", ge=1)
+    learning_rate: float = setting(1e-5, "AdamW's learning rate at the first step.", gt=0, le=1)
+    schedule: Literal["constant", "linear"] = setting("constant", "`linear` lowers the rate toward 0.")
+    max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm.", gt=0)
+    temperature: float = setting(1.0, "For sampling, and for the log-probs that are trained.", gt=0)
+    clip_low: float = setting(0.2, "The probability ratio is clipped at 1 minus this.", ge=0, lt=1)
+    clip_high: float = setting(0.28, "The probability ratio is clipped at 1 plus this.", ge=0)
+    kl: float = setting(0.0, "The weight of the KL from the policy that GRPO started with.", ge=0)
+    scale_advantages: bool = setting(
+        False, "Divide advantages by the group's standard deviation. This cancels a call's price."
+    )
+    hindsight: bool = setting(
+        True, "Measure how much each call helped a win, and drop those worth less than their price."
+    )
+    imitation: float = setting(1.0, "The weight of a likelihood loss on wins, with the needless calls dropped.", ge=0)
+    step_credit: float = setting(0.0, "The weight of step-level advantages.", ge=0)
+    discount: float = setting(0.95, "Discounts returns, for step-level advantages.", gt=0, le=1)
+    rewards: dict[str, RewardSettings] = setting(
         {"success": RewardSettings(), "harness_cost": RewardSettings()},
+        "Reward functions by name, each with its settings.",
         min_length=1,
-        description="Reward functions by name, each with its settings.",
     )
-    protect_wins: bool = Field(True, description="In a group, any win outranks any loss, and quitting never pays.")
-    asynchronous: AsynchronousSettings | None = Field(
-        None, description="Play the next steps while this one is trained."
+    protect_wins: bool = setting(True, "In a group, rank every win above every loss, and never reward quitting.")
+    asynchronous: AsynchronousSettings | None = setting(
+        None, "[Sample the next steps](speed.md#rollouts-that-overlap-updates) while this one trains."
     )
-    server: ServerSettings | None = Field(None, description="A vLLM server that samples the rollouts.")
-    judge: JudgeSettings | None = Field(None, description="A frozen model that reads each win, and can only veto it.")
-    scaffolding: ScaffoldingSettings | None = Field(None, description="Learn to propose scaffolds, and keep the best.")
-    checkpoint_every: int = Field(1, ge=1, description="Steps between checkpoints.")
-    max_hours: float | None = Field(None, gt=0, description="End GRPO within this time, and go on to the next stage.")
-    validate_every: int | None = Field(
-        None, ge=0, description="Steps between validations. Null goes by their cost. 0 keeps the last step unseen."
+    server: ServerSettings | None = setting(None, "[A vLLM server](speed.md#a-vllm-server) that samples the rollouts.")
+    judge: JudgeSettings | None = setting(
+        None, "[A frozen model](terminal.md#the-three-defences) that reads each win, and can veto it."
     )
-    max_sampler_gap: float | None = Field(
-        None, gt=0, description="Stop if the sampler's log-probs are this far off. Null goes by the precision."
+    scaffolding: ScaffoldingSettings | None = setting(
+        None, "[Learn to propose scaffolds](scaffolds.md), and keep the best."
+    )
+    checkpoint_every: int = setting(1, "Steps between checkpoints.", MAY_CHANGE, ge=1)
+    max_hours: float | None = setting(
+        None, "End GRPO [within this time](hardware.md#a-nights-budget), and go on to the next stage.", MAY_CHANGE, gt=0
+    )
+    validate_every: int | None = setting(
+        None, "Steps between validations. Null chooses by their cost. 0 keeps the last step without validating.", ge=0
+    )
+    max_sampler_gap: float | None = setting(
+        None,
+        "Stop if the sampler's and the trainer's log-probs differ by this much. Null chooses by [the "
+        "precision](backends.md#the-start-up-check).",
+        MAY_CHANGE,
+        gt=0,
     )
 
     @property

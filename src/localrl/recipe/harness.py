@@ -2,35 +2,49 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from localrl.recipe.endpoints import EndpointSettings
-from localrl.recipe.section import Section
+from localrl.recipe.section import FILE, FOLDER, Limit, Section, setting
 
 HarnessAction = Literal["track", "commit", "recall", "note"]
 
 
 class ConsolidatorSettings(Section):
-    endpoint: EndpointSettings | None = Field(None, description="Null means the base model, with the adapter off.")
-    episodes: int = Field(6, ge=1, description="The most episodes of a batch that it reads, won and lost in turn.")
-    entries: int = Field(30, ge=1, description="The most entries that it is shown and can edit.")
-    max_tokens: int = Field(512, ge=1, description="The longest reply of the base model.")
-    max_chars: int = Field(12000, ge=500, description="The most that is shown of those episodes together.")
+    """A model that reads recent episodes and edits the stored experience."""
+
+    endpoint: EndpointSettings | None = setting(None, "Null means the base model, with the adapter off.")
+    episodes: int = setting(6, "The most episodes of a batch that it reads, alternating wins and losses.", ge=1)
+    entries: int = setting(30, "The most entries that it is shown and can edit.", ge=1)
+    max_tokens: int = setting(512, "The longest reply of the base model.", ge=1)
+    max_chars: int = setting(12000, "The most characters of those episodes that it is shown, in total.", ge=500)
 
 
 class VerifySettings(Section):
-    candidates: int = Field(8, ge=1, le=26, description="Replies that are sampled for a turn.")
-    temperature: float = Field(1.0, gt=0, description="For every candidate but the first, which is the usual reply.")
-    method: Literal["listwise", "pointwise", "pairs", "pivots"] = Field("pivots", description="How one is chosen.")
-    pivots: int = Field(4, ge=1, description="The best on the ring, which meet all the others.")
-    reasoning: bool = Field(True, description="Let the verifier explain and score. Off, it answers with one token.")
-    only_irreversible: bool = Field(False, description="Verify only where the usual reply cannot be undone.")
-    reversible: list[str] = Field([], description="Verbs and tools that can be undone, besides the environment's own.")
-    by: Literal["policy", "endpoint", "adapter", "expert"] = Field("policy", description="The verifier.")
-    endpoint: EndpointSettings | None = Field(None, description="The verifier's address. It implies `by: endpoint`.")
-    adapter: str | None = Field(None, description="A distilled verifier. With `by: adapter`, null is the run's own.")
-    max_tokens: int = Field(256, ge=1, description="The longest verdict of a local model.")
-    max_chars: int = Field(8000, ge=500, description="The most of an episode that is shown. Results are cut first.")
+    """Sampling several candidate actions, and having a verifier choose one."""
+
+    candidates: int = setting(8, "Replies that are sampled for a turn.", ge=1, le=26)
+    temperature: float = setting(
+        1.0, "The temperature of every candidate but the first, which is the usual reply.", gt=0
+    )
+    method: Literal["listwise", "pointwise", "pairs", "pivots"] = setting(
+        "pivots", "How the verifier compares the candidates."
+    )
+    pivots: int = setting(
+        4, "With `pivots`, how many leaders of the first round are compared with all the others.", ge=1
+    )
+    reasoning: bool = setting(True, "Let the verifier explain and score. Off, it answers with one token.")
+    only_irreversible: bool = setting(False, "Verify only where the usual reply cannot be undone.")
+    reversible: list[str] = setting([], "Verbs and tools that can be undone, besides the environment's own.")
+    by: Literal["policy", "endpoint", "adapter", "expert"] = setting("policy", "Who verifies.")
+    endpoint: EndpointSettings | None = setting(None, "The verifier's address. It implies `by: endpoint`.")
+    adapter: str | None = setting(
+        None, "A distilled verifier's adapter. With `by: adapter`, null uses the one that this run trained.", FOLDER
+    )
+    max_tokens: int = setting(256, "The longest verdict of a local model.", ge=1)
+    max_chars: int = setting(
+        8000, "The most characters of an episode that it is shown. Tool results are cut first.", ge=500
+    )
 
     @property
     def is_written_here(self) -> bool:
@@ -55,32 +69,49 @@ class VerifySettings(Section):
 
 
 class AttemptSettings(Section):
-    best_of: int = Field(1, ge=1, le=26, description="Episodes of each task, of which the verifier picks one.")
-    retries: int = Field(0, ge=0, description="Further tries, each from a summary of the one before.")
-    summary_tokens: int = Field(128, ge=1, description="The longest summary.")
-    max_chars: int = Field(8000, ge=500, description="The most of an episode that is summarised.")
+    """Giving a task several episodes."""
+
+    best_of: int = setting(1, "Episodes of each task, of which the verifier picks one.", ge=1, le=26)
+    retries: int = setting(0, "Further tries, each from a summary of the one before.", Limit(256), ge=0)
+    summary_tokens: int = setting(128, "The longest summary.", ge=1)
+    max_chars: int = setting(8000, "The most characters of an episode that are summarised.", ge=500)
 
 
 class HarnessSettings(Section):
-    mode: Literal["off", "always_on", "inline"] = Field("inline", description="How the workspace reaches the model.")
-    belief: bool = Field(True, description="Offer belief, and `track`.")
-    progress: bool = Field(True, description="Offer progress, and `commit`.")
-    experience: bool = Field(True, description="Offer experience, with `recall` and `note`.")
-    without: list[HarnessAction] = Field([], description="Single actions that are not offered.")
-    window: int | None = Field(None, ge=1, description="Keep the task and this many recent turns. Null keeps all.")
-    older: Literal["drop", "shorten"] = Field("drop", description="`shorten` keeps older turns, with one-line results.")
-    check_before_finishing: bool = Field(False, description="Answer the first final reply with a request to check it.")
-    nudge_after: int | None = Field(None, ge=2, description="Say so when the same steps have come this many times.")
-    skills: int = Field(0, ge=0, description="Solutions of similar tasks to show. Above 0, wins are saved as such.")
-    scaffolds: bool = Field(True, description="Play under the scaffolds that experience holds, if it has any.")
-    experience_file: str | None = Field(None, description="An `experience.json` or `experience.md` to start from.")
-    capacity: int = Field(1000, ge=1, description="The most entries that experience holds.")
-    results: int = Field(3, ge=1, description="The most lines in an answer to `recall`.")
-    consolidator: ConsolidatorSettings | None = Field(
-        None, description="A model that edits experience, after the rules."
+    """The [harness](harness.md): the workspace and the checks that surround the model."""
+
+    mode: Literal["off", "always_on", "inline"] = setting(
+        "inline", "Whether the model sees the [workspace](harness.md) never, always, or when it calls for it."
     )
-    verify: VerifySettings | None = Field(None, description="In evaluation, choose each action among candidates.")
-    attempts: AttemptSettings | None = Field(None, description="In evaluation, give a task several episodes.")
+    belief: bool = setting(True, "Keep track of the world's state, and offer `track`.")
+    progress: bool = setting(True, "Keep a list of subgoals, and offer `commit`.")
+    experience: bool = setting(True, "Keep knowledge between episodes, and offer `recall` and `note`.")
+    without: list[HarnessAction] = setting([], "Harness actions to leave out.")
+    window: int | None = setting(None, "Keep the task and this many recent turns. Null keeps all.", ge=1)
+    older: Literal["drop", "shorten"] = setting(
+        "drop", "What happens to turns outside the window. `shorten` keeps one line of each result."
+    )
+    check_before_finishing: bool = setting(False, "Answer the first final reply with a request to check it.")
+    nudge_after: int | None = setting(None, "Tell the model when it has repeated the same steps this many times.", ge=2)
+    skills: int = setting(
+        0,
+        "How many [solutions of similar tasks](harness.md#optional-parts) to show. Above 0, wins are saved as "
+        "solutions.",
+        ge=0,
+    )
+    scaffolds: bool = setting(True, "Use the [scaffolds](scaffolds.md) stored in experience, if there are any.")
+    experience_file: str | None = setting(None, "An `experience.json` or `experience.md` to start from.", FILE)
+    capacity: int = setting(1000, "The most entries that experience holds.", ge=1)
+    results: int = setting(3, "The most lines in an answer to `recall`.", ge=1)
+    consolidator: ConsolidatorSettings | None = setting(
+        None, "[A model that edits experience](harness.md#edits-by-a-model), after the built-in rules."
+    )
+    verify: VerifySettings | None = setting(
+        None, "In evaluation and serving, [choose each action among candidates](verification.md)."
+    )
+    attempts: AttemptSettings | None = setting(
+        None, "In evaluation, give a task [several episodes](verification.md#several-attempts)."
+    )
 
     @property
     def keeps_experience(self) -> bool:

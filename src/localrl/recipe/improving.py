@@ -2,35 +2,50 @@
 
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from localrl.recipe.endpoints import EndpointSettings
-from localrl.recipe.section import Section
+from localrl.recipe.section import DATA, Limit, Section, setting
 from localrl.recipe.sft import CurriculumSettings, FitSettings, Sources
 
 
 class GateSettings(Section):
-    judge: EndpointSettings | None = Field(None, description="A model that judges and labels. Null leaves it to rules.")
-    similarity: float = Field(0.9, ge=0.5, le=1, description="Conversations that are this alike are duplicates.")
-    overlap: float = Field(0.8, ge=0.5, le=1, description="This much of each line of an evaluation task is a leak.")
-    pass_score: float = Field(0.5, gt=0, le=1, description="Feedback of this score or more says the goal was reached.")
-    keep_partial: bool = Field(True, description="Keep the sound start of a conversation that is partly usable.")
-    require_goal: bool = Field(False, description="Keep only what feedback or the judge says reached its goal.")
-    max_chars: int = Field(16000, ge=500, description="The most of a conversation that the judge is shown.")
+    """The [quality filters](improving.md#gates) that conversations must pass to be trained on."""
+
+    judge: EndpointSettings | None = setting(
+        None, "A model that judges and labels conversations. Null uses rules alone."
+    )
+    similarity: float = setting(0.9, "Conversations that are this alike are duplicates.", ge=0.5, le=1)
+    overlap: float = setting(
+        0.8, "A conversation leaks an evaluation task if it has this share of each of the task's lines.", ge=0.5, le=1
+    )
+    pass_score: float = setting(0.5, "Feedback of this score or more says the goal was reached.", gt=0, le=1)
+    keep_partial: bool = setting(True, "Keep the valid start of a conversation whose later part is unusable.")
+    require_goal: bool = setting(False, "Keep only conversations that reached their goal, by feedback or the judge.")
+    max_chars: int = setting(16000, "The most characters of a conversation that the judge is shown.", ge=500)
 
 
 class ImproveSettings(FitSettings):
-    logs: Sources = Field([], description="Logs of `localrl serve`, or any other conversations, to learn from.")
-    tasks: int = Field(256, ge=0, description="Training tasks that a round plays through the server.")
-    examples: int = Field(256, ge=1, description="The most conversations that a round learns from.")
-    temperature: float = Field(0.7, ge=0, description="For playing those tasks.")
-    expert: bool = Field(False, description="Put the environment's scripted expert at the top of the pool.")
-    floor: float = Field(0.4, gt=0, le=1, description="Each capability keeps this much of an even share. 1 is uniform.")
-    significance: float = Field(
-        0.1, gt=0, le=0.5, description="A gain counts if a one-sided sign test's p is at most this."
+    """The [rounds](improving.md#rounds) of `localrl improve`. It needs an `eval` section."""
+
+    logs: Sources = setting([], "Logs of `localrl serve`, or any other conversations, to learn from.", DATA)
+    tasks: int = setting(256, "Training tasks that a round plays through the server.", Limit(10**6), ge=0)
+    examples: int = setting(256, "The most conversations that a round learns from.", ge=1)
+    temperature: float = setting(0.7, "The sampling temperature for those tasks.", ge=0)
+    expert: bool = setting(False, "Put the scripted expert of `household` or `alfworld` in tier 4 of the pool.")
+    floor: float = setting(
+        0.4, "Each capability gets at least this fraction of an even share. 1 is uniform.", gt=0, le=1
     )
-    margin: float = Field(0.1, ge=0, le=1, description="The most that any capability's success may fall.")
-    curriculum: CurriculumSettings | None = Field(CurriculumSettings(), description="Null shuffles the examples.")
+    significance: float = setting(0.1, "A gain counts if a one-sided sign test's p is at most this.", gt=0, le=0.5)
+    margin: float = setting(
+        0.1,
+        "The most that a capability's success rate may fall. Above 0, losing one task is always allowed.",
+        ge=0,
+        le=1,
+    )
+    curriculum: CurriculumSettings | None = setting(
+        CurriculumSettings(), "Order the examples from easy to hard. Null shuffles them."
+    )
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:

@@ -10,7 +10,6 @@ from localrl.errors import InputError
 from localrl.recipe import paths, yaml_io
 from localrl.recipe.environments import teaches_answer_form, without_answer_form
 from localrl.recipe.explain import explain
-from localrl.recipe.limits import require_products_within_limits
 from localrl.recipe.lookup import find
 from localrl.recipe.overrides import apply_override
 from localrl.recipe.schema import Recipe
@@ -44,7 +43,6 @@ def resolve(raw: dict[str, Any], overrides: Iterable[str] = ()) -> Recipe:
         recipe = Recipe.model_validate(raw)
     except ValidationError as error:
         raise InputError(explain(error)) from None
-    require_products_within_limits(recipe)
     paths.require_existing(raw)
     if recipe.eval and recipe.eval.harnesses:
         variants(recipe)

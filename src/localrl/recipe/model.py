@@ -2,47 +2,69 @@
 
 from typing import Literal
 
-from pydantic import Field
-
-from localrl.recipe.section import Section
+from localrl.recipe.section import ADAPTER, MAY_CHANGE, MODEL, Limit, Section, setting
 
 Backend = Literal["transformers", "unsloth", "vllm"]
 
 
 class ModelSettings(Section):
-    name: str = Field(min_length=1, description="A Hugging Face model name, or a folder.")
-    adapter: str | None = Field(None, description="A LoRA adapter folder to continue. Its own rank and alpha apply.")
-    quantization: Literal["nf4", "none"] = Field("nf4", description="How the frozen base is stored.")
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="The type that the base computes in. Adapters are always float32."
+    """The base model, its LoRA adapter, and how they are loaded."""
+
+    name: str = setting(..., "A Hugging Face model name, or a folder.", MODEL, min_length=1)
+    adapter: str | None = setting(None, "A LoRA adapter folder to continue. Its own rank and alpha apply.", ADAPTER)
+    quantization: Literal["nf4", "none"] = setting("nf4", "How the frozen base is stored.")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto",
+        "The base model's compute type. Adapters are always float32. `auto` is bfloat16 on a GPU of compute "
+        "capability 8 or more and on a CPU with AVX512-BF16 or AMX, float16 with a gradient scaler on an older GPU, "
+        "and float32 on other CPUs.",
     )
-    lora_rank: int = Field(16, ge=1, description="The rank of the adapter, which covers every linear layer.")
-    lora_alpha: int = Field(32, ge=1, description="The adapter's output is scaled by alpha over rank.")
-    max_length: int = Field(8192, ge=16, description="The most tokens in a prompt and its reply.")
-    token_budget: int = Field(
-        4096, ge=16, description="The most tokens in one forward pass of sampling, distillation or GRPO."
+    lora_rank: int = setting(16, "The rank of the adapter, which covers every linear layer.", Limit(4096), ge=1)
+    lora_alpha: int = setting(32, "The adapter's output is scaled by alpha over rank.", ge=1)
+    max_length: int = setting(8192, "The most tokens in a prompt and its reply.", ge=16)
+    token_budget: int = setting(
+        4096,
+        "The most tokens in one forward pass of sampling, distillation or GRPO. A longer sequence is never cut. It "
+        "does not bound the KV cache, which grows with `agent.parallel` and the length of episodes.",
+        MAY_CHANGE,
+        ge=16,
     )
-    gradient_checkpointing: bool = Field(True, description="Recompute activations: less memory, more time.")
-    optimizer: Literal["adamw", "adamw_8bit"] = Field(
-        "adamw", description="For every stage. The 8-bit one saves 6 bytes for each of the adapter's weights."
+    gradient_checkpointing: bool = setting(True, "Recompute activations: less memory, more time.", MAY_CHANGE)
+    optimizer: Literal["adamw", "adamw_8bit"] = setting(
+        "adamw", "The optimizer of every stage. `adamw_8bit` saves 6 bytes per adapter weight."
     )
-    backend: Literal["auto", Backend] = Field("auto", description="What loads the model, and what samples from it.")
-    memory_gib: float | None = Field(None, gt=0, description="The memory that a run plans for. Null is what is free.")
-    unpack_gib: float = Field(
-        2.0, ge=0, description="A base that takes no more than this is dequantized for a rollout."
+    backend: Literal["auto", Backend] = setting(
+        "auto", "The library that loads the model and [samples from it](backends.md).", MAY_CHANGE
     )
-    share_prefixes: bool = Field(True, description="Compute shared context once, if the start-up check passes.")
+    memory_gib: float | None = setting(
+        None, "The memory that a run [plans](memory.md) for. Null uses what is free.", MAY_CHANGE, gt=0
+    )
+    unpack_gib: float = setting(
+        2.0,
+        "Dequantize the base model for sampling if it then fits in this many GiB. An 8B model takes 13.",
+        MAY_CHANGE,
+        ge=0,
+    )
+    share_prefixes: bool = setting(True, "Compute shared context once, if the start-up check passes.", MAY_CHANGE)
 
 
 class AgentSettings(Section):
-    actions: Literal["text", "tools"] = Field("text", description="A line of text, or the model's own tool calls.")
-    thinking: bool = Field(False, description="Let the model think before it acts. Its template must support it.")
-    max_reply_tokens: int = Field(128, ge=1, description="A longer reply is cut off and counts as invalid.")
-    max_invalid: int = Field(
-        5, ge=1, description="This many invalid actions in a row end an episode. Harness calls do not break the row."
+    """How the model acts in an episode."""
+
+    actions: Literal["text", "tools"] = setting(
+        "text", "Whether the model acts with a line of text or with tool calls."
     )
-    parallel: int = Field(32, ge=1, description="Episodes that are played at once.")
-    wait_for_games: bool | None = Field(
+    thinking: bool = setting(False, "Let the model think before it acts. Its template must support it.")
+    max_reply_tokens: int = setting(
+        128, "A longer reply is cut off and counts as invalid. Thinking counts, and needs 1,000 or so.", ge=1
+    )
+    max_invalid: int = setting(
+        5, "End an episode after this many invalid actions in a row, ignoring harness calls.", ge=1
+    )
+    parallel: int = setting(32, "Episodes that run at once.", MAY_CHANGE, Limit(4096), ge=1)
+    wait_for_games: bool | None = setting(
         None,
-        description="Sample only while no game is busy, so that a run repeats exactly. Null goes by the environment.",
+        "Wait for every environment step before sampling, so that [a run repeats exactly](speed.md#repeatability). "
+        "Null is true for `household` and `prompts`.",
+        MAY_CHANGE,
     )

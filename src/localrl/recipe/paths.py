@@ -5,51 +5,25 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from localrl.errors import InputError
 from localrl.files import read_json
+from localrl.recipe.schema import Recipe
+from localrl.recipe.section import PathTo, all_settings, mark_of
 
 RELATIVE_PATHS, FORMAT = "relative-paths.json", 1
-Kind = Literal["file", "folder", "file or folder"]
-_KINDS: dict[Kind, tuple[str, ...]] = {
-    "file": (
-        "env.file",
-        "harness.experience_file",
-        "eval.harnesses.*.experience_file",
-        "grpo.rewards.*.file",
-        "export.to",
-        "*.curriculum.router",
-        "serve.router",
-    ),
-    "folder": (
-        "model.name",
-        "model.adapter",
-        "distill.teacher.name",
-        "distill.teacher.adapter",
-        "harness.verify.adapter",
-        "eval.harnesses.*.verify.adapter",
-        "env.data",
-        "export.converter",
-        "grpo.server.folder",
-    ),
-    "file or folder": (
-        "sft.data",
-        "distill.data",
-        "improve.logs",
-        "env.tasks",
-        "env.unseen_tasks",
-        "serve.pool.*.target",
-    ),
-}
+_PATHS = {key: mark for key, field in all_settings(Recipe) if (mark := mark_of(field, PathTo))}
 _HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gz)(:[\w.-]+){0,2}")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|traj|[ct]sv|parquet|txt|gguf)$", re.IGNORECASE)
 
 
 @dataclass
 class PathSetting:
+    """One path in a recipe's raw mapping, which `set` replaces in place."""
+
     key: str
-    kind: Kind
+    mark: PathTo
     holder: Any
     slot: str | int
 
@@ -60,23 +34,23 @@ class PathSetting:
     @property
     def is_content(self) -> bool:
         """Whether it names something on this disk whose content is part of the recipe."""
-        return self.kind != "folder" and Path(self.value).is_absolute()
+        return self.mark.kind != "folder" and Path(self.value).is_absolute()
 
     def set(self, value: str) -> None:
         self.holder[self.slot] = value
 
 
 def is_hub_data(name: str) -> bool:
-    """Whether it has the form of a data set's name. What is on the disk comes first."""
+    """Whether it has the form of a Hub dataset's name. What is on the disk comes first."""
     return bool(_HUB_DATA.fullmatch(name)) and not _FILE_ENDING.search(name)
 
 
 def path_settings(raw: dict[str, Any]) -> Iterator[PathSetting]:
     """The path settings in a recipe that may not have been validated. A model or data may also be a hub name."""
-    for kind, pattern in ((kind, pattern) for kind, patterns in _KINDS.items() for pattern in patterns):
+    for pattern, mark in _PATHS.items():
         for key, holder, slot in _walk(raw, pattern.split("."), ""):
-            if pattern != "export.to" or holder[slot].endswith((".yaml", ".yml")):  # Or else it is a preset's name.
-                yield PathSetting(key, kind, holder, slot)
+            if mark.may_be != "preset name" or holder[slot].endswith((".yaml", ".yml")):
+                yield PathSetting(key, mark, holder, slot)
 
 
 def anchor(raw: dict[str, Any], base: Path) -> None:
@@ -85,11 +59,11 @@ def anchor(raw: dict[str, Any], base: Path) -> None:
     for setting in path_settings(raw):
         path = base / Path(moved.get(setting.value, setting.value)).expanduser()
         if "://" in setting.value:
-            elsewhere = setting.key.endswith(".target")
-        elif setting.key in ("model.name", "distill.teacher.name"):
+            elsewhere = setting.mark.may_be == "address"
+        elif setting.mark.may_be == "model name":
             elsewhere = not path.is_dir() and not setting.value.startswith((".", "~"))
         else:
-            elsewhere = setting.kind == "file or folder" and is_hub_data(setting.value) and not path.exists()
+            elsewhere = setting.mark.kind == "file or folder" and is_hub_data(setting.value) and not path.exists()
         if not elsewhere:
             setting.set(str(path.resolve()))
 
@@ -110,10 +84,10 @@ def moved_paths(run: Path) -> dict[str, str]:
 
 def require_existing(raw: dict[str, Any]) -> None:
     for setting in path_settings(raw):
-        path = Path(setting.value)
-        found = (path.is_file() and setting.kind != "folder") or (path.is_dir() and setting.kind != "file")
+        path, kind = Path(setting.value), setting.mark.kind
+        found = (path.is_file() and kind != "folder") or (path.is_dir() and kind != "file")
         if path.is_absolute() and not found:
-            raise InputError(f"{setting.key}: there is no {setting.kind} at {path}.")
+            raise InputError(f"{setting.key}: there is no {kind} at {path}.")
 
 
 def _walk(node: Any, pattern: list[str], prefix: str) -> Iterator[tuple[str, Any, str | int]]:

@@ -3,9 +3,9 @@
 import re
 from typing import Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import ValidationError, field_validator, model_validator
 
-from localrl.recipe.section import Section
+from localrl.recipe.section import Section, setting
 
 LONGEST_PART = 400
 _MARKUP = re.compile(r"```|<[|/\w][^>]*>|<\||\[/?[A-Z_]{3,}\]")
@@ -13,10 +13,12 @@ _LINE = re.compile(r"[-* ]*(\w+)\**\s*:(?:\*\*)?\s*(.*)")
 
 
 class Scaffold(Section):
-    strategy: str = Field("", max_length=LONGEST_PART, description="The approach.")
-    memory: str = Field("", max_length=LONGEST_PART, description="What to look up, and what to write down.")
-    errors: str = Field("", max_length=LONGEST_PART, description="What to do when a step fails.")
-    order: str = Field("", max_length=LONGEST_PART, description="The order of work.")
+    """Advice to the model on how to approach a task, in up to four parts."""
+
+    strategy: str = setting("", "The approach.", max_length=LONGEST_PART)
+    memory: str = setting("", "What to look up, and what to write down.", max_length=LONGEST_PART)
+    errors: str = setting("", "What to do when a step fails.", max_length=LONGEST_PART)
+    order: str = setting("", "The order of work.", max_length=LONGEST_PART)
 
     @classmethod
     def parse(cls, text: str) -> "Scaffold":

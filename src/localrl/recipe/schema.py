@@ -1,5 +1,6 @@
 """A recipe: its sections, and the checks that span them."""
 
+import math
 from typing import Any, Self
 
 from pydantic import Field, model_validator
@@ -11,15 +12,34 @@ from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.improving import GateSettings, ImproveSettings
 from localrl.recipe.model import AgentSettings, ModelSettings
-from localrl.recipe.section import Section
+from localrl.recipe.section import DEFAULT_LIMIT, MAY_CHANGE, NO_LIMIT, Section, all_settings, setting
 from localrl.recipe.serving import TIERS, ServeSettings
 from localrl.recipe.sft import DistillSettings, SftSettings, VerifierSettings
 from localrl.recipe.stages import NO_TRAINING
-from localrl.recipe.tracking import TrackerSettings
+from localrl.records import flattened
+
+_PRODUCT_LIMITS: dict[tuple[str, ...], int] = {
+    ("grpo.tasks_per_step", "grpo.group_size", "grpo.scaffolding.proposals"): 2**16,
+    ("distill.steps", "distill.tasks_per_step"): DEFAULT_LIMIT,
+    **{(f"{stage}.batch_size", f"{stage}.accumulation"): 2**16 for stage in ("sft", "verifier", "improve")},
+}
+
+
+class TrackerSettings(Section):
+    """Copying a run's metrics to [experiment trackers](report.md#trackers)."""
+
+    tensorboard: bool = setting(
+        False, "Write TensorBoard's event files, in the run's `tensorboard` folder.", MAY_CHANGE
+    )
+    wandb: str | None = setting(None, "The Weights & Biases project to log to.", MAY_CHANGE, min_length=1)
 
 
 class Recipe(Section):
-    seed: int = Field(0, ge=0, lt=2**32, description="Decides the adapter's start, the order of tasks and sampling.")
+    """A whole recipe. `model` is required, and a stage runs if its section is present."""
+
+    seed: int = setting(
+        0, "Seeds the adapter's initial weights, the order of tasks and sampling.", NO_LIMIT, ge=0, lt=2**32
+    )
     model: ModelSettings
     env: EnvSettings | None = Field(None, discriminator="name")
     agent: AgentSettings = AgentSettings()
@@ -77,6 +97,15 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _products_within_limits(self) -> Self:
+        settings = flattened(self.model_dump())
+        for keys, limit in _PRODUCT_LIMITS.items():
+            factors = {key: settings[key] for key in keys if key in settings}
+            if (product := math.prod(factors.values())) > limit:
+                raise ValueError(f"{' times '.join(factors)} is {product:,}, which is over the limit of {limit:,}")
+        return self
+
+    @model_validator(mode="after")
     def _can_improve(self) -> Self:
         if self.improve and not self.eval:
             raise ValueError("improve promotes a model by its scores, so it needs an eval section")
@@ -88,7 +117,7 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
-    def _room_for_prompts(self) -> Self:
+    def _replies_fit(self) -> Self:
         verify, editor, attempts = self.harness.verify, self.harness.consolidator, self.harness.attempts
         limits = {
             "agent.max_reply_tokens": self.agent.max_reply_tokens,
@@ -103,3 +132,8 @@ class Recipe(Section):
         if long := [key for key, limit in limits.items() if limit >= self.model.max_length]:
             raise ValueError(f"{long[0]} must be less than model.max_length, to leave room for a prompt")
         return self
+
+
+def keys_marked(mark: object) -> frozenset[str]:
+    """The dotted keys of the settings that carry a mark."""
+    return frozenset(key for key, field in all_settings(Recipe) if mark in field.metadata)

@@ -3,9 +3,9 @@
 import re
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from localrl.recipe.section import Section
+from localrl.recipe.section import FILE, TARGET, Limit, Section, setting
 
 TIERS = 4
 ROUTED = "auto"
@@ -13,23 +13,29 @@ ROUTED = "auto"
 
 
 class MemberSettings(Section):
-    target: str = Field(min_length=1, description="`ADDRESS#MODEL`, a GGUF file, an adapter or a model.")
-    tier: int = Field(2, ge=1, le=TIERS, description="The highest demand that it is meant for.")
-    api_key_env: str | None = Field(None, description="The environment variable that holds the key, if one is needed.")
+    """A further model that the server can route requests to."""
+
+    target: str = setting(..., "`ADDRESS#MODEL`, a run, a GGUF file, an adapter or a model.", TARGET, min_length=1)
+    tier: int = setting(2, "The hardest tier of requests that it is meant for.", ge=1, le=TIERS)
+    api_key_env: str | None = setting(None, "The environment variable that holds the key, if one is needed.")
 
 
 class ServeSettings(Section):
-    name: str = Field("localrl", description="The served model's name.")
-    tier: int = Field(1, ge=1, le=TIERS, description="Its tier in the pool.")
-    pool: dict[str, MemberSettings] = Field({}, description="Further models, by name.")
-    router: str | None = Field(None, description="A refitted `router.json`. Null is the predictor that localrl ships.")
-    temperature: float | None = Field(None, ge=0, description="Where a request has none. Null is that of `eval`.")
-    max_hidden_steps: int = Field(
-        8, ge=1, description="Harness calls and corrections before one reply, which must then come."
+    """The server that [`localrl serve`](serving.md) starts."""
+
+    name: str = setting("localrl", "The served model's name.")
+    tier: int = setting(1, "Its tier in the pool.", ge=1, le=TIERS)
+    pool: dict[str, MemberSettings] = setting({}, "Further models, by name. Each needs a tier of its own.")
+    router: str | None = setting(None, "A refitted `router.json`. Null uses the bundled weights.", FILE)
+    temperature: float | None = setting(
+        None,
+        "For requests that set none. Null uses `eval.temperature`, or with no `eval`, 0.7 or the endpoint's own.",
+        ge=0,
     )
-    timeout: float = Field(600.0, gt=0, description="Seconds that an endpoint may be silent.")
-    max_request_mb: float = Field(4.0, gt=0, description="A larger request is refused.")
-    conversations: int = Field(1000, ge=1, description="The most that are remembered. The least recent goes first.")
+    max_hidden_steps: int = setting(8, "The most harness calls and corrections before the model must reply.", ge=1)
+    timeout: float = setting(600.0, "Seconds that an endpoint may be silent.", gt=0)
+    max_request_mb: float = setting(4.0, "A larger request is refused.", Limit(1024), gt=0)
+    conversations: int = setting(1000, "The most conversations to remember. The least recent is dropped first.", ge=1)
 
     @model_validator(mode="after")
     def _distinct_members(self) -> Self:

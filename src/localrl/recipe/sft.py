@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from localrl.recipe.endpoints import EndpointSettings
 from localrl.recipe.harness import HarnessSettings, VerifySettings
 from localrl.recipe.scaffold import Scaffold
-from localrl.recipe.section import Section
+from localrl.recipe.section import ADAPTER, DATA, FILE, MAY_CHANGE, MODEL, Limit, Section, setting
 
 
 def _listed(value: Any) -> Any:
@@ -18,36 +18,50 @@ Sources = Annotated[list[str], BeforeValidator(_listed)]
 
 
 class FitSettings(Section):
-    epochs: float = Field(1.0, gt=0, description="Passes over the examples.")
-    max_steps: int | None = Field(None, ge=1, description="Stop after this many optimizer steps, if that is sooner.")
-    batch_size: int = Field(1, ge=1, description="Conversations in one forward pass.")
-    accumulation: int = Field(8, ge=1, description="Forward passes in one optimizer step.")
-    learning_rate: float = Field(
-        2e-4, gt=0, le=1, description="The peak rate, after a warm-up and before linear decay."
-    )
-    checkpoint_every: int = Field(25, ge=1, description="Optimizer steps between checkpoints.")
+    """The optimizer settings of the stages that train as SFT does."""
+
+    epochs: float = setting(1.0, "Passes over the examples.", Limit(4096), gt=0)
+    max_steps: int | None = setting(None, "Stop after this many optimizer steps, if that is sooner.", ge=1)
+    batch_size: int = setting(1, "Conversations in one forward pass.", Limit(4096), ge=1)
+    accumulation: int = setting(8, "Forward passes in one optimizer step.", Limit(4096), ge=1)
+    learning_rate: float = setting(2e-4, "The peak learning rate, between warm-up and linear decay.", gt=0, le=1)
+    checkpoint_every: int = setting(25, "Optimizer steps between checkpoints.", MAY_CHANGE, ge=1)
 
 
 class CurriculumSettings(Section):
-    reserve: float = Field(
-        0.2, ge=0, lt=1, description="The share of the easiest third that is saved for later stages."
+    """Training on easy examples first."""
+
+    reserve: float = setting(
+        0.2, "The share of the easiest third of the examples that is saved for later phases.", ge=0, lt=1
     )
-    router: str | None = Field(None, description="A `router.json`, for examples that have no `demand` of their own.")
+    router: str | None = setting(
+        None, "A refitted `router.json`, to rate the difficulty of examples that have no `demand`.", FILE
+    )
 
 
 class SftSettings(FitSettings):
-    demonstrations: int = Field(0, ge=0, description="Episodes that the teacher plays. Those it wins are trained on.")
-    teacher: EndpointSettings | None = Field(None, description="Null means the environment's scripted expert.")
-    data: Sources = Field([], description="Files, folders or hub data sets of conversations.")
-    skip_bad_rows: bool = Field(
-        False, description="Count the rows that cannot be used and go on, in place of stopping."
+    """Supervised fine-tuning, on demonstrations or on your conversations."""
+
+    demonstrations: int = setting(
+        0, "Episodes that the teacher plays. Those it wins are trained on.", Limit(10**6), ge=0
     )
-    split_long: bool = Field(True, description="Fit a late reply of a long conversation by leaving out earlier turns.")
-    scaffolds: list[Scaffold] = Field([], description="Examples that the model learns to propose, and to play under.")
-    mixture: dict[str, Annotated[float, Field(ge=0)]] = Field(
-        {}, description="Weights of the kinds of task among the demonstrations. A kind that is not named has 1."
+    teacher: EndpointSettings | None = setting(
+        None, "The model that plays the demonstrations. Null uses the scripted expert."
     )
-    curriculum: CurriculumSettings | None = Field(None, description="Learn in three stages, of rising demand.")
+    data: Sources = setting([], "Files, folders or Hub datasets of [conversations](data.md).", DATA)
+    skip_bad_rows: bool = setting(False, "Skip and count unusable rows, instead of stopping.")
+    split_long: bool = setting(True, "Drop early turns of a long conversation, so that its later replies fit.")
+    scaffolds: list[Scaffold] = setting(
+        [],
+        "[Example scaffolds](scaffolds.md#a-model-that-cannot-write-one), which the model learns to propose and "
+        "follow.",
+    )
+    mixture: dict[str, Annotated[float, Field(ge=0)]] = setting(
+        {}, "Weights of the kinds of task among the demonstrations. A kind that is not named has 1."
+    )
+    curriculum: CurriculumSettings | None = setting(
+        None, "Train in [three phases](improving.md#curriculum), from easy to hard."
+    )
 
     @model_validator(mode="after")
     def _has_examples(self) -> Self:
@@ -59,39 +73,49 @@ class SftSettings(FitSettings):
 
 
 class TeacherSettings(Section):
-    name: str = Field(
-        min_length=1, description="A Hugging Face model name, or a folder, with the student's vocabulary."
-    )
-    adapter: str | None = Field(None, description="A LoRA adapter for it.")
-    quantization: Literal["nf4", "none"] = Field("nf4", description="How it is stored.")
+    """The local model that distillation learns from."""
+
+    name: str = setting(..., "A Hugging Face model name or folder, with the student's vocabulary.", MODEL, min_length=1)
+    adapter: str | None = setting(None, "A LoRA adapter for it.", ADAPTER)
+    quantization: Literal["nf4", "none"] = setting("nf4", "How the teacher is stored.")
 
 
 class DistillSettings(Section):
+    """On-policy [distillation](improving.md#distillation) from a teacher model."""
+
     teacher: TeacherSettings
-    data: Sources = Field([], description="Conversations whose prompts the student answers. With none, it plays tasks.")
-    steps: int = Field(100, ge=1, description="Optimizer steps, each on fresh samples.")
-    tasks_per_step: int = Field(16, ge=1, description="The tasks, or prompts of the data, in a step.")
-    test_tasks: int = Field(
-        32, ge=1, description="Prompts, or held-out tasks, on which KL is measured before and after."
+    data: Sources = setting([], "Conversations whose prompts the student answers. With none, it plays tasks.", DATA)
+    steps: int = setting(100, "Optimizer steps, each on fresh samples.", ge=1)
+    tasks_per_step: int = setting(16, "The tasks, or prompts of the data, in a step.", Limit(4096), ge=1)
+    test_tasks: int = setting(
+        32, "Prompts or held-out tasks on which KL is measured. At most a fifth of the data.", ge=1
     )
-    top_k: int = Field(
-        64, ge=1, description="The student's likeliest tokens, each a bin of the KL. The rest is one more."
+    top_k: int = setting(
+        64, "KL is computed over this many of the student's top tokens, and one bin for the rest.", ge=1
     )
-    temperature: float = Field(1.0, gt=0, description="For the student's samples.")
-    learning_rate: float = Field(1e-4, gt=0, le=1, description="AdamW's rate at the first step. It falls toward 0.")
-    curriculum: CurriculumSettings | None = Field(CurriculumSettings(), description="Null shuffles the data's prompts.")
-    checkpoint_every: int = Field(5, ge=1, description="Steps between checkpoints.")
+    temperature: float = setting(1.0, "The student's sampling temperature.", gt=0)
+    learning_rate: float = setting(1e-4, "The first step's learning rate. It decays toward 0.", gt=0, le=1)
+    curriculum: CurriculumSettings | None = setting(
+        CurriculumSettings(), "Order the data's prompts from easy to hard. Null shuffles them."
+    )
+    checkpoint_every: int = setting(5, "Steps between checkpoints.", MAY_CHANGE, ge=1)
 
 
 class VerifierSettings(FitSettings):
-    teacher: EndpointSettings | None = Field(None, description="Null means the environment's scripted expert.")
-    tasks: int = Field(256, ge=1, description="Training tasks on which the teacher judges the policy's candidates.")
-    test_tasks: int = Field(32, ge=1, description="Held-out tasks on which agreement with the teacher is measured.")
-    candidates: int = Field(8, ge=2, le=26, description="Replies that are sampled for a turn.")
-    temperature: float = Field(1.0, gt=0, description="For sampling them.")
-    reasoning: bool = Field(True, description="Learn to explain and score. Off, it learns to answer with one token.")
-    max_tokens: int = Field(256, ge=1, description="The longest verdict of the distilled verifier.")
-    max_chars: int = Field(8000, ge=500, description="The most of an episode that is shown. Results are cut first.")
+    """[Training a verifier](verification.md#distilling-one) on a teacher's verdicts."""
+
+    teacher: EndpointSettings | None = setting(
+        None, "The model whose verdicts are learned. Null uses the household's scripted expert."
+    )
+    tasks: int = setting(256, "Training tasks on which the teacher judges the policy's candidates.", Limit(10**6), ge=1)
+    test_tasks: int = setting(32, "Held-out tasks on which agreement with the teacher is measured.", ge=1)
+    candidates: int = setting(8, "Replies that are sampled for a turn.", ge=2, le=26)
+    temperature: float = setting(1.0, "The candidates' sampling temperature.", gt=0)
+    reasoning: bool = setting(True, "Learn to explain and score. Off, it learns to answer with one token.")
+    max_tokens: int = setting(256, "The longest verdict of the distilled verifier.", ge=1)
+    max_chars: int = setting(
+        8000, "The most characters of an episode that it is shown. Tool results are cut first.", ge=500
+    )
 
     def taught(self, harness: HarnessSettings) -> HarnessSettings:
         """The harness in which the teacher judges every pair, and always with its reasons."""

@@ -4,13 +4,14 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from localrl import console
 from localrl.recipe.paths import path_settings
+from localrl.records import flattened
 from localrl.report.reading import Run
 from localrl.runs.redaction import HOMES, Redactor
 
@@ -23,7 +24,7 @@ class Scrubber:
     """For any text. It leaves other paths alone, since those of a task's sandbox are what an episode is about."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
-        variables = (value for run in runs for key, value in flattened(run.recipe) if key.endswith("key_env"))
+        variables = (value for run in runs for key, value in flattened(run.recipe).items() if key.endswith("key_env"))
         self._redact = Redactor(os.environ.get(str(name), "") for name in variables)
         named = [Path(setting.value) for run in runs for setting in path_settings(run.recipe)]
         places = [Path.cwd(), Path(sys.prefix), Path(__file__).parents[1], Path(tempfile.gettempdir()), *named]
@@ -42,15 +43,6 @@ class Scrubber:
 def pathless(text: Any) -> str:
     """For what localrl or a library wrote, in which any path is this machine's."""
     return _ANY_PATH.sub(_last_part, str(text))
-
-
-def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """A recipe's settings, by their dotted names."""
-    if isinstance(value, dict) and value:
-        for name, item in value.items():
-            yield from flattened(item, f"{key}.{name}" if key else str(name))
-    else:
-        yield key, value
 
 
 def _last_part(found: re.Match[str]) -> str:

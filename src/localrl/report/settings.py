@@ -6,8 +6,9 @@ from copy import deepcopy
 from pathlib import Path
 
 from localrl.recipe.paths import path_settings
+from localrl.records import flattened
 from localrl.report.figures import MISSING
-from localrl.report.privacy import flattened, pathless
+from localrl.report.privacy import pathless
 from localrl.report.reading import Run
 from localrl.runs.redaction import Redactor
 
@@ -23,8 +24,8 @@ def settings_of(run: Run) -> dict[str, str]:
             setting.set(f"…/{path.parent.name}/adapter" if path.name == "adapter" else f"…/{path.name}")
     return {
         key: pathless(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
-        for key, value in flattened(Redactor().keys_only(raw))
-        if key and value not in (None, [])
+        for key, value in flattened(Redactor().keys_only(raw), keep_empty=True).items()
+        if value not in (None, [])
     }
 
 

@@ -7,45 +7,13 @@ from typing import Any, Literal
 from localrl.files import digest, fingerprint
 from localrl.recipe.imported import imported_files
 from localrl.recipe.paths import path_settings
-from localrl.recipe.schema import Recipe
+from localrl.recipe.schema import Recipe, keys_marked
+from localrl.recipe.section import MAY_CHANGE, PROMPT_ADDITION
 from localrl.recipe.sft import FitSettings
+from localrl.records import flattened
 
 _CONTENT, _IMPORTS = "content ", ".imports"
-_PACING = (
-    "model.backend",
-    "model.token_budget",
-    "model.gradient_checkpointing",
-    "model.share_prefixes",
-    "model.memory_gib",
-    "model.unpack_gib",
-    "agent.parallel",
-    "agent.wait_for_games",
-    "env.workers",
-    "env.timeout",
-    "env.check_tasks",
-    "env.sandbox",
-    "sft.checkpoint_every",
-    "sft.teacher.timeout",
-    "sft.teacher.api_key_env",
-    "grpo.judge.endpoint.timeout",
-    "grpo.judge.endpoint.api_key_env",
-    "harness.consolidator.endpoint.timeout",
-    "harness.consolidator.endpoint.api_key_env",
-    "harness.verify.endpoint.timeout",
-    "harness.verify.endpoint.api_key_env",
-    "verifier.teacher.timeout",
-    "verifier.teacher.api_key_env",
-    "verifier.checkpoint_every",
-    "distill.checkpoint_every",
-    "improve.checkpoint_every",
-    "gates.judge.timeout",
-    "gates.judge.api_key_env",
-    "grpo.checkpoint_every",
-    "grpo.max_hours",
-    "grpo.max_sampler_gap",
-    "trackers.tensorboard",
-    "trackers.wandb",
-)
+_MAY_CHANGE = keys_marked(MAY_CHANGE)
 
 _SHAPE_DEMONSTRATIONS = (
     "seed",
@@ -75,15 +43,15 @@ def identity(recipe: Recipe) -> dict[str, Any]:
             imports[setting.key + _IMPORTS] = f"{_CONTENT}{fingerprint([digest(file) for file in files])}"
         if setting.is_content:
             setting.set(_digest(Path(setting.value)))
-        elif setting.key in ("model.adapter", "distill.teacher.adapter"):
-            setting.set(_digest(Path(setting.value, "adapter_model.safetensors")))
-    return _flatten(raw, "") | imports
+        elif setting.mark.content:
+            setting.set(_digest(Path(setting.value, setting.mark.content)))
+    return flattened(raw) | imports
 
 
 def of_play(recipe: Recipe, own_verifier: Path | None) -> dict[str, Any]:
     """What decides an evaluation's episodes, besides the model and the experience."""
     parts = ("seed", "env", "agent", "harness", "model.max_length", "eval.temperature")
-    skipped = (*_PACING, "harness.experience_file", "harness.verify.adapter")
+    skipped = (*_MAY_CHANGE, "harness.experience_file", "harness.verify.adapter")
     settings = {key: value for key, value in identity(recipe).items() if _within(key, *parts) and key not in skipped}
     if (verify := recipe.harness.verify) and verify.by == "adapter":
         settings["verifier"] = _digest(Path(verify.adapter or str(own_verifier), "adapter_model.safetensors"))
@@ -92,10 +60,9 @@ def of_play(recipe: Recipe, own_verifier: Path | None) -> dict[str, Any]:
 
 def completed(old: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     """A setting that is newer than a run counts as having been at its default there."""
-    sections, chosen = {key.rpartition(".")[0] for key in old}, _flatten(recipe.model_dump(exclude_defaults=True), "")
-    defaults = {key: value for key, value in _flatten(recipe.model_dump(), "").items() if key not in chosen}
-    if "env.answer_form" in chosen | defaults:  # Before there was this setting, nothing was added.
-        defaults["env.answer_form"] = ""
+    sections, chosen = {key.rpartition(".")[0] for key in old}, flattened(recipe.model_dump(exclude_defaults=True))
+    defaults = {key: value for key, value in flattened(recipe.model_dump()).items() if key not in chosen}
+    defaults |= dict.fromkeys(keys_marked(PROMPT_ADDITION) & {*chosen, *defaults}, "")  # That run added nothing.
     tops = {key.partition(".")[0] for key in old}
     newer = (key for key in defaults if key.rpartition(".")[0] in sections or key.partition(".")[0] not in tops)
     return {key: defaults[key] for key in newer} | old
@@ -125,7 +92,7 @@ def blamed_code(recipe: Recipe, error: str) -> set[str]:
 
 
 def is_pacing(key: str) -> bool:
-    return key in _PACING
+    return key in _MAY_CHANGE
 
 
 def affects_training(key: str) -> bool:
@@ -163,10 +130,3 @@ def _within(key: str, *sections: str) -> bool:
 
 def _digest(path: Path) -> str:
     return f"{_CONTENT}{digest(path)}"
-
-
-def _flatten(section: dict[str, Any], prefix: str) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in section.items():
-        flat.update(_flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value})
-    return flat

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 from localrl import console
 from localrl.errors import InputError
 from localrl.files import read_json, write_json
-from localrl.recipe.tracking import TrackerSettings
+from localrl.recipe.schema import TrackerSettings
+from localrl.records import flattened
 
 FORMAT = 1
 Figures = dict[str, float]
@@ -35,7 +36,7 @@ def require_trackers(settings: TrackerSettings) -> None:
 
 
 class Trackers:
-    """One that cannot start stops the run before its work. One that fails later is dropped, with a warning."""
+    """A run's experiment trackers. One that cannot start stops the run, and one that fails later is dropped."""
 
     def __init__(self, run: Path) -> None:
         self._run = run
@@ -56,7 +57,9 @@ class Trackers:
             self._open.clear()
 
     def send(self, stage: str, step: int, values: dict[str, Any]) -> None:
-        self._each(lambda tracker: tracker.write(stage, step, dict(_numbers(values, stage))))
+        flat = flattened({stage: values}, "/")
+        figures = {name: float(value) for name, value in flat.items() if isinstance(value, int | float)}
+        self._each(lambda tracker: tracker.write(stage, step, figures))
 
     def _each(self, action: Callable[[_Tracker], None]) -> None:
         for name, tracker in list(self._open.items()):
@@ -118,11 +121,3 @@ class _Wandb:
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
-
-
-def _numbers(value: Any, name: str) -> Iterator[tuple[str, float]]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _numbers(inner, f"{name}/{key}")
-    elif isinstance(value, int | float):
-        yield name, float(value)
