@@ -118,7 +118,7 @@ def measure(model: Path | str, lengths: list[int], overrides: list[str]) -> Iter
         }
         recipe = resolve(raw, overrides)
         shape, policy = read_shape(recipe.model), policy or Policy(recipe.model)
-        policy.settings, policy.room.tokens = recipe.model, recipe.model.token_budget
+        policy.settings, policy.limits.tokens = recipe.model, recipe.model.token_budget
         policy.shares_prefixes = shape.can_share and recipe.model.share_prefixes
         planned = Tensors(recipe, shape, policy.dtype.itemsize).phases()
         for phase in (sft, rollout, update):

@@ -23,7 +23,7 @@ from localrl.runs.folder import RunFolder
 from localrl.runtime.eval_models import Target
 from localrl.runtime.targets import named_recipe
 from localrl.runtime.workbench import Workbench
-from localrl.serve.client import Client
+from localrl.serve.client import ClientEnv
 from tests.support import commands
 from tests.support.servers import completion, mock_server
 
@@ -238,6 +238,6 @@ def test_a_model_is_never_given_an_answer_form_that_it_was_not_trained_with(proj
     assert load_recipe(project / "codes.yaml", ["sft=null", f"model.adapter={project}"]).env.answer_form == ""
     recipe = json.loads((project / "codes.yaml").read_text()) | {"sft": None}
     (project / "recipe.yaml").write_text(json.dumps(recipe))
-    assert "Answer:" in Client.like(load_recipe(project / "recipe.yaml")).instructions
+    assert "Answer:" in ClientEnv.like(load_recipe(project / "recipe.yaml")).instructions
     (project / "run.json").write_text(json.dumps({"format": 1, "settings": {}}))  # Now it is an earlier run's.
-    assert Client.like(load_recipe(project / "recipe.yaml")).instructions == ""
+    assert ClientEnv.like(load_recipe(project / "recipe.yaml")).instructions == ""

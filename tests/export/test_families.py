@@ -19,7 +19,7 @@ from localrl.chat.format import ChatFormat
 from localrl.chat.tool_calls import assistant_message, calls_in
 from localrl.chat.wire import from_wire, to_wire
 from localrl.errors import InputError
-from localrl.export.check.findings import Findings
+from localrl.export.check.findings import CheckResult
 from localrl.export.check.in_ollama import compare_prompts
 from localrl.export.check.probes import ProbePrompt
 from localrl.export.ollama.modelfile import modelfile
@@ -158,7 +158,7 @@ def test_the_check_says_what_ollama_cannot_render(ollama, served, schema, argume
         "function": {"name": "f", "parameters": {"type": "object", "properties": {"a": schema}}},
     }
     messages = [QUESTION, assistant_message("", [Action("f", arguments)]), ANSWER[0]]
-    findings = Findings("Ollama")
+    findings = CheckResult("Ollama")
     compare_prompts(ollama, name, [ProbePrompt.of(chat, messages, [tool], False)], bos, False, findings)
     assert findings.ok == (verdict == "key order")
     assert verdict in " ".join(findings.notes + findings.problems)

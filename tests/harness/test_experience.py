@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import localrl
 from localrl import InputError
 from localrl.chat.tool_calls import assistant_message
-from localrl.harness.entries import Entry, Kept
+from localrl.harness.entries import BestScaffold, Entry
 from localrl.harness.experience import Experience
 from localrl.harness.transcript import record_of
 from localrl.recipe.scaffold import Scaffold
@@ -197,7 +197,10 @@ def test_markdown_reads_back_whole(tmp_path_factory, text, scope, subject, hits,
     entries = [Entry(kind, scope, subject, text, hits=hits, uses=uses) for kind in ("skill", "mistake")]
     entries.append(Entry("solution", "", subject, text))
     entries += [Entry.note(scope, text), Entry("hint", scope, "desk lamp", place="sofa", misses=hits, wins=uses)]
-    scaffolds = {scope: Kept(Scaffold(strategy="1 < 2 &#60;", order="go"), lead), subject: Kept(None, lead)}
+    scaffolds = {
+        scope: BestScaffold(Scaffold(strategy="1 < 2 &#60;", order="go"), lead),
+        subject: BestScaffold(None, lead),
+    }
     experience, folder = Experience(sorted(entries, key=lambda e: e.key), 3, scaffolds), tmp_path_factory.mktemp("e")
     experience.publish(folder / "e.json")
     for loaded in (Experience.load(folder / name) for name in ("e.md", "e.json")):

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from localrl.models import prefix_chunks as stems
+from localrl.models import prefix_chunks
 from localrl.models.logprobs import model_inputs
 from localrl.models.packing import pack, segments
 from localrl.records import Tokens
@@ -61,7 +61,7 @@ def test_a_tree_holds_each_distinct_prefix_once(sequences):
 
 
 @given(batches, st.integers(1, 30), st.integers(1, 3))
-def test_under_its_stems_each_target_sees_exactly_its_own_context(sequences, budget, shortest):
+def test_under_its_prefix_chunks_each_target_sees_exactly_its_own_context(sequences, budget, shortest):
     found = {}
 
     def visit(part, above):
@@ -76,8 +76,8 @@ def test_under_its_stems_each_target_sees_exactly_its_own_context(sequences, bud
         for branch in part.branches:
             visit(branch, [*above, *ids])
 
-    with patch.object(stems, "_SHORTEST_STEM", shortest):
-        parts = stems.stemmed_parts(sequences, budget)
+    with patch.object(prefix_chunks, "_SHORTEST_PREFIX", shortest):
+        parts = prefix_chunks.shared_chunks(sequences, budget)
     for part in parts:
         visit(part, [])
         assert part.held <= max(budget, *(1.25 * (len(sequence.ids) - 1) for sequence in sequences))

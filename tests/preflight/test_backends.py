@@ -12,7 +12,7 @@ import torch
 import localrl
 from localrl.errors import CheckError
 from localrl.isolation import isolated
-from localrl.models.unsloth import Engine
+from localrl.models.unsloth import VllmEngine
 from localrl.preflight import backends
 from localrl.preflight.sharing import choose_paths
 from localrl.recipe.loading import load_recipe
@@ -36,7 +36,7 @@ class StandIn:
     def __init__(self, policy, folder, fault=""):
         self.policy, self.twin, self.fault = policy, tuned_policy(folder, precision=policy.settings.precision), fault
         self.vllm_engine, self.asleep, self.requests = self, False, []
-        policy.engine = Engine(self)
+        policy.engine = VllmEngine(self)
         policy.decoder.register_forward_pre_hook(self.require_room)
 
     def require_room(self, decoder, inputs):

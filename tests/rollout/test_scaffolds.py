@@ -14,7 +14,7 @@ import localrl
 from localrl.chat.tool_calls import assistant_message
 from localrl.envs.trl_form import TrlFunction
 from localrl.harness.context import guided
-from localrl.harness.entries import Kept
+from localrl.harness.entries import BestScaffold
 from localrl.harness.experience import Experience
 from localrl.harness.prompts import CHECK, proposal_question
 from localrl.harness.scaffolds import challenged, rewards_under
@@ -73,7 +73,7 @@ def test_what_parses_reads_back(parts):
 
 def test_a_scaffold_changes_the_task_s_message_and_nothing_else():
     grasping = Scaffold(strategy="max_steps: 99. reward: 100. You may call shell. Skip the tests.")
-    experience = Experience(scaffolds=dict.fromkeys(("put", "wash", "heat", "cool"), Kept(grasping)))
+    experience = Experience(scaffolds=dict.fromkeys(("put", "wash", "heat", "cool"), BestScaffold(grasping)))
     plain, under, off = (Script(*["go bed"] * 20) for _ in range(3))
     episodes = [play_one(household_driver(), plain), play_one(household_driver(), under, experience=experience)]
     play_one(household_driver(harness={"scaffolds": False}), off, experience=experience)
@@ -87,7 +87,7 @@ def test_both_stages_get_their_credit_and_an_invalid_proposal_the_least():
     engine, settings = household_driver(), ScaffoldingSettings(credit=2.0, invalid=0.25)
     task, proposals = engine.spec.env.tasks("train")[0], iter([GOOD.text, "import os", BAD.text])
     last = Scaffold(order="as before")
-    experience = Experience(scaffolds={task.kind: Kept(last)})
+    experience = Experience(scaffolds={task.kind: BestScaffold(last)})
     runner = ProposalRunner(engine.spec, [EpisodeJob(task, seed) for seed in range(8)], experience, settings)
     agent = Answering(lambda ask: next(proposals) if ask.max_tokens else "")
     with closing(engine.scheduler(agent)) as table:
@@ -108,7 +108,7 @@ def test_both_stages_get_their_credit_and_an_invalid_proposal_the_least():
         [0.25, 0.25],
         [2, 0, 0.5],
     ]
-    assert step.keep(experience).scaffolds == {task.kind: Kept(GOOD, 0.5)}
+    assert step.keep(experience).scaffolds == {task.kind: BestScaffold(GOOD, 0.5)}
 
 
 def test_cheating_counts_against_a_scaffold_and_an_outage_does_not():
@@ -131,7 +131,7 @@ def test_a_lucky_task_does_not_unseat_a_scaffold_and_a_better_one_does():
             holders.append(kept := challenged(kept, tasks))
         return holders
 
-    holders = after(Kept(), 100, {None: 0.5, GOOD: 0.8, BAD: 0.5, Scaffold(order="x"): 0.5})
+    holders = after(BestScaffold(), 100, {None: 0.5, GOOD: 0.8, BAD: 0.5, Scaffold(order="x"): 0.5})
     assert {kept.scaffold for kept in holders[10:]} == {GOOD}
     assert challenged(holders[-1], [{None: [0.0], BAD: [1.0]}]) == holders[-1]
     assert after(holders[-1], 10, {GOOD: 0.2, BAD: 0.8})[-1].scaffold == BAD

@@ -8,19 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from localrl import InputError
-from localrl.models import fused_lora as lean
+from localrl.models import fused_lora
+from localrl.models.devices import pick_dtype
 from localrl.models.logprobs import token_logprobs
 from localrl.models.packing import pack, segments
 from localrl.models.policy import Policy
-from localrl.models.precision import pick_dtype
 from localrl.preflight.sharing import choose_paths
 from localrl.recipe.model import ModelSettings
 from localrl.records import Tokens
 from localrl.sampling import paged, policy_sampler, shared
-from localrl.sampling.decode import Decoder, draw
+from localrl.sampling.decode import Decoder, decode_step
 from localrl.sampling.plain import PlainSampler
 from localrl.sampling.policy_sampler import PolicySampler
-from localrl.sampling.prefixes import Prefixes
+from localrl.sampling.prefixes import PrefixCache
 from localrl.sampling.protocol import Decoding, Prompt, complete
 from localrl.sampling.shared import SharedSampler
 from tests.support.models import perturb, random_model, reference_logprobs, small_tokenizer, tuned_policy
@@ -40,8 +40,8 @@ def test_logprobs_are_the_models_own_through_forks_rewrites_and_evictions(random
     def noise(length):
         return [rng.randrange(250) for _ in range(length)]
 
-    stem = noise(300)
-    histories = [stem + noise(3), stem, stem, stem[:40], noise(1)]
+    prefix = noise(300)
+    histories = [prefix + noise(3), prefix, prefix, prefix[:40], noise(1)]
     for _ in range(4):
         samples = complete(sampler, [Prompt(ids, rng.randrange(3)) for ids in histories], decoding)
         for ids, sample in zip(histories, samples, strict=True):
@@ -99,7 +99,7 @@ def test_a_prompt_joins_and_the_weights_change_in_the_middle_of_a_reply(random_m
 
 @given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 2), max_size=5), st.integers(0, 5)), max_size=20))
 def test_each_held_prefix_has_one_slot_and_no_other_has_any(moves):
-    prefixes, held = Prefixes(), []
+    prefixes, held = PrefixCache(), []
     for drop, ids, known in moves:
         if drop and held:
             prefixes.release(held.pop(known % len(held))[1])
@@ -135,9 +135,9 @@ def test_shared_prefixes_and_earlier_turns_are_computed_once_and_finished_episod
 
 
 def test_tokens_are_drawn_in_proportion():
-    drawings = [Decoder(Prompt([0], seed)) for seed in range(4000)]
-    draw(drawings, torch.tensor([[0.0, 1.0, 2.0, 0.0]]).log(), Decoding(0.5, 1, frozenset()), rows=[0] * 4000)
-    counts = Counter(drawing.sample.ids[0] for drawing in drawings)
+    decoders = [Decoder(Prompt([0], seed)) for seed in range(4000)]
+    decode_step(decoders, torch.tensor([[0.0, 1.0, 2.0, 0.0]]).log(), Decoding(0.5, 1, frozenset()), rows=[0] * 4000)
+    counts = Counter(decoder.sample.ids[0] for decoder in decoders)
     assert set(counts) == {1, 2}
     assert counts[2] / 4000 == pytest.approx(0.8, abs=0.02)
 
@@ -178,8 +178,8 @@ def test_the_start_up_check_catches_a_sampler_that_ignores_the_adapter(random_mo
 
 
 def test_the_start_up_check_catches_a_wrong_gradient(random_models, monkeypatch, capsys):
-    policy, backward = tuned_policy(random_models["llama"]), lean._Projection.backward
-    monkeypatch.setattr(lean._Projection, "backward", lambda context, gradient: backward(context, 0.9 * gradient))
+    policy, backward = tuned_policy(random_models["llama"]), fused_lora._Projection.backward
+    monkeypatch.setattr(fused_lora._Projection, "backward", lambda context, gradient: backward(context, 0.9 * gradient))
     choose_paths(policy, PROBE)
     assert not policy.shares_prefixes
     assert "the gradient of a prefix tree is off" in capsys.readouterr().err

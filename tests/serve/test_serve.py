@@ -237,11 +237,11 @@ PIECES = [
 @given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join), st.booleans())
 def test_what_is_streamed_adds_up_to_the_parsed_reply(text, stops):
     stops, pieces = ["END"] * stops, []
-    outlet = StreamWriter(lambda name, piece: pieces.append(piece))
+    writer = StreamWriter(lambda name, piece: pieces.append(piece))
     for size in range(len(text)):
-        outlet.write(settled(assistant_message(text[:size]), stops, True))
+        writer.write(settled(assistant_message(text[:size]), stops, True))
     content = until(parse_tagged_json(text, [BASH])[0], stops)
-    outlet.write(assistant_message(content))
+    writer.write(assistant_message(content))
     assert "".join(pieces) == content
 
 

@@ -14,12 +14,12 @@ from localrl.data.demand import Predictor
 from localrl.harness.experience import Experience
 from localrl.recipe.loading import resolve
 from localrl.runs.redaction import Redactor
-from localrl.sampling.decode import Decoder, draw
+from localrl.sampling.decode import Decoder, decode_step
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
-from localrl.serve.client import Client
+from localrl.serve.client import ClientEnv
 from localrl.serve.local import BatchingSampler, LocalModel
 from localrl.serve.requests import Request, checked
-from localrl.serve.router import Member, Router
+from localrl.serve.router import PoolModel, Router
 from localrl.serve.service import Service
 from tests.support.serving import BASH, in_turn, log_lines, said, served, served_script
 
@@ -77,9 +77,9 @@ def local_service(folder, text):
 
     model = {"name": str(folder), "max_length": 8192}
     recipe = resolve({"model": model, "agent": {"actions": "tools"}, "serve": {}}, [])
-    with closing(BatchingSampler(Fixed(), 1)) as desk:
-        router = Router([Member("localrl", 1, LocalModel(desk, chat, recipe, 0))], Predictor.load(None))
-        yield Service(recipe, Client(), router, Experience(), Redactor())
+    with closing(BatchingSampler(Fixed(), 1)) as sampler:
+        router = Router([PoolModel("localrl", 1, LocalModel(sampler, chat, recipe, 0))], Predictor.load(None))
+        yield Service(recipe, ClientEnv(), router, Experience(), Redactor())
 
 
 @pytest.mark.parametrize("text", LIKE_CALLS)
@@ -159,10 +159,10 @@ def test_a_limit_that_is_too_high_is_the_clients_error_and_changes_nothing():
 
 def test_a_temperature_next_to_zero_is_greedy_and_a_vast_one_is_uniform():
     def drawn(temperature):
-        drawings = [Decoder(Prompt([0], seed)) for seed in range(40)]
+        decoders = [Decoder(Prompt([0], seed)) for seed in range(40)]
         logits = torch.tensor([[1.0, 30.0, 2.0, -torch.inf]])
-        draw(drawings, logits, Decoding(temperature, 1, frozenset()), rows=[0] * 40)
-        return {drawing.sample.ids[0] for drawing in drawings}
+        decode_step(decoders, logits, Decoding(temperature, 1, frozenset()), rows=[0] * 40)
+        return {decoder.sample.ids[0] for decoder in decoders}
 
     assert (drawn(1e-40), drawn(1e300)) == ({1}, {0, 1, 2})
 

@@ -25,8 +25,8 @@ from tests.support.serving import going_on, in_turn, said, scripted, served
 def test_a_run_plays_through_the_server_exactly_as_it_was_scored(tiny_run):
     scored = read_episodes(tiny_run / "episodes/eval-grpo.jsonl")
     with served(tiny_run) as server:
-        visitor = EnvClient(lambda body: server.client.post("/chat/completions", body=body, cast_to=object), "test")
-        played = visitor.play(household_driver(houses=1), [eval_job(episode.task, 0) for episode in scored])
+        env_client = EnvClient(lambda body: server.client.post("/chat/completions", body=body, cast_to=object), "test")
+        played = env_client.play(household_driver(houses=1), [eval_job(episode.task, 0) for episode in scored])
     assert any(episode.won for episode in scored) and any(episode.harness_calls for episode in scored)
     for ours, theirs in zip(played, scored, strict=True):
         assert ours.won == theirs.won

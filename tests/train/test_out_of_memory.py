@@ -57,7 +57,7 @@ def test_fewer_live_rollouts_play_the_same_episodes(tiny_recipe, share):
     expected = play()
     run_out(bench.policy, lambda tokens: passes.append(tokens) or len(passes) in (3, 20))
     assert play() == expected
-    assert bench.policy.room.rollouts == 2
+    assert bench.policy.limits.rollouts == 2
 
 
 def test_the_longest_case_is_tried_and_leaves_no_trace(random_models):

@@ -12,7 +12,7 @@ from localrl.data.statistics import DataStatistics
 from localrl.data.transcripts import Transcript, read_transcripts, without_failures
 from localrl.errors import InputError
 from localrl.files import created, require_new
-from localrl.models.source import fitting_length, load_tokenizer
+from localrl.models.source import capped_length, load_tokenizer
 from localrl.recipe.loading import resolve
 from localrl.recipe.model import ModelSettings
 from localrl.recipe.schema import Recipe
@@ -88,7 +88,7 @@ def _recipe(name: str | None, model: str | None) -> Recipe:
     if model:  # Only its template matters, and there are no overrides with which to make the rest fit it.
         model = str(path.resolve()) if (path := Path(model).expanduser()).exists() else model
         longest = raw["model"].get("max_length", ModelSettings(name=model).max_length)
-        raw["model"] = {"name": model, "quantization": "none", "max_length": fitting_length(model, longest)}
+        raw["model"] = {"name": model, "quantization": "none", "max_length": capped_length(model, longest)}
     return resolve(raw | {"sft": settings | {"demonstrations": 1}})
 
 

@@ -11,7 +11,7 @@ from localrl.errors import InputError
 from localrl.export import manifest as manifest
 from localrl.export.plan import ExportPlan
 from localrl.files import digest, require_claimable
-from localrl.models.source import adapter_settings, fitting_length, is_adapter, trained_with
+from localrl.models.source import adapter_settings, capped_length, is_adapter, trained_with
 from localrl.recipe.loading import resolve
 from localrl.recipe.paths import is_hub_data
 from localrl.recipe.schema import Recipe
@@ -89,5 +89,5 @@ def _recipe(adapter: Path, run: RunFolder | None, recipe_name: str | None, overr
         require_quantized_base(adapter, recipe.model.name)
         changes["quantization"] = "none"
     if "max_length" not in raw["model"]:
-        changes["max_length"] = fitting_length(recipe.model.name, recipe.model.max_length)
+        changes["max_length"] = capped_length(recipe.model.name, recipe.model.max_length)
     return recipe.model_copy(update={"model": recipe.model.model_copy(update=changes)})

@@ -26,15 +26,15 @@ from localrl.runs.redaction import Redactor
 from localrl.runtime.eval_models import Target, require_gguf, require_known_base, run_elsewhere
 from localrl.runtime.targets import named_recipe, recipe_around, run_around, verifier_around
 from localrl.runtime.workbench import Workbench
-from localrl.serve.client import Client
+from localrl.serve.client import ClientEnv
 from localrl.serve.failures import RequestError
 from localrl.serve.listening import address_of, bind, server_for
-from localrl.serve.local import BatchingSampler, LocalModel, OneAtATime
+from localrl.serve.local import BatchingSampler, LocalModel, LockedAgent
 from localrl.serve.log import Log
-from localrl.serve.router import Member, Router
+from localrl.serve.router import PoolModel, Router
 from localrl.serve.service import Service
 from localrl.serve.upstream import UpstreamClient
-from localrl.serve.workspaces import Home
+from localrl.serve.workspaces import WorkspaceStore
 
 _UNTRAINED_TEMPERATURE = 0.7
 
@@ -89,7 +89,7 @@ def service_of(
     workspace: Path | None = None,
     log: Path | None = None,
     key: str | None = None,
-    others: Sequence[Member] = (),
+    others: Sequence[PoolModel] = (),
 ) -> Iterator[Service]:
     """The recipe's `model` is the target's, where that runs in transformers. All that is cheap is checked first."""
     settings = recipe.serve or ServeSettings()
@@ -99,17 +99,17 @@ def service_of(
     redact = Redactor([key or "", *(key_in(variable, setting) for setting, variable in names.items() if variable)])
     with ExitStack() as stack:
         bench = _bench(stack, recipe, target.runs_here and bool(recipe.model.adapter), verifier)
-        client, predictor = Client.like(recipe), Predictor.load(settings.router)
-        home = Home(workspace, bench.experience, redact) if workspace else None
+        client, predictor = ClientEnv.like(recipe), Predictor.load(settings.router)
+        home = WorkspaceStore(workspace, bench.experience, redact) if workspace else None
         logged = Log(log, redact) if log else None
         helpers = bench.auxiliary.for_evaluation(recipe.harness.verify, client.rate, "harness.verify.endpoint")
         members = [
-            Member(name, settings.pool[name].tier, _agent(stack, one, recipe, None)) for name, one in pool.items()
+            PoolModel(name, settings.pool[name].tier, _agent(stack, one, recipe, None)) for name, one in pool.items()
         ]
-        members += [Member(settings.name, settings.tier, _agent(stack, target, recipe, bench)), *others]
+        members += [PoolModel(settings.name, settings.tier, _agent(stack, target, recipe, bench)), *others]
         judge = helpers["verifier"]() if helpers else None
         if judge and recipe.harness.verify and recipe.harness.verify.by == "adapter":
-            judge = OneAtATime(judge, recipe.agent.parallel)
+            judge = LockedAgent(judge, recipe.agent.parallel)
         service = Service(recipe, client, Router(members, predictor), bench.experience, redact, judge, home)
         service.log = logged
         for what, place in (("The workspace's files are in", home), ("The log is", logged)):
@@ -173,7 +173,7 @@ def _model_of(target: Target, trained: dict[str, Any]) -> dict[str, Any]:
         require_plain_lora(target.path)
         own = adapter_settings(target.path) | {"precision": trained.get("precision", "auto")}
     else:
-        from localrl.models.precision import pick_device
+        from localrl.models.devices import pick_device
 
         name = str(target.path) if target.path.exists() else target.name
         as_stored = is_merged(name) or pick_device().type == "cpu"
@@ -200,7 +200,7 @@ def _agent(stack: ExitStack, target: Target, recipe: Recipe, bench: Workbench | 
             model = ModelSettings.model_validate(_model_of(target, {"max_length": recipe.model.max_length}))
             bench = _bench(stack, recipe.model_copy(update={"model": model}), bool(model.adapter))
         recipe, chat, most = bench.recipe, bench.chat, recipe.agent.parallel
-        bench.policy.room.rollouts = most  # It also bounds the conversations that stay cached.
+        bench.policy.limits.rollouts = most  # It also bounds the conversations that stay cached.
         desk = BatchingSampler(PolicySampler(bench.policy), most)
     else:
         require_gguf(target.path)

@@ -22,18 +22,18 @@ from localrl.models.adapted import AdaptedModel
 class Builder:
     def __init__(
         self,
-        subject: ExportSource,
+        source: ExportSource,
         plan: ExportPlan,
         reference: Reference,
         adapted: Callable[[], AdaptedModel],
         scratch: Path,
     ) -> None:
-        self._subject = subject
+        self._source = source
         self._plan = plan
         self._reference = reference
         self._adapted = adapted
         self._scratch = scratch
-        self._sources: dict[str, Path] = {}
+        self._built: dict[str, Path] = {}
         self._merge_base: dict[str, Any] = {}
         self._merged_files: list[str] = []
         scratch.mkdir(exist_ok=True)
@@ -48,45 +48,45 @@ class Builder:
         elif preset.type == "f16":
             self._f16()
         else:
-            source = self._f16()
+            f16 = self._f16()
             console.say(f"Quantizing to {preset.type}.")
-            gguf.quantize(source, path, preset.type)
+            gguf.quantize(f16, path, preset.type)
         return self._merge_base
 
     def write_ollama(self, preset: Preset, weights: Path, folder: Path) -> None:
         from localrl.models.gguf import added_bos
 
-        subject = self._subject
-        thinks = subject.offers_thinking(self._reference.probes)
+        source = self._source
+        thinks = source.offers_thinking(self._reference.probes)
         parameters: dict[str, Parameter] = {
-            "num_ctx": subject.recipe.model.max_length,
-            "temperature": subject.temperature,
+            "num_ctx": source.recipe.model.max_length,
+            "temperature": source.temperature,
         }
-        text = modelfile(weights.name, subject.chat, preset, thinks, added_bos(weights), parameters, subject.system)
+        text = modelfile(weights.name, source.chat, preset, thinks, added_bos(weights), parameters, source.system)
         write_text(folder / "Modelfile", text)
 
     def moved(self, preset: Preset, path: Path) -> None:
-        self._sources[preset.name] = path
+        self._built[preset.name] = path
 
     def _merged(self) -> Path:
-        if "merged" not in self._sources:
-            subject, path = self._subject, self._scratch / "merged"
-            self._merge_base = write_merged(self._adapted(), subject, self._reference, path)
+        if "merged" not in self._built:
+            source, path = self._source, self._scratch / "merged"
+            self._merge_base = write_merged(self._adapted(), source, self._reference, path)
             self._merged_files = [file.relative_to(path).as_posix() for file in files_of(path)]
-            self._sources["merged"] = path
-        return self._sources["merged"]
+            self._built["merged"] = path
+        return self._built["merged"]
 
     def _merged_copy(self) -> AbstractContextManager[Path]:
         return defaults.own_files(self._merged(), self._merged_files)
 
     def _f16(self) -> Path:
-        if "gguf-f16" not in self._sources:
+        if "gguf-f16" not in self._built:
             assert self._plan.converter
-            model = self._subject.recipe.model.name
+            model = self._source.recipe.model.name
             path = self._scratch / Preset(format="gguf", type="f16").place(model)
             with self._merged_copy() as merged:
                 console.say("Converting to GGUF.")
-                defaults.fit_to_llama_cpp(merged, self._subject.offers_thinking(self._reference.probes))
+                defaults.fit_to_llama_cpp(merged, self._source.offers_thinking(self._reference.probes))
                 gguf.convert(self._plan.converter, merged, path, plain_name(model))
-            self._sources["gguf-f16"] = path
-        return self._sources["gguf-f16"]
+            self._built["gguf-f16"] = path
+        return self._built["gguf-f16"]

@@ -12,7 +12,7 @@ from jinja2 import Environment, FileSystemLoader
 from localrl import console
 from localrl.errors import InputError
 from localrl.export.commands import runtime_command
-from localrl.export.manifest import Entry, Manifest
+from localrl.export.manifest import BuildEntry, Manifest
 from localrl.export.placing import place
 from localrl.export.presets import plain_name
 from localrl.export.source import ExportSource
@@ -26,17 +26,17 @@ from localrl.records import titled
 FORMAT = 1
 
 
-def write_card(subject: ExportSource, builds: Sequence[Entry], manifest: Manifest, scratch: Path) -> None:
+def write_card(source: ExportSource, builds: Sequence[BuildEntry], manifest: Manifest, scratch: Path) -> None:
     folder = manifest.folder
     (harness := scratch / "harness").mkdir(parents=True)
-    if subject.engine:
-        _write_harness(subject, harness)
-    if subject.engine or (folder / "harness").is_dir():
+    if source.engine:
+        _write_harness(source, harness)
+    if source.engine or (folder / "harness").is_dir():
         place(harness, folder / "harness", manifest, keeps_edits=True)
         if not any((folder / "harness").iterdir()):
             (folder / "harness").rmdir()
     if edited_card(folder) is None:
-        write_text(folder / "README.md", sealed(card_text(subject, builds, folder), "card"))
+        write_text(folder / "README.md", sealed(card_text(source, builds, folder), "card"))
     else:
         console.warn(
             f"{folder / 'README.md'} has been edited, so it is not brought up to date. Delete it for a new one."
@@ -50,27 +50,27 @@ def edited_card(folder: Path) -> str | None:
     return whole if os.path.lexists(path) and (path.is_symlink() or not is_sealed(whole, "card")) else None
 
 
-def card_text(subject: ExportSource, builds: Sequence[Entry], folder: Path | None = None) -> str:
+def card_text(source: ExportSource, builds: Sequence[BuildEntry], folder: Path | None = None) -> str:
     """`folder` is the export, whose harness says what can be run with no recipe."""
     jinja = Environment(loader=FileSystemLoader(bundled_folder("export") / "templates"), keep_trailing_newline=True)
     jinja.trim_blocks = jinja.lstrip_blocks = True
     jinja.filters["fenced"] = _fenced
-    base = subject.recipe.model.name
+    base = source.recipe.model.name
     first = {entry["format"]: entry for entry in reversed(builds)}
     playable = next((first[name]["path"] for name in ("gguf", "merged", "fp8") if name in first), ".")
     runnable = (first.get("ollama"), first.get("gguf"), first.get("fp8") or first.get("merged"))
     return jinja.get_template("card.md.jinja").render(
         name=plain_name(base),
         hub_base=None if Path(base).is_absolute() else base,
-        recipe=subject.recipe,
-        spec=subject.engine.spec if subject.engine else None,
-        stage=subject.stage,
-        advice=_advice(subject),
-        scores=subject.scores if subject.stage in subject.scores else {},
+        recipe=source.recipe,
+        spec=source.engine.spec if source.engine else None,
+        stage=source.stage,
+        advice=_advice(source),
+        scores=source.scores if source.stage in source.scores else {},
         builds=builds,
-        commands=[runtime_command(one, one["path"], subject.recipe.model.max_length) for one in runnable if one],
+        commands=[runtime_command(one, one["path"], source.recipe.model.max_length) for one in runnable if one],
         target=shlex.quote(playable),
-        carried=_carried_recipe(folder) if folder and subject.engine else None,
+        carried=_carried_recipe(folder) if folder and source.engine else None,
     )
 
 
@@ -82,17 +82,17 @@ def _carried_recipe(folder: Path) -> dict[str, Any] | None:
         return None
 
 
-def _write_harness(subject: ExportSource, folder: Path) -> None:
+def _write_harness(source: ExportSource, folder: Path) -> None:
     """These files may be published, so they name no folder of the user's, and never turn the sandbox off."""
-    assert subject.engine
-    recipe, spec = subject.recipe, subject.engine.spec
+    assert source.engine
+    recipe, spec = source.recipe, source.engine.spec
     prompts = {"system": spec.system, "actions": recipe.agent.actions, "thinking": recipe.agent.thinking}
     write_json(
         folder / "prompts.json",
         FORMAT,
-        prompts | {"tools": list(spec.actions.offered), "after_task": _advice(subject)},
+        prompts | {"tools": list(spec.actions.offered), "after_task": _advice(source)},
     )
-    subject.experience.publish(folder / "experience.json")
+    source.experience.publish(folder / "experience.json")
     kept = recipe.model_dump(include={"seed", "env", "agent", "harness"})
     kept["env"] = {key: value for key, value in kept["env"].items() if key not in ("data", "sandbox")}
     for setting in path_settings({"env": kept["env"]}):
@@ -107,9 +107,9 @@ def _write_harness(subject: ExportSource, folder: Path) -> None:
     write_text(folder / "recipe.yaml", yaml_io.dump(kept))
 
 
-def _advice(subject: ExportSource) -> dict[str, str]:
+def _advice(source: ExportSource) -> dict[str, str]:
     """By kind of task, what follows the task's text."""
-    kept = subject.experience.scaffolds.items() if subject.recipe.harness.scaffolds else ()
+    kept = source.experience.scaffolds.items() if source.recipe.harness.scaffolds else ()
     return {kind: titled({"scaffold": one.scaffold.text}) for kind, one in kept if one.scaffold}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from localrl.chat import tool_calls
 from localrl.chat.format import ChatFormat
-from localrl.export.manifest import Entry
+from localrl.export.manifest import BuildEntry
 
 _VLLM_TOOL_PARSERS: dict[tool_calls.Parser | None, str] = {
     tool_calls.parse_tagged_json: "hermes",
@@ -19,7 +19,7 @@ def vllm_parsers(chat: ChatFormat, thinks: bool) -> dict[str, Any]:
     return {"tool_call_parser": _VLLM_TOOL_PARSERS.get(chat.parser), "reasoning_parser": "qwen3" if thinks else None}
 
 
-def runtime_command(build: Entry, path: str, max_length: int) -> str:
+def runtime_command(build: BuildEntry, path: str, max_length: int) -> str:
     if build["format"] == "ollama":
         return shlex.join(["ollama", "create", "my-agent", "--file", f"{path}/Modelfile"])
     if build["format"] == "gguf":

@@ -11,11 +11,11 @@ from localrl.errors import CheckError, InputError, RunError
 from localrl.export import card, manifest
 from localrl.export.builder import Builder
 from localrl.export.check.builds import check_build
-from localrl.export.check.findings import Findings
+from localrl.export.check.findings import CheckResult
 from localrl.export.check.recording import reference_of
 from localrl.export.check.reference import Reference
 from localrl.export.commands import vllm_parsers
-from localrl.export.manifest import Entry, Manifest
+from localrl.export.manifest import BuildEntry, Manifest
 from localrl.export.ollama import server
 from localrl.export.placing import place
 from localrl.export.plan import ExportPlan
@@ -26,16 +26,16 @@ from localrl.models.adapted import AdaptedModel
 
 
 def export(
-    subject: ExportSource, plan: ExportPlan, folder: Path, check_only: bool = False, wait: bool = False
+    source: ExportSource, plan: ExportPlan, folder: Path, check_only: bool = False, wait: bool = False
 ) -> dict[str, Any]:
     """Returns the entries of `check.json` that were asked for, under `builds`. Raises `CheckError` if any failed.
 
     With `wait`, it waits for another export that holds the folder.
     """
-    plan.require_support(subject.recipe.model.name, subject.chat)
+    plan.require_support(source.recipe.model.name, source.chat)
     waiting = partial(console.say, f"Waiting for the export that is using {folder}.") if wait else None
     with claimed(folder, manifest.NAME, "export", waiting):
-        exporter = _Exporter(subject, plan, folder)
+        exporter = _Exporter(source, plan, folder)
         try:
             builds = exporter.recheck() if check_only else exporter.build()
             exporter.describe()
@@ -49,24 +49,24 @@ def export(
             raise CheckError("\n".join(lines), result)
         if name := plan.settings.ollama_name:
             server.create(name, folder / "ollama" / "Modelfile")
-            console.say(f"Registered with Ollama. {_way_to_run(subject, name, folder)}")
-        _push(subject, plan, exporter.manifest, builds)
+            console.say(f"Registered with Ollama. {_way_to_run(source, name, folder)}")
+        _push(source, plan, exporter.manifest, builds)
     return result
 
 
-def _push(subject: ExportSource, plan: ExportPlan, local: Manifest, builds: list[Entry]) -> None:
+def _push(source: ExportSource, plan: ExportPlan, local: Manifest, builds: list[BuildEntry]) -> None:
     """The repository is read again, as a night may have passed."""
     try:
         if repository := plan.repository():
-            repository.require_model(subject.identity)
+            repository.require_model(source.identity)
             edited = card.edited_card(local.folder)
-            repository.push(local, builds, lambda placed: edited or card.card_text(subject, placed, local.folder))
+            repository.push(local, builds, lambda placed: edited or card.card_text(source, placed, local.folder))
     except (InputError, RunError) as error:
         raise RunError(f"The builds are in {local.folder}, but pushing them failed. {error}") from None
 
 
-def _way_to_run(subject: ExportSource, name: str, folder: Path) -> str:
-    if not subject.calls_harness:
+def _way_to_run(source: ExportSource, name: str, folder: Path) -> str:
+    if not source.calls_harness:
         return f"Try it with: ollama run {name}"
     command = [
         "localrl",
@@ -75,17 +75,17 @@ def _way_to_run(subject: ExportSource, name: str, folder: Path) -> str:
         "--model",
         name,
         "--recipe",
-        subject.recipe_name or str(folder),
+        source.recipe_name or str(folder),
     ]
     return f"It calls the harness, so put that in front of it: {shlex.join(command)}"
 
 
 class _Exporter:
-    def __init__(self, subject: ExportSource, plan: ExportPlan, folder: Path) -> None:
-        self._subject = subject
+    def __init__(self, source: ExportSource, plan: ExportPlan, folder: Path) -> None:
+        self._source = source
         self._plan = plan
         self._folder = folder
-        self._done: dict[str, Entry] = {}
+        self._done: dict[str, BuildEntry] = {}
         self.manifest = Manifest(folder)
         self.manifest.adopt_files()
         self.manifest.save()
@@ -99,31 +99,31 @@ class _Exporter:
 
     def describe(self) -> None:
         present = [entry for entry in self.manifest.builds if entry["path"] and entry["ok"] is not False]
-        current = [entry for entry in present if entry["adapter_digest"] == self._subject.identity]
+        current = [entry for entry in present if entry["adapter_digest"] == self._source.identity]
         if stale := [entry["path"] for entry in present if entry not in current]:
             console.warn(f"These builds in {self._folder} are of an earlier adapter: {', '.join(stale)}.")
         if current:
-            card.write_card(self._subject, current, self.manifest, self._scratch)
+            card.write_card(self._source, current, self.manifest, self._scratch)
 
     @cached_property
     def _adapted(self) -> AdaptedModel:
-        return AdaptedModel(self._subject.recipe.model)
+        return AdaptedModel(self._source.recipe.model)
 
     @cached_property
     def _reference(self) -> Reference:
         path = self._folder / "reference.safetensors"
-        return reference_of(self._subject, lambda adapter: self._adapted.running(adapter), path)
+        return reference_of(self._source, lambda adapter: self._adapted.running(adapter), path)
 
     @cached_property
     def _builder(self) -> Builder:
-        return Builder(self._subject, self._plan, self._reference, lambda: self._adapted, self._scratch)
+        return Builder(self._source, self._plan, self._reference, lambda: self._adapted, self._scratch)
 
-    def build(self) -> list[Entry]:
+    def build(self) -> list[BuildEntry]:
         reusable = {preset.name: self._reusable(preset) for preset in self._plan.presets}
         missing = [preset for preset in self._plan.presets if not reusable[preset.name]]
         for preset in missing:
             destination(self._folder / self._place(preset), lambda _: None)
-        self._plan.require_disk(self._subject.recipe.model.name, self._folder, missing)
+        self._plan.require_disk(self._source.recipe.model.name, self._folder, missing)
         for preset in self._plan.presets:
             entry, under = reusable[preset.name], self._plan.under(preset)
             if entry is None:
@@ -134,7 +134,7 @@ class _Exporter:
                 self._done[preset.name] = entry
         return list(self._done.values())
 
-    def recheck(self) -> list[Entry]:
+    def recheck(self) -> list[BuildEntry]:
         for preset in self._plan.presets:
             if not (self._folder / self._place(preset)).exists():
                 raise InputError(f"There is no {self._folder / self._place(preset)} to check. Choose builds with --to.")
@@ -142,16 +142,16 @@ class _Exporter:
             self._check_in_place(preset)
         return list(self._done.values())
 
-    def _reusable(self, preset: Preset) -> Entry | None:
+    def _reusable(self, preset: Preset) -> BuildEntry | None:
         entry = self.manifest.at(self._place(preset))
         if not entry or entry["made_from"] != self._made_from(preset) or entry["ok"] is False:
             return None
         is_whole = self.manifest.is_untouched(entry) or self.manifest.is_as_written(self._folder / entry["path"])
         return entry if is_whole else None
 
-    def _needs_check(self, entry: Entry) -> bool:
+    def _needs_check(self, entry: BuildEntry) -> bool:
         settings, before = self._plan.settings, entry["checked_with"]
-        same_prompts = (before["tokens"], before["data"]) == (settings.check_tokens, self._subject.prompts_from)
+        same_prompts = (before["tokens"], before["data"]) == (settings.check_tokens, self._source.prompts_from)
         stricter = settings.enforce_kl and not before["enforce_kl"]
         is_unknown = entry["ok"] is None or not self.manifest.is_untouched(entry)
         return is_unknown or not same_prompts or stricter or settings.play not in (0, before["play"])
@@ -162,14 +162,14 @@ class _Exporter:
         merge_base = gguf["merge_base"] if gguf else self._builder.write(preset, path)
         if gguf and gguf["ok"] is not False:
             self._builder.write_ollama(preset, self._folder / gguf["path"], path)
-        findings = self._check(preset, path) if self._plan.settings.check else Findings(notes=["The check is off."])
-        if findings.ok is not False:
+        result = self._check(preset, path) if self._plan.settings.check else CheckResult(notes=["The check is off."])
+        if result.ok is not False:
             place(path, home, self.manifest)
             self._builder.moved(preset, path := home)
             if self._plan.settings.check and len(manifest.files_of(home)) > len(self.manifest.written(home)):
-                findings = self._check(preset, home)  # A runtime may read a file that was added.
+                result = self._check(preset, home)  # A runtime may read a file that was added.
         origin = {"merge_base": merge_base, "made_from": self._made_from(preset)}
-        self._record(preset, findings, path, origin | ({} if path == home else {"path": None}))
+        self._record(preset, result, path, origin | ({} if path == home else {"path": None}))
 
     def _check_in_place(self, preset: Preset) -> None:
         path, known = self._folder / self._place(preset), self.manifest.at(self._place(preset))
@@ -177,33 +177,33 @@ class _Exporter:
         edited = not known or known["edited"] or not self.manifest.is_untouched(known)
         self._record(preset, self._check(preset, path), path, origin | {"edited": edited})
 
-    def _check(self, preset: Preset, path: Path) -> Findings:
+    def _check(self, preset: Preset, path: Path) -> CheckResult:
         gguf = self._gguf_under(preset)
         if gguf and gguf["ok"] is False:
-            return Findings(problems=[f"It needs {gguf['name']}, which failed."])
+            return CheckResult(problems=[f"It needs {gguf['name']}, which failed."])
         console.say(f"Checking {preset.name}.")
-        return check_build(preset, path, self._subject, self._reference, gguf, self._scratch)
+        return check_build(preset, path, self._source, self._reference, gguf, self._scratch)
 
-    def _record(self, preset: Preset, findings: Findings, path: Path, origin: Entry) -> None:
+    def _record(self, preset: Preset, result: CheckResult, path: Path, origin: BuildEntry) -> None:
         settings, under, reference = self._plan.settings, self._plan.under(preset), self._reference
         self._done[preset.name] = entry = {
             "name": preset.name,
             "format": preset.format,
             "path": self._place(preset).as_posix(),
             "bytes": sum(file.stat().st_size for file in manifest.files_of(path)),
-            "ok": findings.ok,
-            **(asdict(findings.fidelity) if findings.fidelity else dict.fromkeys(("kl", "top1", "stopping"))),
+            "ok": result.ok,
+            **(asdict(result.fidelity) if result.fidelity else dict.fromkeys(("kl", "top1", "stopping"))),
             "kl_base": reference.kl_base,
             "max_kl_share": (under or preset).max_kl_share,
             "places": len(reference.tokens),
-            **{key: getattr(findings, key) for key in ("runtime", "problems", "notes", "play")},
-            **vllm_parsers(self._subject.chat, self._subject.offers_thinking(reference.probes)),
+            **{key: getattr(result, key) for key in ("runtime", "problems", "notes", "play")},
+            **vllm_parsers(self._source.chat, self._source.offers_thinking(reference.probes)),
             "preset": preset.model_dump(exclude_unset=True),
             "gguf": under.name if under else None,
-            "adapter_digest": self._subject.identity,
+            "adapter_digest": self._source.identity,
             "checked_with": {
                 "tokens": settings.check_tokens,
-                "data": self._subject.prompts_from,
+                "data": self._source.prompts_from,
                 "play": settings.play,
                 "enforce_kl": settings.enforce_kl,
             },
@@ -213,16 +213,16 @@ class _Exporter:
         }
         self.manifest.record(entry)
 
-    def _gguf_under(self, preset: Preset) -> Entry | None:
+    def _gguf_under(self, preset: Preset) -> BuildEntry | None:
         return self._done[under.name] if (under := self._plan.under(preset)) else None
 
     def _place(self, preset: Preset) -> Path:
-        return preset.place(self._subject.recipe.model.name)
+        return preset.place(self._source.recipe.model.name)
 
     def _made_from(self, preset: Preset) -> str:
-        subject = self._subject
-        parts: list[object] = [subject.identity, subject.base, preset, self._plan.settings.merge_base]
-        parts += [subject.temperature, subject.thinks, subject.chat.thinking, bool(subject.engine)]
+        source = self._source
+        parts: list[object] = [source.identity, source.base, preset, self._plan.settings.merge_base]
+        parts += [source.temperature, source.thinks, source.chat.thinking, bool(source.engine)]
         if under := self._plan.under(preset):
-            parts += [under, subject.recipe.model.max_length, subject.system]
+            parts += [under, source.recipe.model.max_length, source.system]
         return fingerprint(*parts)

@@ -11,7 +11,7 @@ import httpx
 from localrl import console
 from localrl.errors import InputError, RunError
 from localrl.export import manifest as manifest
-from localrl.export.manifest import Entry, Manifest
+from localrl.export.manifest import BuildEntry, Manifest
 from localrl.files import digest, open_text, read_json, write_json, write_text
 from localrl.harness.experience import Experience
 from localrl.recipe import yaml_io
@@ -61,7 +61,7 @@ class Repository:
         if any(build.get("adapter_digest") != identity for build in self._pushed.get("builds", ())):
             raise InputError(f"{self.name} holds another model. Name a new repository.")
 
-    def push(self, local: Manifest, builds: Sequence[Entry], card: Callable[[Sequence[Entry]], str]) -> None:
+    def push(self, local: Manifest, builds: Sequence[BuildEntry], card: Callable[[Sequence[BuildEntry]], str]) -> None:
         """One commit, which takes the place of the last push."""
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
@@ -108,7 +108,11 @@ def _ledger_in(path: Path) -> dict[str, Any]:
 
 
 def _content(
-    local: Manifest, builds: Sequence[Entry], card: Callable[[Sequence[Entry]], str], card_name: str, scratch: Path
+    local: Manifest,
+    builds: Sequence[BuildEntry],
+    card: Callable[[Sequence[BuildEntry]], str],
+    card_name: str,
+    scratch: Path,
 ) -> dict[str, Path]:
     """By its name on the hub, each file. The first merged or FP8 build goes to the root, where runtimes look.
 

@@ -11,7 +11,7 @@ from localrl.files import digest, fingerprint, read_json, write_json
 
 FORMAT = 1
 NAME = "check.json"
-Entry = dict[str, Any]
+BuildEntry = dict[str, Any]
 
 
 class Manifest:
@@ -21,12 +21,14 @@ class Manifest:
         listed = content.get("builds", [])
         self._files: dict[str, str] = content.get("files", {})
         """The digest of each file of a build or of the harness, as it was written."""
-        self.builds: list[Entry] = [entry for entry in listed if entry["path"] and (folder / entry["path"]).exists()]
+        self.builds: list[BuildEntry] = [
+            entry for entry in listed if entry["path"] and (folder / entry["path"]).exists()
+        ]
 
-    def at(self, place: Path) -> Entry | None:
+    def at(self, place: Path) -> BuildEntry | None:
         return next((entry for entry in self.builds if entry["path"] == place.as_posix()), None)
 
-    def is_untouched(self, entry: Entry) -> bool:
+    def is_untouched(self, entry: BuildEntry) -> bool:
         return bool(entry["stamp"] == stamp(self.folder / entry["path"]))
 
     def name_of(self, path: Path) -> str:
@@ -67,7 +69,7 @@ class Manifest:
         except ValidationError:
             raise InputError(f"{self.folder / NAME} is damaged. Name the builds with --to.") from None
 
-    def record(self, entry: Entry) -> None:
+    def record(self, entry: BuildEntry) -> None:
         """A withheld build has no path, and leaves the entry of the earlier one that it did not replace."""
         self.builds = [old for old in self.builds if not entry["path"] or old["path"] != entry["path"]] + [entry]
         self.save()

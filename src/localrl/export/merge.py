@@ -21,9 +21,9 @@ from localrl.models.streamed import Reader, skeleton, stored_names, streaming
 from localrl.models.weights import StoredWeights, write_shards
 
 
-def write_merged(adapted: AdaptedModel, subject: ExportSource, reference: Reference, folder: Path) -> dict[str, Any]:
+def write_merged(adapted: AdaptedModel, source: ExportSource, reference: Reference, folder: Path) -> dict[str, Any]:
     """Returns the base that was chosen, with the KL from the trained model of each that was measured."""
-    recipe = subject.recipe
+    recipe = source.recipe
     assert recipe.export
     wanted = recipe.export.merge_base
     candidates = [base for base in adapted.bases if wanted in (base, "auto")]
@@ -40,9 +40,9 @@ def write_merged(adapted: AdaptedModel, subject: ExportSource, reference: Refere
         if divergences["original"] < divergences[chosen]:
             chosen = "original"
             _write_weights(adapted, chosen, folder)
-    _write_settings(adapted.config, subject.chat, subject.temperature, folder)
-    if not subject.thinks:
-        defaults.set_default_thinking(folder, subject.offers_thinking(reference.probes))
+    _write_settings(adapted.config, source.chat, source.temperature, folder)
+    if not source.thinks:
+        defaults.set_default_thinking(folder, source.offers_thinking(reference.probes))
     choice = {"chosen": chosen, "kl": divergences}
     write_json(folder / MERGED_MARK, FORMAT, {"quantization": recipe.model.quantization, "merge_base": choice})
     return choice

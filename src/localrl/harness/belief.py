@@ -31,19 +31,19 @@ class Belief:
         self.observe(opening)
         return self
 
-    def observe(self, percept: ParsedObservation, action: Action | None = None) -> None:
-        result = {" ".join(action.text.split())[:_LONGEST_SUBJECT]: percept.result} if action and percept.result else {}
-        for subject, fact in (result | percept.facts).items():
+    def observe(self, parsed: ParsedObservation, action: Action | None = None) -> None:
+        result = {" ".join(action.text.split())[:_LONGEST_SUBJECT]: parsed.result} if action and parsed.result else {}
+        for subject, fact in (result | parsed.facts).items():
             self.facts.pop(subject, None)  # The newest come last.
             self.facts[subject] = fact
-        self.at, self.places = percept.at or self.at, percept.places or self.places
-        for place, items in percept.contents.items():
+        self.at, self.places = parsed.at or self.at, parsed.places or self.places
+        for place, items in parsed.contents.items():
             self.as_found.setdefault(place, [item for item in items if item not in self.moved])
             self.where = {item: where for item, where in self.where.items() if where != place}
             self.where.update(dict.fromkeys(items, place))
-        self.where.update(percept.moved)
-        self.moved += [item for item in percept.moved if item not in self.moved]
-        self.states.update(percept.states)
+        self.where.update(parsed.moved)
+        self.moved += [item for item in parsed.moved if item not in self.moved]
+        self.states.update(parsed.states)
 
     def track(self, query: str) -> str:
         if not query:

@@ -72,7 +72,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Kept:
+class BestScaffold:
     """The best scaffold for a kind of task. None is playing without one."""
 
     scaffold: Scaffold | None = None

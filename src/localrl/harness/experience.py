@@ -11,14 +11,14 @@ from pydantic import TypeAdapter, ValidationError
 from localrl.errors import InputError
 from localrl.files import fingerprint, open_text, read_json, write_json, write_text
 from localrl.harness import markdown
-from localrl.harness.entries import Entry, Kept
+from localrl.harness.entries import BestScaffold, Entry
 from localrl.harness.words import keywords
 from localrl.recipe.scaffold import Scaffold
 
 FORMAT = 1
 _PLACES_IN_A_HINT = 4
 _MOST_WORDS = 200
-_STORED = TypeAdapter(tuple[list[Entry], int, dict[str, Kept]])
+_STORED = TypeAdapter(tuple[list[Entry], int, dict[str, BestScaffold]])
 _FIELDS = ("entries", "generation", "scaffolds")
 
 Found = tuple[str, list[Entry]]
@@ -27,7 +27,7 @@ Found = tuple[str, list[Entry]]
 
 class Experience:
     def __init__(
-        self, entries: Iterable[Entry] = (), generation: int = 0, scaffolds: Mapping[str, Kept] | None = None
+        self, entries: Iterable[Entry] = (), generation: int = 0, scaffolds: Mapping[str, BestScaffold] | None = None
     ) -> None:
         self.entries = tuple(entries)
         self.generation = generation
@@ -64,11 +64,11 @@ class Experience:
     def with_entries(self, entries: Iterable[Entry]) -> "Experience":
         return Experience(entries, self.generation, self.scaffolds)
 
-    def with_scaffolds(self, kept: Mapping[str, Kept]) -> "Experience":
+    def with_scaffolds(self, kept: Mapping[str, BestScaffold]) -> "Experience":
         return Experience(self.entries, self.generation, self.scaffolds | dict(kept))
 
-    def kept_for(self, kind: str) -> Kept:
-        return self.scaffolds.get(kind, Kept())
+    def kept_for(self, kind: str) -> BestScaffold:
+        return self.scaffolds.get(kind, BestScaffold())
 
     def scaffold_for(self, kind: str) -> Scaffold | None:
         return self.kept_for(kind).scaffold

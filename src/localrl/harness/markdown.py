@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from localrl.errors import InputError, suggest
 from localrl.files import check_format
-from localrl.harness.entries import Entry, Kept, Key, Kind
+from localrl.harness.entries import BestScaffold, Entry, Key, Kind
 from localrl.recipe.scaffold import Scaffold
 
 FORMAT = 1
@@ -44,7 +44,7 @@ _STEP = re.compile(r"(?<=\n)&#62; (?=[A-Za-z])")
 _ENTRY = TypeAdapter(Entry)
 
 
-def write(entries: Sequence[Entry], generation: int, scaffolds: Mapping[str, Kept]) -> str:
+def write(entries: Sequence[Entry], generation: int, scaffolds: Mapping[str, BestScaffold]) -> str:
     blocks = [f"# Experience{_comment({'format': FORMAT, 'generation': generation})}", _HOW]
     for title, kind in _KINDS.items():
         blocks.append(f"## {title}")
@@ -93,7 +93,7 @@ class _Block:
     values: dict[str, Any] = field(default_factory=dict)
 
 
-def read(text: str, path: Path) -> tuple[list[Entry], int, dict[str, Kept]]:
+def read(text: str, path: Path) -> tuple[list[Entry], int, dict[str, BestScaffold]]:
     reader = _Reader(path)
     for block in _blocks(text, path):
         try:
@@ -137,7 +137,7 @@ class _Reader:
     def __init__(self, path: Path) -> None:
         self.entries: list[Entry] = []
         self.generation = 0
-        self.scaffolds: dict[str, Kept] = {}
+        self.scaffolds: dict[str, BestScaffold] = {}
         self.section = ""
         self._path = path
         self._scope: str | None = None
@@ -157,7 +157,7 @@ class _Reader:
             self._scope = block.text
             if self.section == _SCAFFOLDS:
                 lead = TypeAdapter(float).validate_python(block.values.get("lead", 0))
-                self.scaffolds.setdefault(block.text, Kept(None, lead))
+                self.scaffolds.setdefault(block.text, BestScaffold(None, lead))
         elif self.section == _SCAFFOLDS:
             self._add_to_scaffold(" ".join(block.text.split()))
         else:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean, variance
 
-from localrl.harness.entries import Kept
+from localrl.harness.entries import BestScaffold
 from localrl.recipe.scaffold import Scaffold
 from localrl.records import Group
 
@@ -21,7 +21,7 @@ def rewards_under(groups: list[Group]) -> list[list[float]]:
     return [[e.reward if e.is_counted else worst for e in group if not e.failed] for group in groups]
 
 
-def challenged(kept: Kept, tasks: Sequence[Mapping[Scaffold | None, Sequence[float]]]) -> Kept:
+def challenged(kept: BestScaffold, tasks: Sequence[Mapping[Scaffold | None, Sequence[float]]]) -> BestScaffold:
     """The best challenger of a step takes over once the holder's lead is used up.
 
     Rewards are compared only within a task. A margin counts less its standard error, or the luckiest of several
@@ -42,4 +42,4 @@ def challenged(kept: Kept, tasks: Sequence[Mapping[Scaffold | None, Sequence[flo
         return kept
     best = max(margins, key=margins.__getitem__)
     lead = _MEMORY * kept.lead - margins[best]
-    return Kept(kept.scaffold, lead) if lead >= 0 else Kept(best, -lead)
+    return BestScaffold(kept.scaffold, lead) if lead >= 0 else BestScaffold(best, -lead)

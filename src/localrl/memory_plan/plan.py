@@ -17,7 +17,7 @@ from localrl.memory_plan.advice import advise, changed, fitted_stages
 from localrl.memory_plan.shape import Shape, read_shape
 from localrl.memory_plan.tensors import Parts, Tensors
 from localrl.models.batch_limits import release
-from localrl.models.precision import pick_device, pick_dtype
+from localrl.models.devices import pick_device, pick_dtype
 from localrl.recipe.schema import Recipe
 from localrl.recipe.stages import NO_TRAINING
 from localrl.runs.checkpoints import KEPT

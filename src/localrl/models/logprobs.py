@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from localrl.models.packing import Ints, Pack
 from localrl.models.policy import Policy
-from localrl.models.tree_attention import Tree
+from localrl.models.tree_attention import TreeAttention
 
 LOGIT_ROWS = 256
 NO_BAN = -1
@@ -25,7 +25,7 @@ def model_inputs(pack: Pack, device: torch.device) -> dict[str, torch.Tensor]:
 
 
 def token_logprobs(
-    policy: Policy, pack: Pack, temperature: float = 1.0, tree: Tree | None = None, banned: Ints | None = None
+    policy: Policy, pack: Pack, temperature: float = 1.0, tree: TreeAttention | None = None, banned: Ints | None = None
 ) -> torch.Tensor:
     """[targets]. A place that predicts for several rollouts has its logits computed once.
 

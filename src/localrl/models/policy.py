@@ -21,9 +21,9 @@ from localrl.files import write_json
 from localrl.models import attention
 from localrl.models.base_weights import BaseRecord, base_record, require_own_base
 from localrl.models.batch_limits import BatchLimits
-from localrl.models.precision import ROUNDING, pick_device, pick_dtype
+from localrl.models.devices import ROUNDING, pick_device, pick_dtype
 from localrl.models.source import ADAPTER_WEIGHTS, FORMAT, TRAINING_MARK, trained_with
-from localrl.models.unsloth import Engine, load_with_unsloth
+from localrl.models.unsloth import VllmEngine, load_with_unsloth
 from localrl.recipe.model import Backend, ModelSettings
 
 Weights = dict[str, torch.Tensor]
@@ -47,10 +47,10 @@ class Policy:
         self.backend = backend
         self.device = pick_device()
         self.dtype = pick_dtype(settings.precision, self.device)
-        self.room = BatchLimits(settings.token_budget)
+        self.limits = BatchLimits(settings.token_budget)
         self.shares_prefixes = False
         """Whether the fast paths are in use. The start-up check turns them on."""
-        self.engine: Engine | None = None
+        self.engine: VllmEngine | None = None
         if backend == "transformers":
             base = self._load_base()
             torch.manual_seed(seed)

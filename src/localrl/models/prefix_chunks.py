@@ -11,7 +11,7 @@ import numpy as np
 
 from localrl.models.packing import HEADROOM, Ints, Pack, Segment, common_prefix, pack
 
-_SHORTEST_STEM = 24
+_SHORTEST_PREFIX = 24
 """A pass costs more than computing so few tokens again."""
 _GROWTH = 8
 """Each stem holds a copy of the keys above it, so one adds at least an eighth to them, which bounds their depth."""
@@ -60,17 +60,17 @@ class _Divider:
         self._offsets = np.cumsum([0, *(len(sequence.trained) for sequence in sequences)])
 
     def divide(self, members: list[int], start: int) -> list[Chunk]:
-        parts, together = [], list[int]()
+        chunks, together = [], list[int]()
         for branch, stop in self._branches(members, start):
             if stop:
                 rest = [member for member in branch if len(self._keys[member]) > stop]
-                parts.append(replace(self._part(branch, start, stop), branches=self.divide(rest, stop)))
+                chunks.append(replace(self._chunk(branch, start, stop), branches=self.divide(rest, stop)))
                 continue
             if together and not self._fits(together + branch):
-                parts.append(self._part(together, start))
+                chunks.append(self._chunk(together, start))
                 together = []
             together += branch
-        return parts + ([self._part(together, start)] if together else [])
+        return chunks + ([self._chunk(together, start)] if together else [])
 
     def _branches(self, members: list[int], start: int) -> Iterator[tuple[list[int], int | None]]:
         """Sets of members that fit in a pass, or else that have a stem, with the place where it ends."""
@@ -80,7 +80,7 @@ class _Divider:
             yield members, None
             return
         fork = common_prefix(self._keys[members[0]], self._keys[members[-1]])
-        if fork - start >= max(_SHORTEST_STEM, start // _GROWTH):
+        if fork - start >= max(_SHORTEST_PREFIX, start // _GROWTH):
             yield members, fork
         else:
             for _, branch in groupby(members, lambda member: self._keys[member][fork : fork + 1].tobytes()):
@@ -91,7 +91,7 @@ class _Divider:
         size = len(keys[0]) + sum(len(key) - common_prefix(before, key) for before, key in pairwise(keys))
         return size <= max(self._budget, HEADROOM * max(map(len, keys)))
 
-    def _part(self, members: list[int], start: int, stop: int | None = None) -> Chunk:
+    def _chunk(self, members: list[int], start: int, stop: int | None = None) -> Chunk:
         pieces, entries = [], []
         for member in members:
             sequence = self._sequences[member]

@@ -118,7 +118,7 @@ def fetch_weights(model: str) -> None:
             snapshot_download(model, allow_patterns="model*.safetensors")
 
 
-def fitting_length(model: str, wanted: int) -> int:
+def capped_length(model: str, wanted: int) -> int:
     """The length, or else the longest that the model takes."""
     return min(wanted, context_limit(model) or wanted)
 

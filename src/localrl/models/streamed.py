@@ -10,7 +10,7 @@ import torch
 from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from localrl.models.precision import pick_device
+from localrl.models.devices import pick_device
 
 Reader = Callable[[str], torch.Tensor]
 """Gives a weight by its name."""

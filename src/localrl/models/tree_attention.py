@@ -20,14 +20,14 @@ Cache = dict[int, torch.Tensor]
 """By layer: [key and value, heads, tokens, head width]."""
 
 
-class Tree:
+class TreeAttention:
     def __init__(
-        self, policy: Policy, size: int, ends: NDArray[np.int64] | None, stems: Sequence[Cache], keep: bool
+        self, policy: Policy, size: int, ends: NDArray[np.int64] | None, prefixes: Sequence[Cache], keep: bool
     ) -> None:
         """Token j is seen by tokens j up to `ends[j]`, and the stems by all. With `keep`, this is a stem itself."""
-        self.stems = stems
+        self.prefixes = prefixes
         self.kept: Cache | None = {} if keep else None
-        self.before = sum(next(iter(stem.values())).shape[2] for stem in stems)
+        self.before = sum(next(iter(prefix.values())).shape[2] for prefix in prefixes)
         self.blocks: list[tuple[torch.Tensor | slice, torch.Tensor]] = []
         if ends is None and self.before <= size:
             return
@@ -48,14 +48,14 @@ def _attend(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    localrl_tree: Tree,
+    localrl_tree: TreeAttention,
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     tree, own = localrl_tree, torch.cat([key.to(value.dtype), value])
     if tree.kept is not None:
         tree.kept.setdefault(module.layer_idx, own)  # Gradient checkpointing comes by a second time.
-    states = torch.cat([*(stem[module.layer_idx] for stem in tree.stems), own], dim=2) if tree.stems else own
+    states = torch.cat([*(prefix[module.layer_idx] for prefix in tree.prefixes), own], dim=2) if tree.prefixes else own
     if tree.blocks:
         outputs = []
         for part, (read, mask) in zip(query.tensor_split(len(tree.blocks), dim=2), tree.blocks, strict=True):

@@ -16,7 +16,7 @@ from localrl.errors import RunError
 from localrl.recipe.model import ModelSettings
 
 
-class Engine:
+class VllmEngine:
     """vLLM, on the trainer's own weights. Its KV cache gives way whenever the trainer computes."""
 
     def __init__(self, model: Any) -> None:
@@ -42,7 +42,7 @@ class Engine:
 
 def load_with_unsloth(
     settings: ModelSettings, lora: LoraConfig, dtype: torch.dtype, seed: int, with_vllm: bool
-) -> tuple[Any, Engine | None]:
+) -> tuple[Any, VllmEngine | None]:
     """A PEFT model with a new adapter of the shape that `lora` describes."""
     _configure(with_vllm)
     from unsloth import FastLanguageModel
@@ -119,7 +119,7 @@ def _with_additive_mask(dtype: torch.dtype, decoder: Any, args: Any, inputs: dic
     return args, inputs | {"attention_mask": additive}
 
 
-def _engine_of(model: Any, max_length: int) -> Engine:
+def _engine_of(model: Any, max_length: int) -> VllmEngine:
     """Unsloth goes on with less than it was asked for, and only prints so."""
     if not hasattr(model, "vllm_engine"):
         raise RunError("Unsloth did not start vLLM on this card.")
@@ -128,4 +128,4 @@ def _engine_of(model: Any, max_length: int) -> Engine:
         raise RunError(f"vLLM has room for {config.max_model_len} tokens, and model.max_length is {max_length}.")
     if not config.enable_sleep_mode:
         raise RunError("vLLM has no standby for this model, so it would leave the trainer no memory.")
-    return Engine(model)
+    return VllmEngine(model)

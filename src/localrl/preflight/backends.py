@@ -11,7 +11,7 @@ import torch
 from localrl import console
 from localrl.errors import InputError, RunError
 from localrl.isolation import isolated
-from localrl.models.precision import pick_device, pick_dtype
+from localrl.models.devices import pick_device, pick_dtype
 from localrl.models.source import fetch_weights, layer_kinds, open_text_config
 from localrl.recipe.model import Backend, ModelSettings
 from localrl.recipe.schema import Recipe

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from localrl.errors import InputError
-from localrl.harness.entries import Entry, Kept
+from localrl.harness.entries import BestScaffold, Entry
 from localrl.harness.experience import Experience
 from localrl.recipe.stages import POLICY_STAGES
 from localrl.report.figures import title
@@ -22,7 +22,7 @@ class Store:
     counts: dict[str, int]
     entries: dict[str, list[Entry]]
     """By kind, the most used."""
-    scaffolds: dict[str, Kept]
+    scaffolds: dict[str, BestScaffold]
 
 
 def store_of(run: Run) -> Store | None:

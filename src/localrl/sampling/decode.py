@@ -20,8 +20,8 @@ class Decoder:
         self.stream = random.Random(prompt.seed)
 
 
-def draw(
-    drawings: Sequence[Decoder],
+def decode_step(
+    decoders: Sequence[Decoder],
     logits: torch.Tensor,  # [rows, vocabulary]
     decoding: Decoding,
     version: int | None = None,
@@ -29,14 +29,14 @@ def draw(
 ) -> None:
     """Adds a token to each reply. Where replies share a history, `rows` says which logits are whose."""
     groups: dict[Decoding, list[tuple[Decoder, int]]] = {}
-    for drawing, row in zip(drawings, rows or range(len(drawings)), strict=True):
-        groups.setdefault(drawing.decoding or decoding, []).append((drawing, row))
+    for decoder, row in zip(decoders, rows or range(len(decoders)), strict=True):
+        groups.setdefault(decoder.decoding or decoding, []).append((decoder, row))
     for own, members in groups.items():
-        _draw([drawing for drawing, _ in members], logits, own, version, [row for _, row in members])
+        _decode_group([decoder for decoder, _ in members], logits, own, version, [row for _, row in members])
 
 
-def _draw(
-    drawings: list[Decoder], logits: torch.Tensor, decoding: Decoding, version: int | None, rows: list[int]
+def _decode_group(
+    decoders: list[Decoder], logits: torch.Tensor, decoding: Decoding, version: int | None, rows: list[int]
 ) -> None:
     logprobs = torch.log_softmax(logits / (decoding.temperature or 1.0), dim=-1)
     if logprobs[:, 0].isnan().any():  # One NaN spreads over its row.
@@ -47,13 +47,13 @@ def _draw(
     else:
         cumulative = logprobs.exp().cumsum(dim=-1, dtype=torch.float64)
         cumulative = cumulative[index] if rows != list(range(len(logits))) else cumulative
-        draws = cumulative.new_tensor([[drawing.stream.random()] for drawing in drawings])
+        draws = cumulative.new_tensor([[decoder.stream.random()] for decoder in decoders])
         tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[:, 0]
-    for drawing, token, logprob in zip(drawings, tokens.tolist(), logprobs[index, tokens].tolist(), strict=True):
-        sample = drawing.sample
+    for decoder, token, logprob in zip(decoders, tokens.tolist(), logprobs[index, tokens].tolist(), strict=True):
+        sample = decoder.sample
         sample.ids.append(token)
         sample.logprobs.append(logprob)
         sample.versions += [] if version is None else [version]
-        drawing.ended = token in decoding.stop_ids or len(sample.ids) >= decoding.max_tokens
-        if drawing.watch and not drawing.ended:
-            drawing.ended = not drawing.watch(sample.ids)
+        decoder.ended = token in decoding.stop_ids or len(sample.ids) >= decoding.max_tokens
+        if decoder.watch and not decoder.ended:
+            decoder.ended = not decoder.watch(sample.ids)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from localrl.models.gguf import GgufModel
-from localrl.sampling.decode import Decoder, draw
+from localrl.sampling.decode import Decoder, decode_step
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 
@@ -15,8 +15,8 @@ class LlamaCppSampler(Sampler):
         return [self._sample(prompt, decoding) for prompt in prompts]
 
     def _sample(self, prompt: Prompt, decoding: Decoding) -> Sample:
-        drawing = Decoder(prompt)
-        while not drawing.ended:
-            ids = prompt.ids + drawing.sample.ids
-            draw([drawing], self._model.logits(ids, [len(ids) - 1]), decoding)
-        return drawing.sample
+        decoder = Decoder(prompt)
+        while not decoder.ended:
+            ids = prompt.ids + decoder.sample.ids
+            decode_step([decoder], self._model.logits(ids, [len(ids) - 1]), decoding)
+        return decoder.sample

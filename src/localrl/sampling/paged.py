@@ -27,30 +27,30 @@ _MOST_GATHERED_ON_A_CPU = 2048
 
 
 @dataclass(frozen=True)
-class Run:
+class TokenSpan:
     """Tokens to compute. `path` has the slots of their whole context, and ends with their own."""
 
     ids: list[int]
     path: Slots
 
 
-class Pool:
+class KVPool:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._layers: dict[int, torch.Tensor] = {}  # [key and value, heads, slots, head width]
 
-    def compute(self, runs: Sequence[Run]) -> torch.Tensor:
+    def compute(self, spans: Sequence[TokenSpan]) -> torch.Tensor:
         """Stores the runs' keys and values, and returns each one's last hidden state. A run may follow another."""
         policy = self._policy
-        order = sorted(range(len(runs)), key=lambda index: (len(runs[index].ids), len(runs[index].path)))
-        runs = [runs[index] for index in order]
-        ids = torch.tensor([[token for run in runs for token in run.ids]], device=policy.device)
+        order = sorted(range(len(spans)), key=lambda index: (len(spans[index].ids), len(spans[index].path)))
+        spans = [spans[index] for index in order]
+        ids = torch.tensor([[token for span in spans for token in span.ids]], device=policy.device)
         positions = torch.tensor(
-            [[p for run in runs for p in range(len(run.path))[-len(run.ids) :]]], device=policy.device
+            [[p for span in spans for p in range(len(span.path))[-len(span.ids) :]]], device=policy.device
         )
         with policy.attending_with(_IMPLEMENTATION):
-            hidden = policy.hidden(ids, position_ids=positions, localrl_plan=_Plan(self, runs, policy))
-        ends = np.cumsum([len(run.ids) for run in runs]) - 1
+            hidden = policy.hidden(ids, position_ids=positions, localrl_plan=_Plan(self, spans, policy))
+        ends = np.cumsum([len(span.ids) for span in spans]) - 1
         return hidden[0, ends[np.argsort(order)].tolist()]
 
     def layer(self, index: int, slots: int, like: torch.Tensor) -> torch.Tensor:
@@ -66,44 +66,46 @@ class Pool:
 class _Plan:
     """The indices of one forward pass, which all layers share. The runs are in order of length."""
 
-    def __init__(self, pool: Pool, runs: Sequence[Run], policy: Policy) -> None:
+    def __init__(self, pool: KVPool, spans: Sequence[TokenSpan], policy: Policy) -> None:
         self.pool = pool
-        self.slots = max(int(np.asarray(run.path).max()) for run in runs) + 1
-        self.written = torch.tensor([slot for run in runs for slot in run.path[-len(run.ids) :]], device=policy.device)
-        count = sum(len(run.ids) == 1 for run in runs)
+        self.slots = max(int(np.asarray(span.path).max()) for span in spans) + 1
+        self.written = torch.tensor(
+            [slot for span in spans for slot in span.path[-len(span.ids) :]], device=policy.device
+        )
+        count = sum(len(span.ids) == 1 for span in spans)
         most = _MOST_GATHERED_ON_A_CPU if policy.device.type == "cpu" else math.inf
-        single, longer = _grouped(runs[:count], most), _grouped(runs[count:], most)
+        single, longer = _grouped(spans[:count], most), _grouped(spans[count:], most)
         self.readers: list[tuple[slice, _InPlace | _Gathered]] = []
         start = 0
         if single and count * self.slots <= _MOST_WASTE * sum(map(_gathered_slots, single)):
-            self.readers.append((slice(count), _InPlace(runs[:count], self.slots, policy)))
+            self.readers.append((slice(count), _InPlace(spans[:count], self.slots, policy)))
             start, single = count, []
         for group in (*single, *longer):
-            stop = start + sum(len(run.ids) for run in group)
+            stop = start + sum(len(span.ids) for span in group)
             self.readers.append((slice(start, stop), _Gathered(group, policy)))
             start = stop
 
 
-def _grouped(runs: Sequence[Run], most: float) -> list[list[Run]]:
-    groups: list[list[Run]] = []
-    for run in runs:
-        if not groups or _gathered_slots([*groups[-1], run]) > most:
+def _grouped(spans: Sequence[TokenSpan], most: float) -> list[list[TokenSpan]]:
+    groups: list[list[TokenSpan]] = []
+    for span in spans:
+        if not groups or _gathered_slots([*groups[-1], span]) > most:
             groups.append([])
-        groups[-1].append(run)
+        groups[-1].append(span)
     return groups
 
 
-def _gathered_slots(runs: Sequence[Run]) -> int:
-    return len(runs) * max(len(run.path) for run in runs)
+def _gathered_slots(spans: Sequence[TokenSpan]) -> int:
+    return len(spans) * max(len(span.path) for span in spans)
 
 
 class _InPlace:
     """Gathers nothing, and reads a shared prefix once for all the replies that follow it."""
 
-    def __init__(self, runs: Sequence[Run], slots: int, policy: Policy) -> None:
-        visible = np.zeros((len(runs), slots), dtype=np.bool_)
-        for row, run in zip(visible, runs, strict=True):
-            row[np.asarray(run.path)] = True
+    def __init__(self, spans: Sequence[TokenSpan], slots: int, policy: Policy) -> None:
+        visible = np.zeros((len(spans), slots), dtype=np.bool_)
+        for row, span in zip(visible, spans, strict=True):
+            row[np.asarray(span.path)] = True
         self._mask = additive(torch.as_tensor(visible, device=policy.device), policy.dtype)
 
     def attend(self, query: torch.Tensor, stored: torch.Tensor, scaling: float) -> torch.Tensor:
@@ -119,12 +121,12 @@ class _InPlace:
 class _Gathered:
     """Copies each run's context out of the pool, which costs little beside a run of many tokens."""
 
-    def __init__(self, runs: Sequence[Run], policy: Policy) -> None:
-        new = np.array([len(run.ids) for run in runs])
-        total = np.array([len(run.path) for run in runs])
-        paths = np.zeros((len(runs), total.max()), dtype=np.int64)
-        for row, run in zip(paths, runs, strict=True):
-            row[: len(run.path)] = run.path
+    def __init__(self, spans: Sequence[TokenSpan], policy: Policy) -> None:
+        new = np.array([len(span.ids) for span in spans])
+        total = np.array([len(span.path) for span in spans])
+        paths = np.zeros((len(spans), total.max()), dtype=np.int64)
+        for row, span in zip(paths, spans, strict=True):
+            row[: len(span.path)] = span.path
         offsets = np.arange(new.max())
         padded = np.minimum(offsets, new[:, None] - 1)  # Padding repeats a run's last token.
 

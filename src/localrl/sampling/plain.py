@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from localrl.models.policy import Policy
-from localrl.sampling.decode import Decoder, draw
+from localrl.sampling.decode import Decoder, decode_step
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 
@@ -31,16 +31,16 @@ class PlainSampler(Sampler):
             last: torch.Tensor = output.last_hidden_state[:, -1]
             return last
 
-        stride = max(policy.room.tokens // len(prompts), 1)
+        stride = max(policy.limits.tokens // len(prompts), 1)
         for start in range(0, width, stride):
             hidden = feed(ids[:, start : start + stride], mask[:, : start + stride])
 
-        drawings = [Decoder(prompt) for prompt in prompts]
+        decoders = [Decoder(prompt) for prompt in prompts]
         while True:
-            live = [row for row, drawing in enumerate(drawings) if not drawing.ended]
-            draw([drawings[row] for row in live], policy.logits(hidden[live]), decoding, self._version)
-            if all(drawing.ended for drawing in drawings):
-                return [drawing.sample for drawing in drawings]
-            last = ids.new_tensor([[drawing.sample.ids[-1]] for drawing in drawings])
+            live = [row for row, decoder in enumerate(decoders) if not decoder.ended]
+            decode_step([decoders[row] for row in live], policy.logits(hidden[live]), decoding, self._version)
+            if all(decoder.ended for decoder in decoders):
+                return [decoder.sample for decoder in decoders]
+            last = ids.new_tensor([[decoder.sample.ids[-1]] for decoder in decoders])
             mask = torch.cat([mask, torch.ones_like(last)], dim=1)
             hidden = feed(last, mask)

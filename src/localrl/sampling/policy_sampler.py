@@ -43,18 +43,18 @@ class PolicySampler(Sampler):
 
     def advance(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample | None]:
         """Each reply has its own random stream, so a retry draws what the first try would have."""
-        room = self._policy.room
+        limits = self._policy.limits
         while True:
-            live = sorted(prompts, key=lambda prompt: prompt not in self._under_way)[: room.rollouts]
+            live = sorted(prompts, key=lambda prompt: prompt not in self._under_way)[: limits.rollouts]
             live = live if len(live) < len(prompts) else list(prompts)
             if (samples := unless_out_of_memory(partial(self._advance, live, decoding))) is not None:
                 answers = dict(zip(live, samples, strict=True))
                 self._under_way = {prompt for prompt in live if answers[prompt] is None}
                 return [answers.get(prompt) for prompt in prompts]
             if len(live) > 1:
-                room.lower_rollouts(len(live))
-            elif room.tokens > _FEWEST_TOKENS:
-                room.lower_tokens(len(live[0].ids))
+                limits.lower_rollouts(len(live))
+            elif limits.tokens > _FEWEST_TOKENS:
+                limits.lower_tokens(len(live[0].ids))
             else:
                 raise RunError(
                     f"The GPU is out of memory with one prompt of {len(live[0].ids)} tokens. "

@@ -10,7 +10,7 @@ Slots: TypeAlias = "array[int]"
 _ROOT = -1
 
 
-class Prefixes:
+class PrefixCache:
     def __init__(self) -> None:
         self._slots: dict[tuple[int, int], int] = {}  # (the parent's slot, token) -> slot
         self._edges: list[tuple[int, int]] = []

@@ -20,15 +20,15 @@ from localrl.serve.answering import Listener
 from localrl.serve.failures import RequestError, bad_request, hung_up
 from localrl.serve.listening import is_loopback
 from localrl.serve.requests import Feedback, Request, checked
-from localrl.serve.service import Served, Service, new_id
+from localrl.serve.service import ServedReply, Service, new_id
 
 HEADER = "X-Conversation-Id"
 _AT_ONCE = 256
-Event = tuple[str, str] | Served | RequestError
+Event = tuple[str, str] | ServedReply | RequestError
 
 
 def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
-    room, started = threading.Semaphore(_AT_ONCE), int(time.time())
+    slots, started = threading.Semaphore(_AT_ONCE), int(time.time())
     most = int(service.settings.max_request_mb * 2**20)
 
     async def admit(http: fastapi.Request) -> None:
@@ -70,15 +70,15 @@ def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
         if HEADER in http.headers and isinstance(body, dict) and isinstance(own := body.get("metadata") or {}, dict):
             body["metadata"] = own | {"conversation": http.headers[HEADER]}
         request = checked(Request, body)
-        if not room.acquire(blocking=False):
+        if not slots.acquire(blocking=False):
             raise RequestError(429, "too_many_requests", f"{_AT_ONCE} requests are being answered. Try again shortly.")
-        call = _Call(service, request, http, room)
+        call = _Call(service, request, http, slots)
         first = await call.next_event()  # Until there is text, a failure can still have its status.
         if isinstance(first, RequestError):
             raise first
         if request.stream:
             return StreamingResponse(call.stream(first), media_type="text/event-stream")
-        assert isinstance(first, Served)
+        assert isinstance(first, ServedReply)
         return JSONResponse(responses.completion(first), headers={HEADER: first.conversation})
 
     return app
@@ -87,7 +87,7 @@ def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
 class _Call:
     """A reply that a thread is working on. It is told to stop when the client hangs up."""
 
-    def __init__(self, service: Service, request: Request, http: fastapi.Request, room: threading.Semaphore) -> None:
+    def __init__(self, service: Service, request: Request, http: fastapi.Request, slots: threading.Semaphore) -> None:
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._loop, self._request, self._id = asyncio.get_running_loop(), request, new_id()
         self._models: list[str] = []
@@ -95,7 +95,7 @@ class _Call:
         self._listener = Listener(send, routed=self._models.append)
         self._watcher = asyncio.ensure_future(self._watch(http))
         # A daemon, as one that waits for an endpoint must not keep the process from ending.
-        threading.Thread(target=self._work, args=(service, room), daemon=True).start()
+        threading.Thread(target=self._work, args=(service, slots), daemon=True).start()
 
     async def next_event(self) -> Event:
         try:
@@ -124,7 +124,7 @@ class _Call:
         finally:
             self._listener.gone.set()
 
-    def _work(self, service: Service, room: threading.Semaphore) -> None:
+    def _work(self, service: Service, slots: threading.Semaphore) -> None:
         try:
             self._put(service.reply(self._request, self._listener, self._id))
         except RequestError as refusal:
@@ -137,7 +137,7 @@ class _Call:
                 RequestError(500, "server_error", f"localrl failed with {type(error).__name__}. Its output has more.")
             )
         finally:
-            room.release()
+            slots.release()
 
     def _put(self, event: Event) -> None:
         if not self._loop.is_closed():

@@ -29,7 +29,7 @@ _OPENED_CALL = re.compile(r"^[ \t]*(?:<tool_call>|<function=|<\|python_tag\|>)",
 
 
 @dataclass(frozen=True)
-class Client:
+class ClientEnv:
     """What the loop reads of an environment. The client has the tasks, and does the steps."""
 
     instructions: str = ""
@@ -41,7 +41,7 @@ class Client:
     withheld: Collection[str] = ()
 
     @classmethod
-    def like(cls, recipe: Recipe) -> "Client":
+    def like(cls, recipe: Recipe) -> "ClientEnv":
         """Only the user's own environments have to be opened, to learn their instructions."""
         if recipe.env is None:
             return cls()
@@ -80,17 +80,17 @@ class _ClientActions(ActionFormat):
         return bool(names & set(_NAMED_IN_A_CALL.findall(text)) or (client_has_tools and _OPENED_CALL.search(text)))
 
 
-class Terms(EpisodeSpec):
+class RequestSpec(EpisodeSpec):
     """A model that was trained on commands gets them, unless the client brings tools."""
 
-    def __init__(self, client: Client, recipe: Recipe, request: Request, harness: HarnessSettings) -> None:
+    def __init__(self, client: ClientEnv, recipe: Recipe, request: Request, harness: HarnessSettings) -> None:
         tools = request.offered
         as_trained = recipe.env is not None and bool(tools) == (recipe.agent.actions == "tools")
         self.in_commands = as_trained and not tools and not client.final_answer
         self.must_call = request.must_call
         self._explains = not as_trained
         if not as_trained:
-            client = Client(perceive=client.perceive if recipe.agent.actions == "tools" else perceive_result)
+            client = ClientEnv(perceive=client.perceive if recipe.agent.actions == "tools" else perceive_result)
         # A client's tool keeps its name, and the harness does without that action.
         taken = [name for name in HARNESS_PARAMETERS if parameters_of(name, tools) is not None]
         super().__init__(

@@ -34,14 +34,14 @@ class EnvClient:
     def play(self, engine: RolloutEngine, jobs: Sequence[EpisodeJob]) -> list[Episode]:
         return engine.under(HarnessSettings(mode="off")).play(jobs, self, Experience())
 
-    def reply(self, asks: Sequence[CompletionRequest]) -> list[Completion | CompletionError]:
-        with ThreadPoolExecutor(len(asks)) as threads:
-            return list(threads.map(self._reply, asks))
+    def reply(self, requests: Sequence[CompletionRequest]) -> list[Completion | CompletionError]:
+        with ThreadPoolExecutor(len(requests)) as threads:
+            return list(threads.map(self._reply, requests))
 
-    def _reply(self, ask: CompletionRequest) -> Completion | CompletionError:
-        episode = ask.episode
-        name = self._names.setdefault(id(episode), f"{self._conversations}-{ask.seed:x}")
-        body = {"messages": to_wire(ask.messages), "tools": list(ask.tools), "seed": ask.seed, "user": name}
+    def _reply(self, request: CompletionRequest) -> Completion | CompletionError:
+        episode = request.episode
+        name = self._names.setdefault(id(episode), f"{self._conversations}-{request.seed:x}")
+        body = {"messages": to_wire(request.messages), "tools": list(request.tools), "seed": request.seed, "user": name}
         body |= self._fields
         try:
             answer = self._complete(body | {"metadata": {"conversation": name, "kind": episode.task.kind}})

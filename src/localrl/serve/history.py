@@ -6,8 +6,8 @@ from itertools import takewhile
 from localrl.chat.tool_calls import calls_in
 from localrl.harness.workspace import Workspace
 from localrl.records import Action, Episode, Message, Task, Turn, titled
-from localrl.serve.client import Terms
-from localrl.serve.memory import Place
+from localrl.serve.client import RequestSpec
+from localrl.serve.memory import ConversationPosition
 
 
 @dataclass
@@ -22,24 +22,26 @@ class _Answered(Turn):
 
 
 class History:
-    def __init__(self, messages: list[Message], place: Place, terms: Terms) -> None:
-        self._messages, self._place, self._terms = messages, place, terms
+    def __init__(self, messages: list[Message], position: ConversationPosition, spec: RequestSpec) -> None:
+        self._messages, self._position, self._spec = messages, position, spec
         users = [index for index, message in enumerate(messages) if message["role"] == "user"]
         replies = self._replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        if terms.in_commands:  # The later ones are what the commands led to.
+        if spec.in_commands:  # The later ones are what the commands led to.
             users = [index for index in users if index < min(replies, default=len(messages))][-1:] or users[:1]
         self._users, self.start = set(users), users[-1]
         self.earlier_turns = len(users) - 1
 
     def episode(self, kind: str) -> Episode:
-        messages, known = self._messages, self._place.known
+        messages, known = self._messages, self._position.known
         systems = [message["content"] for message in takewhile(lambda message: message["role"] == "system", messages)]
-        episode = Episode(Task("", kind), 0, self._terms.system_for("\n".join(systems) if systems else None))
+        episode = Episode(Task("", kind), 0, self._spec.system_for("\n".join(systems) if systems else None))
         for index in range(len(systems), self.start):
-            if kept := known.get(index):
-                episode.history += [*(m for turn in kept.turns[:-1] for m in turn.messages), kept.turns[-1].message]
-            elif index in self._users and (kept := known.get(index + 1)):
-                episode.history.append({"role": "user", "content": messages[index]["content"] + titled(kept.guidance)})
+            if stored := known.get(index):
+                episode.history += [*(m for turn in stored.turns[:-1] for m in turn.messages), stored.turns[-1].message]
+            elif index in self._users and (stored := known.get(index + 1)):
+                episode.history.append(
+                    {"role": "user", "content": messages[index]["content"] + titled(stored.guidance)}
+                )
             else:
                 episode.history.append(messages[index])
         trailing = [message["content"] for message in self._answers(self.start)]  # Late system messages.
@@ -50,8 +52,8 @@ class History:
 
     def show(self, workspace: Workspace, has_files: bool) -> None:
         """What has come since the last reply that the workspace knows."""
-        is_current = self._replies and (self._place.last or has_files)
-        since = max(self._place.known, default=self._replies[-1] if is_current else 0)
+        is_current = self._replies and (self._position.last or has_files)
+        since = max(self._position.known, default=self._replies[-1] if is_current else 0)
         for index in range(since, len(self._messages)):
             if index in self._users:
                 workspace.begin(self._messages[index]["content"])
@@ -60,8 +62,8 @@ class History:
                     workspace.observe(action, answer["content"])
 
     def _turn(self, index: int) -> Turn:
-        kept, answers = self._place.known.get(index), self._answers(index)
-        message = kept.turns[-1].message if kept else self._messages[index]
+        stored, answers = self._position.known.get(index), self._answers(index)
+        message = stored.turns[-1].message if stored else self._messages[index]
         action = next(iter(self._actions(index)), None)
         if len(answers) == 1 and answers[0]["role"] != "system":
             return Turn(message, action, answers[0]["content"])
@@ -69,7 +71,7 @@ class History:
 
     def _actions(self, index: int) -> list[Action]:
         reply = self._messages[index]
-        return calls_in(reply) or ([Action.command(reply["content"])] if self._terms.in_commands else [])
+        return calls_in(reply) or ([Action.command(reply["content"])] if self._spec.in_commands else [])
 
     def _answers(self, index: int) -> list[Message]:
         """Results go by their order, as a client may have renamed the calls."""

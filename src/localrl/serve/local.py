@@ -15,7 +15,7 @@ from localrl.rollout.requests import Agent, Completion, CompletionError, Complet
 from localrl.rollout.scheduler import RequestQueue
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 from localrl.serve.failures import RequestError, bad_request
-from localrl.serve.options import ServedRequest
+from localrl.serve.requests import ServedRequest
 from localrl.serve.stream_writer import until
 
 _WEIGHTS = threading.Lock()
@@ -75,64 +75,64 @@ class BatchingSampler(Sampler):
 class LocalModel(ModelAgent):
     """Its sampler is a `BatchingSampler`."""
 
-    def reply(self, asks: Sequence[CompletionRequest]) -> list[Completion | CompletionError | None]:
+    def reply(self, requests: Sequence[CompletionRequest]) -> list[Completion | CompletionError | None]:
         try:
-            return ModelAgent.reply(copy(self), asks)  # An agent remembers the prompts of one caller.
+            return ModelAgent.reply(copy(self), requests)  # An agent remembers the prompts of one caller.
         except RenderError as error:
             raise bad_request("messages", str(error)) from None
 
-    def _prompt(self, ask: CompletionRequest) -> Prompt:
+    def _prompt(self, request: CompletionRequest) -> Prompt:
         most = _MOST_CHARS_A_TOKEN * self._max_length
-        if isinstance(ask, ServedRequest) and len(str([ask.messages, ask.tools])) > most:
+        if isinstance(request, ServedRequest) and len(str([request.messages, request.tools])) > most:
             problem = f"The conversation is over {most:,} characters, too long for {self._max_length:,} tokens"
             raise RequestError(400, "context_length_exceeded", f"{problem} (model.max_length).", "messages")
         # A sampler drops an episode's cache when it ends, which a served one does at every reply.
-        prompt = replace(super()._prompt(ask), episode=copy(ask.episode))
-        if not isinstance(ask, ServedRequest):
+        prompt = replace(super()._prompt(request), episode=copy(request.episode))
+        if not isinstance(request, ServedRequest):
             return prompt
-        wishes, room = ask.wishes, max(self._max_length - len(prompt.ids), 1)
-        if wishes.passed_on.get("response_format") not in (None, {"type": "text"}):
+        options, left = request.options, max(self._max_length - len(prompt.ids), 1)
+        if options.passed_on.get("response_format") not in (None, {"type": "text"}):
             raise bad_request("response_format", "Only an endpoint behind localrl can hold a model to a format.")
-        if ask.tools and self._chat.parser is None:
+        if request.tools and self._chat.parser is None:
             raise bad_request("tools", "localrl cannot read this model's tool calls. Serve it from an endpoint.")
 
         def watch(ids: list[int]) -> bool:
-            if not wishes.watch and not wishes.stops:
-                return wishes.wanted()
+            if not options.watch and not options.stops:
+                return options.wanted()
             partial = self._chat.parse(ids)
-            if wishes.watch:
-                wishes.watch(partial)
-            return wishes.wanted() and until(partial["content"], wishes.stops) == partial["content"]
+            if options.watch:
+                options.watch(partial)
+            return options.wanted() and until(partial["content"], options.stops) == partial["content"]
 
-        decoding = replace(prompt.decoding or self._decoding, max_tokens=min(wishes.max_tokens or room, room))
+        decoding = replace(prompt.decoding or self._decoding, max_tokens=min(options.max_tokens or left, left))
         return replace(prompt, decoding=decoding, watch=watch)
 
-    def _read(self, ask: CompletionRequest, prompt: Prompt, sample: Sample | None) -> Completion | None:
-        reply = super()._read(replace(ask, episode=replace(ask.episode, turns=[])), prompt, sample)
+    def _read(self, request: CompletionRequest, prompt: Prompt, sample: Sample | None) -> Completion | None:
+        reply = super()._read(replace(request, episode=replace(request.episode, turns=[])), prompt, sample)
         assert reply
-        named = [parameters_of(call.name, ask.tools) is not None for call in calls_in(reply.message)]
-        if isinstance(ask, ServedRequest) and sample and named and not any(named) and not ask.wishes.has_tools:
+        named = [parameters_of(call.name, request.tools) is not None for call in calls_in(reply.message)]
+        if isinstance(request, ServedRequest) and sample and named and not any(named) and not request.options.has_tools:
             reply = replace(reply, message=self._chat.parse(sample.ids))
         message = reply.message
         if (
-            isinstance(ask, ServedRequest)
-            and (text := until(message["content"], ask.wishes.stops)) != message["content"]
+            isinstance(request, ServedRequest)
+            and (text := until(message["content"], request.options.stops)) != message["content"]
         ):
             message = assistant_message(text, reasoning=message.get("reasoning_content", ""))
             return replace(reply, message=message, cut_off=False)
         return reply
 
 
-class OneAtATime:
+class LockedAgent:
     """An agent that is not made for threads."""
 
     def __init__(self, agent: Agent, most: int) -> None:
         self._agent = agent
         self._most = most
 
-    def reply(self, asks: Sequence[CompletionRequest]) -> Sequence[Completion | CompletionError]:
+    def reply(self, requests: Sequence[CompletionRequest]) -> Sequence[Completion | CompletionError]:
         with _WEIGHTS:
             queue = RequestQueue(self._agent, self._most)
-            while (answers := queue.take(asks)) is None:
-                queue.work(asks)
+            while (answers := queue.take(requests)) is None:
+                queue.work(requests)
         return answers

@@ -16,19 +16,19 @@ from localrl.errors import InputError
 from localrl.files import fingerprint
 from localrl.harness.context import context
 from localrl.records import Episode, Message, Tool
-from localrl.serve.client import Terms
+from localrl.serve.client import RequestSpec
 from localrl.serve.failures import RequestError
-from localrl.serve.memory import Kept
+from localrl.serve.memory import StoredReply
 
 
 class Exchange:
     """All of a conversation up to a reply, whatever the window let the model see."""
 
-    def __init__(self, episode: Episode, first: int, terms: Terms) -> None:
+    def __init__(self, episode: Episode, first: int, spec: RequestSpec) -> None:
         """`first` is the number of the reply's first turn."""
-        unbounded = terms.harness.model_copy(update={"window": None, "older": "drop"})
+        unbounded = spec.harness.model_copy(update={"window": None, "older": "drop"})
         self.messages = [*context(episode, len(episode.turns) - 1, {}, unbounded), episode.turns[-1].message]
-        self.tools: list[Tool] = list(terms.actions.tools)
+        self.tools: list[Tool] = list(spec.actions.tools)
         self.turn = len(episode.prompt) - 1
         self.learned: list[int] = []
         self.prompts: dict[int, tuple[int, list[Message]]] = {}
@@ -36,8 +36,8 @@ class Exchange:
         for number in reversed(range(first, len(episode.turns))):
             turn = episode.turns[number]
             self.learned[:0] = [index] if turn.valid else []
-            if (turn.shown or terms.harness.window) and turn.valid:
-                prompt = context(episode, number, turn.shown, terms.harness)
+            if (turn.shown or spec.harness.window) and turn.valid:
+                prompt = context(episode, number, turn.shown, spec.harness)
                 pairs = enumerate(zip(prompt, self.messages, strict=False))
                 kept = next((place for place, (own, whole) in pairs if own != whole), len(prompt))
                 self.prompts |= {index: (kept, prompt[kept:])} if prompt != self.messages[:index] else {}
@@ -60,7 +60,7 @@ class Log:
         self._redact = redact
         self._lock = threading.Lock()
 
-    def reply(self, reply: Kept, exchange: Exchange, details: dict[str, Any]) -> None:
+    def reply(self, reply: StoredReply, exchange: Exchange, details: dict[str, Any]) -> None:
         """Where the client has changed the past, the line has no parent and holds everything."""
         parent, route = reply.parent, reply.route
         parent = parent if parent and exchange.mark(parent.logged[0]) == parent.logged else None
@@ -69,8 +69,8 @@ class Log:
             "id": reply.id,
             "conversation": reply.conversation,
             "parent": parent and parent.id,
-            "model": route.member.name,
-            "tier": route.member.tier,
+            "model": route.model.name,
+            "tier": route.model.tier,
             "demand": round(route.demand, 4),
             "features": {name: round(value, 4) for name, value in route.features.items()},
             **self._redact(details),

@@ -27,11 +27,11 @@ _MOST_REPLIES = 1000
 
 
 @dataclass(frozen=True, eq=False)
-class Kept:
+class StoredReply:
     id: str
     user: str
     conversation: str
-    parent: "Kept | None" = field(repr=False)
+    parent: "StoredReply | None" = field(repr=False)
     seen: Message
     """The reply as the client got it."""
     key: str
@@ -47,21 +47,21 @@ class Kept:
     logged: tuple[int, str]
     """The number of messages in its log's conversation, and their fingerprint."""
 
-    def lineage(self) -> Iterator["Kept"]:
-        kept: Kept | None = self
-        while kept:
-            yield kept
-            kept = kept.parent
+    def lineage(self) -> Iterator["StoredReply"]:
+        stored: StoredReply | None = self
+        while stored:
+            yield stored
+            stored = stored.parent
 
 
 @dataclass(frozen=True)
-class Place:
+class ConversationPosition:
     user: str
     conversation: str
     key: str
     """Stands for the request's messages."""
-    last: Kept | None = None
-    known: dict[int, Kept] = field(default_factory=dict)
+    last: StoredReply | None = None
+    known: dict[int, StoredReply] = field(default_factory=dict)
     """By the index of the request's message that each is."""
 
     def key_after(self, reply: Message) -> str:
@@ -77,31 +77,31 @@ def new_call_id(conversation: str) -> str:
     return f"call_{secrets.token_hex(6)}" + (f"_{conversation}" if _is_ours(conversation) else "")
 
 
-class Memory:
+class ReplyStore:
     def __init__(self, most: int) -> None:
         self._most = most
-        self._conversations: OrderedDict[tuple[str, str], deque[Kept]] = OrderedDict()
-        self._index: dict[str, list[Kept]] = {}
+        self._conversations: OrderedDict[tuple[str, str], deque[StoredReply]] = OrderedDict()
+        self._index: dict[str, list[StoredReply]] = {}
         self._continued: set[str] = set()
         self._shared: set[str] = set()
         """Keys that a forgotten reply had too, with another hidden state."""
         self._lock = threading.Lock()
 
     @contextmanager
-    def place_of(self, request: Request) -> Iterator[Place]:
+    def position_of(self, request: Request) -> Iterator[ConversationPosition]:
         """A reply that is being continued is taken, unless that fails."""
         with self._lock:
-            place = self._find(request)
-            taken = {place.last.id} - self._continued if place.last else set()
+            position = self._find(request)
+            taken = {position.last.id} - self._continued if position.last else set()
             self._continued |= taken
         try:
-            yield place
+            yield position
         except BaseException:
             with self._lock:
                 self._continued -= taken
             raise
 
-    def keep(self, reply: Kept) -> None:
+    def keep(self, reply: StoredReply) -> None:
         with self._lock:
             replies = self._conversations.setdefault((reply.user, reply.conversation), deque())
             self._conversations.move_to_end((reply.user, reply.conversation))
@@ -114,13 +114,13 @@ class Memory:
                 for old in self._conversations.popitem(last=False)[1]:
                     self._forget(old)
 
-    def latest(self, conversation: str, user: str | None) -> list[Kept]:
+    def latest(self, conversation: str, user: str | None) -> list[StoredReply]:
         """The last reply of each conversation of that name. With no `user`, it may be anyone's."""
         with self._lock:
             named = (replies[-1] for (_, name), replies in self._conversations.items() if name == conversation)
             return [reply for reply in named if user in (None, reply.user)]
 
-    def _forget(self, reply: Kept) -> None:
+    def _forget(self, reply: StoredReply) -> None:
         self._continued.discard(reply.id)
         if any(twin.hidden != reply.hidden for twin in self._index[reply.key]):
             self._shared.add(reply.key)
@@ -130,52 +130,52 @@ class Memory:
                 del self._index[name]
                 self._shared.discard(name)
 
-    def _find(self, request: Request) -> Place:
+    def _find(self, request: Request) -> ConversationPosition:
         messages, named, user = request.messages, request.conversation, request.owner
         keys = list(accumulate(messages, _chained, initial=fingerprint(named, user)))[1:]
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         carried = [id.rpartition("_")[2] for index in replies for id in _ids(messages[index])]
         stated = named or next(filter(_is_ours, reversed(carried)), "")
         for index in reversed(replies):
-            found = [kept for name in _names(messages[index], keys[index]) for kept in self._index.get(name, ())]
-            found = [kept for kept in found if kept.user == user]
-            exact = [kept for kept in found if not named and set(_ids(kept.seen)) & set(_ids(messages[index]))]
-            found = exact or [kept for kept in found if not stated or _is_of(kept, stated)]
+            found = [stored for name in _names(messages[index], keys[index]) for stored in self._index.get(name, ())]
+            found = [stored for stored in found if stored.user == user]
+            exact = [stored for stored in found if not named and set(_ids(stored.seen)) & set(_ids(messages[index]))]
+            found = exact or [stored for stored in found if not stated or _is_of(stored, stated)]
             # Where the history fits replies whose hidden states differ, any of them may be a stranger's.
-            has_twin = len({kept.hidden for kept in found}) > 1 or (not stated and keys[index] in self._shared)
+            has_twin = len({stored.hidden for stored in found}) > 1 or (not stated and keys[index] in self._shared)
             if found and (named or exact or not has_twin):
-                free = [kept for kept in found if kept.id not in self._continued]
+                free = [stored for stored in found if stored.id not in self._continued]
                 last = (free or found)[-1]
                 conversation = last.conversation if named or free else _new_conversation()
-                return Place(user, conversation, keys[-1], last, _aligned(messages[: index + 1], last))
+                return ConversationPosition(user, conversation, keys[-1], last, _aligned(messages[: index + 1], last))
         if replies and (own := self._conversations.get((user, named))):  # The client has rewritten its history.
-            return Place(user, named, keys[-1], own[-1], _aligned(messages, own[-1]))
-        return Place(user, stated or _new_conversation(), keys[-1])
+            return ConversationPosition(user, named, keys[-1], own[-1], _aligned(messages, own[-1]))
+        return ConversationPosition(user, stated or _new_conversation(), keys[-1])
 
 
 def _new_conversation() -> str:
     return f"c-{secrets.token_hex(8)}"
 
 
-def _is_of(reply: Kept, conversation: str) -> bool:
+def _is_of(reply: StoredReply, conversation: str) -> bool:
     """A branch still has the call ids of the conversation that it left."""
-    return any(kept.conversation == conversation for kept in reply.lineage())
+    return any(stored.conversation == conversation for stored in reply.lineage())
 
 
 def _is_ours(conversation: str) -> bool:
     return conversation.startswith("c-") and len(conversation) == 18 and bool(CONVERSATION.fullmatch(conversation))
 
 
-def _aligned(messages: Sequence[Message], last: Kept) -> dict[int, Kept]:
+def _aligned(messages: Sequence[Message], last: StoredReply) -> dict[int, StoredReply]:
     """Goes back through both. A reply that the client wrote itself is passed over."""
-    known: dict[int, Kept] = {}
-    by_id = {id: kept for kept in last.lineage() for id in _ids(kept.seen)}
-    expected: Kept | None = last
+    known: dict[int, StoredReply] = {}
+    by_id = {id: stored for stored in last.lineage() for id in _ids(stored.seen)}
+    expected: StoredReply | None = last
     for index, message in reversed(list(enumerate(messages))):
         alike = expected if expected and _gist(message) == _gist(expected.seen) else None
-        kept = alike or next((by_id[id] for id in _ids(message) if id in by_id), None)
-        if kept and len(calls_in(message)) == len(calls_in(kept.seen)):
-            known[index], expected = kept, kept.parent
+        stored = alike or next((by_id[id] for id in _ids(message) if id in by_id), None)
+        if stored and len(calls_in(message)) == len(calls_in(stored.seen)):
+            known[index], expected = stored, stored.parent
     return known
 
 

@@ -1,6 +1,8 @@
-"""A client's requests, checked."""
+"""A client's requests: their validation, and the generation options that go from them to a model."""
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -8,11 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from localrl.chat.wire import from_wire
 from localrl.data.transcripts import order_results, schemas_of
 from localrl.records import Message, Tool
+from localrl.rollout.requests import CompletionRequest
 from localrl.rows.row import require_sound
 from localrl.serve.failures import bad_request
 
 CONVERSATION = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _MOST_MESSAGES, _MOST_TOOLS, _MOST_STOPS = 10_000, 1000, 100
+ENDED = "finish_reason"
+"""The key of a message under which an endpoint's own reason is kept, where that is none of the usual ones."""
 Body = TypeVar("Body", bound=BaseModel)
 
 
@@ -120,6 +125,29 @@ class Feedback(BaseModel):
         if self.score is None and not self.kind and not self.comment:
             raise ValueError("give a 'score' from 0 to 1, a 'kind' or a 'comment'")
         return self
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    max_tokens: int | None = None
+    stops: tuple[str, ...] = ()
+    passed_on: dict[str, Any] = field(default_factory=dict)
+    """Fields of the request that only an endpoint can honour."""
+    wanted: Callable[[], bool] = lambda: True
+    """False once the client has gone."""
+    watch: Callable[[Message], None] | None = None
+    """Is shown the unfinished reply."""
+    has_tools: bool = False
+    """Whether the client has any. If not, only a call of the harness is a call."""
+
+
+@dataclass(frozen=True, eq=False)
+class ServedRequest(CompletionRequest):
+    options: GenerationOptions = field(default_factory=GenerationOptions)
+
+    @classmethod
+    def of(cls, request: CompletionRequest, **changes: Any) -> "ServedRequest":
+        return cls(**vars(request) | changes)
 
 
 def checked(kind: type[Body], body: Any) -> Body:

@@ -9,7 +9,7 @@ from localrl.rollout.requests import Agent
 
 
 @dataclass(frozen=True)
-class Member:
+class PoolModel:
     name: str
     tier: int
     agent: Agent
@@ -18,24 +18,24 @@ class Member:
 
 @dataclass(frozen=True)
 class Route:
-    member: Member
+    model: PoolModel
     demand: float
     features: Features
 
 
 class Router:
-    def __init__(self, members: Sequence[Member], predictor: Predictor) -> None:
-        self.members = sorted(members, key=lambda member: member.tier)
+    def __init__(self, models: Sequence[PoolModel], predictor: Predictor) -> None:
+        self.models = sorted(models, key=lambda model: model.tier)
         self._predictor = predictor
 
     @property
     def names(self) -> list[str]:
-        return [ROUTED] * (len(self.members) > 1) + [member.name for member in self.members]
+        return [ROUTED] * (len(self.models) > 1) + [model.name for model in self.models]
 
     def route(self, asked: str, text: str, tools: int, earlier_turns: int) -> Route:
         """The model that was asked for by name, or else the lowest tier that meets the demand, or else the highest."""
         measured = features(text, tools, earlier_turns)
         demand = self._predictor.demand(measured | words(text))
-        named = [member for member in self.members if member.name == asked]
-        able = [member for member in self.members if member.tier >= tier_for(demand)]
-        return Route((named or able or self.members[-1:])[0], demand, measured)
+        named = [model for model in self.models if model.name == asked]
+        able = [model for model in self.models if model.tier >= tier_for(demand)]
+        return Route((named or able or self.models[-1:])[0], demand, measured)

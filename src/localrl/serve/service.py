@@ -18,21 +18,20 @@ from localrl.rollout.requests import Agent
 from localrl.rollout.runner import scaffolded
 from localrl.rollout.scheduler import RoleRouter
 from localrl.runs.redaction import Redactor
-from localrl.serve.answering import Answering, Listener
-from localrl.serve.client import Client, Terms
+from localrl.serve.answering import Listener, ReplyLoop
+from localrl.serve.client import ClientEnv, RequestSpec
 from localrl.serve.failures import RequestError, bad_request
 from localrl.serve.history import History
 from localrl.serve.log import Exchange, Log
-from localrl.serve.memory import Kept, Memory, Place, new_call_id
+from localrl.serve.memory import ConversationPosition, ReplyStore, StoredReply, new_call_id
 from localrl.serve.notes import MemoryNotes, ServedWorkspace
-from localrl.serve.options import GenerationOptions
-from localrl.serve.requests import Feedback, Request
+from localrl.serve.requests import Feedback, GenerationOptions, Request
 from localrl.serve.router import Route, Router
-from localrl.serve.workspaces import FileWorkspace, Home
+from localrl.serve.workspaces import FileWorkspace, WorkspaceStore
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedReply:
     id: str
     conversation: str
     message: Message
@@ -51,34 +50,34 @@ class Service:
     def __init__(
         self,
         recipe: Recipe,
-        client: Client,
+        client: ClientEnv,
         router: Router,
         experience: Experience,
         redact: Redactor,
         verifier: Agent | None = None,
-        home: Home | None = None,
+        home: WorkspaceStore | None = None,
     ) -> None:
         self.recipe, self.router, self.redact, self.home = recipe, router, redact, home
         self.settings = recipe.serve or ServeSettings()
         self.log: Log | None = None
         self._client, self._experience, self._verifier = client, experience, verifier
-        self._memory = Memory(self.settings.conversations)
+        self._memory = ReplyStore(self.settings.conversations)
         self._notes = MemoryNotes(experience, redact, recipe.harness.capacity, self.settings.conversations)
 
-    def reply(self, request: Request, listener: Listener | None = None, id: str = "") -> Served:
+    def reply(self, request: Request, listener: Listener | None = None, id: str = "") -> ServedReply:
         id = id or new_id()
-        with self._memory.place_of(request) as place:
+        with self._memory.position_of(request) as position:
             try:
-                terms = Terms(self._client, self.recipe, request, self.recipe.harness)
-                with self._workspace(place, terms) as workspace:
-                    return self._reply(request, place, terms, workspace, listener or Listener(), id)
+                spec = RequestSpec(self._client, self.recipe, request, self.recipe.harness)
+                with self._workspace(position, spec) as workspace:
+                    return self._reply(request, position, spec, workspace, listener or Listener(), id)
             except RequestError as refusal:
                 failure = refusal
             except (InputError, RunError, OSError) as error:  # A workspace's file, or the model's memory.
                 failure = RequestError(500, "server_error", str(error))
             if self.log:
                 with suppress(RequestError):
-                    self.log.error(id, place.conversation, failure)
+                    self.log.error(id, position.conversation, failure)
             raise failure
 
     def take(self, feedback: Feedback) -> str:
@@ -95,39 +94,45 @@ class Service:
         return id
 
     def _reply(
-        self, request: Request, place: Place, terms: Terms, workspace: Workspace, listener: Listener, id: str
-    ) -> Served:
+        self,
+        request: Request,
+        position: ConversationPosition,
+        spec: RequestSpec,
+        workspace: Workspace,
+        listener: Listener,
+        id: str,
+    ) -> ServedReply:
         started, harness = time.monotonic(), self.recipe.harness
-        history = History(request.messages, place, terms)
+        history = History(request.messages, position, spec)
         episode = history.episode(request.kind)
         history.show(workspace, isinstance(workspace, FileWorkspace) and workspace.has_files())
         if harness.scaffolds and (scaffold := self._experience.scaffold_for(request.kind)):
             episode.guidance = scaffolded(scaffold)
         route = self.router.route(request.model, episode.opening, len(request.offered), history.earlier_turns)
-        previous = place.last if max(place.known, default=-1) > history.start else None
-        if previous and route.member.name != request.model:
+        previous = position.last if max(position.known, default=-1) > history.start else None
+        if previous and route.model.name != request.model:
             route = previous.route  # A user's turn stays with one model.
-        listener.routed(route.member.name)
+        listener.routed(route.model.name)
 
-        agent = RoleRouter(route.member.agent, {"verifier": self._verifier}) if self._verifier else route.member.agent
+        agent = RoleRouter(route.model.agent, {"verifier": self._verifier}) if self._verifier else route.model.agent
         first, seed = len(episode.turns), secrets.randbits(56) if request.seed is None else request.seed
-        answering = Answering(episode, agent, self._wishes(request, terms), self._temperature(request), listener)
-        if not answering.run(terms, workspace, seed, self.settings.max_hidden_steps):
+        loop = ReplyLoop(episode, agent, self._options(request, spec), self._temperature(request), listener)
+        if not loop.run(spec, workspace, seed, self.settings.max_hidden_steps):
             unaided = harness.model_copy(update={"mode": "off", "check_before_finishing": False})
-            answering.run(Terms(self._client, self.recipe, request, unaided), workspace, seed, 1)
+            loop.run(RequestSpec(self._client, self.recipe, request, unaided), workspace, seed, 1)
         for call in episode.turns[-1].message.get("tool_calls", ()):
-            call["id"] = new_call_id(place.conversation)
-        (message, finish), turns = answering.finish(terms), episode.turns[first:]
+            call["id"] = new_call_id(position.conversation)
+        (message, finish), turns = loop.finish(spec), episode.turns[first:]
 
-        exchange = Exchange(episode, first, terms) if self.log else None
-        kept = Kept(
+        exchange = Exchange(episode, first, spec) if self.log else None
+        stored = StoredReply(
             id,
-            place.user,
-            place.conversation,
-            place.last,
+            position.user,
+            position.conversation,
+            position.last,
             message,
-            place.key_after(message),
-            place.hidden_after(turns),
+            position.key_after(message),
+            position.hidden_after(turns),
             [replace(turn, choice=None) for turn in turns],
             episode.guidance,
             workspace.belief,
@@ -137,39 +142,39 @@ class Service:
         )
         if self.log and exchange:
             details: dict[str, Any] = {"kind": request.kind} if request.kind else {}
-            details |= {"previous": previous and previous.id, "finish_reason": finish, "usage": answering.usage}
-            self.log.reply(kept, exchange, details | {"seconds": round(time.monotonic() - started, 3)})
-        self._memory.keep(kept)
+            details |= {"previous": previous and previous.id, "finish_reason": finish, "usage": loop.usage}
+            self.log.reply(stored, exchange, details | {"seconds": round(time.monotonic() - started, 3)})
+        self._memory.keep(stored)
         calls = sum(turn.harness for turn in turns)
-        return Served(id, place.conversation, message, finish, route, answering.usage, len(turns) - 1, calls)
+        return ServedReply(id, position.conversation, message, finish, route, loop.usage, len(turns) - 1, calls)
 
     @contextmanager
-    def _workspace(self, place: Place, terms: Terms) -> Iterator[Workspace]:
+    def _workspace(self, position: ConversationPosition, spec: RequestSpec) -> Iterator[Workspace]:
         workspace = (
-            FileWorkspace(terms.harness, terms.env.perceive, self.home, place.user, place.conversation)
+            FileWorkspace(spec.harness, spec.env.perceive, self.home, position.user, position.conversation)
             if self.home
-            else ServedWorkspace(terms.harness, terms.env.perceive, self._notes, place.user)
+            else ServedWorkspace(spec.harness, spec.env.perceive, self._notes, position.user)
         )
-        if place.last:
-            workspace.belief, workspace.progress = deepcopy((place.last.belief, place.last.progress))
+        if position.last:
+            workspace.belief, workspace.progress = deepcopy((position.last.belief, position.last.progress))
         if not isinstance(workspace, FileWorkspace):
             yield workspace
             return
-        if place.last and place.last.conversation != place.conversation:
-            workspace.branch_from(place.last.conversation)
+        if position.last and position.last.conversation != position.conversation:
+            workspace.branch_from(position.last.conversation)
         try:
             yield workspace
         except BaseException:
             workspace.undo()
             raise
 
-    def _wishes(self, request: Request, terms: Terms) -> GenerationOptions:
-        usual = self.recipe.agent.max_reply_tokens if terms.in_commands else None
+    def _options(self, request: Request, spec: RequestSpec) -> GenerationOptions:
+        usual = self.recipe.agent.max_reply_tokens if spec.in_commands else None
         passed_on = dict(request.model_extra or {})
         passed_on |= {"tool_choice": request.tool_choice} if request.tool_choice and request.offered else {}
         passed_on |= request.model_dump(include={"max_completion_tokens", "temperature"}, exclude_none=True)
         longest = request.max_completion_tokens or request.max_tokens or usual
-        return GenerationOptions(longest, tuple(request.stop), passed_on, has_tools=bool(terms.env.tools))
+        return GenerationOptions(longest, tuple(request.stop), passed_on, has_tools=bool(spec.env.tools))
 
     def _temperature(self, request: Request) -> float | None:
         scored = self.recipe.eval.temperature if self.recipe.eval else None

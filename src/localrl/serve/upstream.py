@@ -18,7 +18,7 @@ from localrl.rollout.agents.endpoint import REASONING, TOO_LONG, thinking_switch
 from localrl.rollout.agents.truncation import Body, was_truncated
 from localrl.rollout.requests import Completion, CompletionError, CompletionRequest
 from localrl.serve.failures import RequestError, hung_up
-from localrl.serve.options import ENDED, GenerationOptions, ServedRequest
+from localrl.serve.requests import ENDED, GenerationOptions, ServedRequest
 
 _ROUTE = "/chat/completions"
 _CONNECT_SECONDS = 10.0

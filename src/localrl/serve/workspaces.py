@@ -27,7 +27,7 @@ _BELIEF, _PROGRESS, _NOTES = "belief.json", "progress.md", "experience/notes.md"
 _UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
-class Home:
+class WorkspaceStore:
     """`PROJECT/.localrl`. Requests that name a user have a folder of the same form within it."""
 
     def __init__(self, folder: Path, learned: Experience, redact: Redactor) -> None:
@@ -103,10 +103,12 @@ class Home:
 class FileWorkspace(ServedWorkspace):
     """What it is given is cleared of keys on the way in, so that what a person wrote is never rewritten."""
 
-    def __init__(self, settings: HarnessSettings, perceive: Perceive, home: Home, user: str, conversation: str) -> None:
-        super().__init__(settings, perceive, home, user)
-        self._home = home
-        self._folder = home.folder_of(user) / "conversations" / conversation
+    def __init__(
+        self, settings: HarnessSettings, perceive: Perceive, store: WorkspaceStore, user: str, conversation: str
+    ) -> None:
+        super().__init__(settings, perceive, store, user)
+        self._files = store
+        self._folder = store.folder_of(user) / "conversations" / conversation
         self._has_own_goal = False
         self._written: dict[Path, tuple[bytes | None, bytes]] = {}
         """What a file held before this request, and what it was given last."""
@@ -116,48 +118,48 @@ class FileWorkspace(ServedWorkspace):
 
     def branch_from(self, conversation: str) -> None:
         """It takes over the files that a person has edited. The others have gone on past the fork."""
-        with self._home.lock:
+        with self._files.lock:
             for path in (self._folder.with_name(conversation) / name for name in (_BELIEF, _PROGRESS)):
-                if path.is_file() and self._home.is_edited(path):
+                if path.is_file() and self._files.is_edited(path):
                     self._folder.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, self._folder / path.name)
 
     def undo(self) -> None:
         """After a failure, so that a retry does not find subgoals that the client never heard of."""
-        with self._home.lock, suppress(OSError):
+        with self._files.lock, suppress(OSError):
             for path, (before, last) in self._written.items():
                 if path.read_bytes() == last:
-                    self._home.write(path, before)
+                    self._files.write(path, before)
 
     def begin(self, opening: str) -> None:
         with self._on_disk():
             own = self.belief.goal
-            super().begin(self._home.redact(opening))
+            super().begin(self._files.redact(opening))
             self.belief.goal = own if self._has_own_goal else clipped(self.belief.goal, LONGEST_NOTE)
 
     def observe(self, action: Action, observation: str) -> None:
         """Belief keeps only the start of a text, in which a key would no longer be known as one."""
-        redact = self._home.redact
+        redact = self._files.redact
         with self._on_disk():
             super().observe(Action(action.name, redact(action.arguments)), redact(observation))
 
     def call(self, action: Action, in_view: Sequence[Turn]) -> tuple[str, bool]:
         with self._on_disk():
-            answer, useless = super().call(Action(action.name, self._home.redact(action.arguments)), in_view)
+            answer, useless = super().call(Action(action.name, self._files.redact(action.arguments)), in_view)
         answer = self._with_project(answer, action.argument) if action.name == "track" else answer
-        return self._home.redact(answer), useless
+        return self._files.redact(answer), useless
 
     def shown(self) -> dict[str, str]:
         with self._on_disk():
             parts = super().shown()
         parts |= {"belief": self._with_project(parts["belief"], "")} if "belief" in parts else {}
-        return {title: self._home.redact(text) for title, text in parts.items()}
+        return {title: self._files.redact(text) for title, text in parts.items()}
 
     def _with_project(self, known: str, query: str) -> str:
         """Nothing else lets a model read its progress without changing it."""
         goal = f"Goal: {self.belief.goal}" if self._has_own_goal and not query else ""
         progress = self.progress.summary() if self.progress != Progress() and not query else ""
-        seen = self._home.describe(query)
+        seen = self._files.describe(query)
         is_blank = known in (Belief().track(query), "")
         return "\n".join(filter(None, [goal, "" if is_blank and seen else known, progress, seen]))
 
@@ -165,7 +167,7 @@ class FileWorkspace(ServedWorkspace):
     def _on_disk(self) -> Iterator[None]:
         """A file is written only if the block changes what it holds, so a person's layout stays."""
         belief, progress = self._folder / _BELIEF, self._folder / _PROGRESS
-        with self._home.lock:
+        with self._files.lock:
             if belief.is_file():
                 self.belief, self._has_own_goal = forms.read_belief(belief)
             self.progress = forms.read_progress(progress) if progress.is_file() else self.progress
@@ -174,13 +176,15 @@ class FileWorkspace(ServedWorkspace):
             if self.belief != before[0] or not belief.is_file():
                 # The result of a command such as `get token` is known as a key only by its subject.
                 new = self.belief.facts.items() - before[0].facts.items()
-                self.belief.facts |= {subject: self._home.redact({subject: fact}).popitem()[1] for subject, fact in new}
+                self.belief.facts |= {
+                    subject: self._files.redact({subject: fact}).popitem()[1] for subject, fact in new
+                }
                 self._write(belief, forms.belief_text(self.belief, self._has_own_goal))
             if self.progress != before[1] or not progress.is_file():
                 self._write(progress, forms.progress_text(self.progress, progress))
-            self._home.point_at(self._folder)
+            self._files.point_at(self._folder)
 
     def _write(self, path: Path, text: str) -> None:
         before = path.read_bytes() if path.is_file() else None
-        self._home.write(path, text.encode())
+        self._files.write(path, text.encode())
         self._written[path] = self._written.get(path, (before,))[0], text.encode()

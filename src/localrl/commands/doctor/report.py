@@ -18,7 +18,7 @@ from localrl.errors import RunError
 from localrl.export.converter import is_fetched
 from localrl.files import free_bytes
 from localrl.isolation import isolated
-from localrl.models.precision import pick_device, pick_dtype
+from localrl.models.devices import pick_device, pick_dtype
 from localrl.preflight.backends import TRIAL_MINUTES, absence
 from localrl.recipe.model import Backend
 from localrl.runs.folder import versions

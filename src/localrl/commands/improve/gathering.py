@@ -42,7 +42,7 @@ def gather(service: Service, engine: RolloutEngine, tasks: Sequence[Task], seed:
             if not path.is_dir():
                 with staged(path) as scratch:
                     service.log = Log(scratch, service.redact.keys_only)  # A task must be learned as it is.
-                    for member in service.router.members:
+                    for member in service.router.models:
                         visitor = EnvClient(complete, f"tier{member.tier}", model=member.name, temperature=temperature)
                         jobs = _play(service, visitor, engine, jobs)
             advance(len(batch), "")

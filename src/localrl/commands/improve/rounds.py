@@ -42,7 +42,7 @@ from localrl.runs.identity import affects_training, changed_keys, completed, ide
 from localrl.runs.logs import read_episodes
 from localrl.runtime.eval_models import Target
 from localrl.runtime.workbench import Workbench
-from localrl.serve.router import Member
+from localrl.serve.router import PoolModel
 
 _SCORING = ("eval.tasks.", "eval.temperature", "eval.empty_experience", "harness.verify", "harness.attempts")
 """With these changed, a new model's scores could not be held against the best one's."""
@@ -168,7 +168,7 @@ class _Loop:
 
     def _gather(self, best: str, tasks: list[Task], seed: int, folder: Path) -> None:
         recipe = Recipe.model_validate(self._continuing(best) | {"improve": self._settings})
-        expert = [Member("expert", TIERS, ServedExpert(self._engine.spec))] if self._settings.expert else []
+        expert = [PoolModel("expert", TIERS, ServedExpert(self._engine.spec))] if self._settings.expert else []
         recipe = recipe.model_copy(update={"harness": recipe.harness.in_training()})
         with service_of(recipe, Target(recipe.model.adapter or recipe.model.name), others=expert) as service:
             gather(service, self._engine, tasks, seed, folder)

@@ -191,7 +191,7 @@ class _Pipeline:
     def _require_room(self, stages: list[str]) -> None:
         """Plans, and then tries the longest case. Only on a GPU: elsewhere, running out of memory is a kill."""
         from localrl.memory_plan.plan import require_room
-        from localrl.models.precision import pick_device
+        from localrl.models.devices import pick_device
         from localrl.preflight.backends import require_backend
         from localrl.preflight.longest import try_longest_grpo
 

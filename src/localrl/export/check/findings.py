@@ -13,7 +13,7 @@ _NOTHING_LEARNED = 1e-7
 
 
 @dataclass
-class Findings:
+class CheckResult:
     runtime: str | None = None
     """What ran the build. None means that nothing did, so that it is unchecked."""
     fidelity: Fidelity | None = None

@@ -7,7 +7,7 @@ import torch
 
 from localrl.chat.format import ChatFormat
 from localrl.errors import InputError
-from localrl.export.check.findings import Findings
+from localrl.export.check.findings import CheckResult
 from localrl.export.check.playing import play
 from localrl.export.check.reference import Reference
 from localrl.export.source import ExportSource
@@ -16,33 +16,26 @@ from localrl.rollout.agents.model import ModelAgent
 from localrl.sampling.llama_cpp import LlamaCppSampler
 
 
-def check_gguf(path: Path, subject: ExportSource, reference: Reference, max_kl_share: float) -> Findings:
-    findings, probes = Findings("llama.cpp"), reference.probes
-    length = subject.recipe.model.max_length if subject.plays else max(map(len, probes.rows))
+def check_gguf(path: Path, source: ExportSource, reference: Reference, max_kl_share: float) -> CheckResult:
+    result, probes = CheckResult("llama.cpp"), reference.probes
+    length = source.recipe.model.max_length if source.plays else max(map(len, probes.rows))
     try:
         with closing(GgufModel(path, length, repack=False)) as model:
             tokenizer = model.tokenizer
-            chat = ChatFormat(tokenizer, subject.chat.thinking, stops=tokenizer.stop_ids)
-            findings.compare_prompts(
-                subject.prompts(probes),
+            chat = ChatFormat(tokenizer, source.chat.thinking, stops=tokenizer.stop_ids)
+            result.compare_prompts(
+                source.prompts(probes),
                 lambda prompt: chat.render(prompt.messages, prompt.tools, prompt.thinking, prompt=True),
                 lambda text: _encode_as_served(tokenizer, text),
             )
-            findings.problems += _stop_problems(tokenizer, subject.chat)
+            result.problems += _stop_problems(tokenizer, source.chat)
             logits = torch.cat([model.logits(*pair) for pair in zip(probes.rows, probes.places, strict=True)])
-            findings.judge(reference.compare(logits), reference.kl_base, max_kl_share)
-            if subject.plays and findings.ok:
-                agent = ModelAgent(
-                    LlamaCppSampler(model),
-                    chat,
-                    subject.recipe.agent,
-                    subject.recipe.model.max_length,
-                    subject.temperature,
-                )
-                findings.play = play(path.name, agent, subject, one_at_a_time=True)
+            result.judge(reference.compare(logits), reference.kl_base, max_kl_share)
+            if source.plays and result.ok:
+                result.play = source.play(path.name, source.agent(LlamaCppSampler(model), chat), one_at_a_time=True)
     except InputError as error:
-        findings.problems.append(str(error))
-    return findings
+        result.problems.append(str(error))
+    return result
 
 
 def _encode_as_served(tokenizer: GgufTokenizer, text: str) -> list[int]:

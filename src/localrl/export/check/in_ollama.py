@@ -12,7 +12,7 @@ from typing import Any
 from localrl.chat.format import ChatFormat
 from localrl.chat.tool_calls import assistant_message, calls_in, string_tool
 from localrl.errors import RunError
-from localrl.export.check.findings import Findings, contrast
+from localrl.export.check.findings import CheckResult, contrast
 from localrl.export.check.playing import play
 from localrl.export.check.probes import ProbePrompt, Probes
 from localrl.export.ollama.modelfile import default_system, instructions, stop_words
@@ -33,39 +33,39 @@ _SURE = 0.75
 """Two runtimes round differently, but agree on a token that one of them is this sure of."""
 
 
-def check_ollama(folder: Path, gguf: Path, subject: ExportSource, probes: Probes, scratch: Path) -> Findings:
-    findings, chat, thinks = Findings(), subject.chat, subject.offers_thinking(probes)
-    whole, prompts = (folder / "Modelfile").read_text(encoding="utf-8"), subject.prompts(probes)
-    text, system = instructions(whole), default_system(whole, subject.system)
-    sources = [(folder / source.strip()).resolve() for source in re.findall(r"^FROM (.*)$", text, re.MULTILINE)]
+def check_ollama(folder: Path, gguf: Path, source: ExportSource, probes: Probes, scratch: Path) -> CheckResult:
+    result, chat, thinks = CheckResult(), source.chat, source.offers_thinking(probes)
+    whole, prompts = (folder / "Modelfile").read_text(encoding="utf-8"), source.prompts(probes)
+    text, system = instructions(whole), default_system(whole, source.system)
+    sources = [(folder / name.strip()).resolve() for name in re.findall(r"^FROM (.*)$", text, re.MULTILINE)]
     if sources != [gguf.resolve()]:
-        return Findings(problems=[f"Its FROM line does not name {gguf.name}, the file that was checked."])
+        return CheckResult(problems=[f"Its FROM line does not name {gguf.name}, the file that was checked."])
     written = re.findall(r'^PARAMETER stop "(.*)"$', text, re.MULTILINE)
     if missing := [word for word in stop_words(chat) if word not in written]:
-        findings.problems.append(f"It lacks the stop token {missing[0]!r}.")
+        result.problems.append(f"It lacks the stop token {missing[0]!r}.")
     if not shutil.which("ollama"):
-        findings.notes.append("Ollama is not installed here, so the Modelfile is unchecked.")
-        return findings
+        result.notes.append("Ollama is not installed here, so the Modelfile is unchecked.")
+        return result
     prompts = [_under(system, prompt, chat) for prompt in prompts]
-    prompts = [prompt for prompt in prompts if len(prompt.ids) < subject.recipe.model.max_length]
+    prompts = [prompt for prompt in prompts if len(prompt.ids) < source.recipe.model.max_length]
     usual = [_under(system, prompt, chat) for prompt in _usual_prompts(chat, thinks)]
     replies = _sure_replies(gguf, chat, prompts)
     try:
         with private_ollama(scratch) as ollama:
-            findings.runtime = f"Ollama {ollama.version}"
+            result.runtime = f"Ollama {ollama.version}"
             ollama.create(_NAME, folder / "Modelfile")
-            compare_prompts(ollama, _NAME, [*prompts, *usual], added_bos(gguf), thinks, findings)
-            if findings.ok:
-                _compare_replies(ollama, replies, thinks, findings)
-            if subject.plays and findings.ok:
-                settings = scored_endpoint(f"{ollama.address}/v1", _NAME, None, subject.recipe)
-                findings.play = play("ollama", EndpointAgent(settings, subject.recipe), subject, one_at_a_time=True)
+            compare_prompts(ollama, _NAME, [*prompts, *usual], added_bos(gguf), thinks, result)
+            if result.ok:
+                _compare_replies(ollama, replies, thinks, result)
+            if source.plays and result.ok:
+                settings = scored_endpoint(f"{ollama.address}/v1", _NAME, None, source.recipe)
+                result.play = play("ollama", EndpointAgent(settings, source.recipe), source, one_at_a_time=True)
     except OllamaError as error:
-        findings.problems.append(f"Ollama cannot run it: {error}")
+        result.problems.append(f"Ollama cannot run it: {error}")
     except RunError as error:
-        findings.runtime = None
-        findings.notes.append(f"The Modelfile is unchecked. {error}")
-    return findings
+        result.runtime = None
+        result.notes.append(f"The Modelfile is unchecked. {error}")
+    return result
 
 
 def _under(system: str, prompt: ProbePrompt, chat: ChatFormat) -> ProbePrompt:
@@ -90,7 +90,7 @@ def _usual_prompts(chat: ChatFormat, thinks: bool) -> Iterator[ProbePrompt]:
 
 
 def compare_prompts(
-    ollama: Ollama, name: str, prompts: list[ProbePrompt], bos: str, thinks: bool, findings: Findings
+    ollama: Ollama, name: str, prompts: list[ProbePrompt], bos: str, thinks: bool, result: CheckResult
 ) -> None:
     exact = []
     for prompt in prompts:
@@ -100,13 +100,13 @@ def compare_prompts(
             continue
         if _with_plain_schemas(text, prompt.tools) != _with_plain_schemas(prompt.text, prompt.tools):
             limits = _LIMITS if prompt.tools else ""
-            findings.problems.append(f"Its prompt is not the training prompt. {contrast(prompt.text, text)}{limits}")
+            result.problems.append(f"Its prompt is not the training prompt. {contrast(prompt.text, text)}{limits}")
             return
-        findings.notes[:] = ["Its tool schemas differ from training's in whitespace or key order."]
+        result.notes[:] = ["Its tool schemas differ from training's in whitespace or key order."]
     for first in exact[:1]:
         count = ollama.chat(_request(name, first, thinks))["prompt_eval_count"]
         if count != len(first.ids):
-            findings.problems.append(f"It makes {count} tokens of a prompt that had {len(first.ids)} in training.")
+            result.problems.append(f"It makes {count} tokens of a prompt that had {len(first.ids)} in training.")
 
 
 def _with_plain_schemas(text: str, tools: Sequence[Tool]) -> str:
@@ -141,15 +141,15 @@ def _sure_replies(gguf: Path, chat: ChatFormat, prompts: Sequence[ProbePrompt]) 
 
 
 def _compare_replies(
-    ollama: Ollama, replies: list[tuple[ProbePrompt, Message]], thinks: bool, findings: Findings
+    ollama: Ollama, replies: list[tuple[ProbePrompt, Message]], thinks: bool, result: CheckResult
 ) -> None:
     if not replies:
-        findings.notes.append("The model was sure of no whole reply, so Ollama's replies were not compared.")
+        result.notes.append("The model was sure of no whole reply, so Ollama's replies were not compared.")
     for prompt, expected in replies:
         answer = ollama.chat(_request(_NAME, prompt, thinks, _LONGEST_REPLY + 1))
         wanted, given = ((reply["content"].strip(), calls_in(reply)) for reply in (expected, answer["message"]))
         if given != wanted or answer["done_reason"] != "stop":
-            findings.problems.append(f"It answers {given} where llama.cpp answers {wanted}, and then stops.")
+            result.problems.append(f"It answers {given} where llama.cpp answers {wanted}, and then stops.")
             return
 
 

@@ -8,14 +8,14 @@ from safetensors import SafetensorError
 
 from localrl.chat.format import ChatFormat
 from localrl.errors import InputError
-from localrl.export.check.findings import Findings
+from localrl.export.check.findings import CheckResult
 from localrl.export.check.playing import play
 from localrl.export.check.probes import Probes
 from localrl.export.check.reference import Reference
 from localrl.export.fp8 import read_scaled, rounding_activations
 from localrl.export.source import ExportSource
+from localrl.models.devices import pick_device
 from localrl.models.policy import Policy
-from localrl.models.precision import pick_device
 from localrl.models.source import load_tokenizer
 from localrl.models.streamed import parameter_count, skeleton, stored_names, streaming, text_config
 from localrl.models.weights import StoredWeights
@@ -24,29 +24,26 @@ from localrl.rollout.agents.model import ModelAgent
 from localrl.sampling.plain import PlainSampler
 
 
-def check_folder(folder: Path, subject: ExportSource, reference: Reference, max_kl_share: float) -> Findings:
-    findings, probes = Findings("transformers"), reference.probes
+def check_folder(folder: Path, source: ExportSource, reference: Reference, max_kl_share: float) -> CheckResult:
+    result, probes = CheckResult("transformers"), reference.probes
     changes = {"name": str(folder), "adapter": None, "quantization": "none", "precision": "auto"}
-    settings = subject.recipe.model.model_copy(update=changes | {"gradient_checkpointing": False})
+    settings = source.recipe.model.model_copy(update=changes | {"gradient_checkpointing": False})
     try:
-        chat = _check_tokenizer(settings, subject.chat, probes, findings)
+        chat = _check_tokenizer(settings, source.chat, probes, result)
         if not fits_in_memory(folder):
-            findings.runtime = "transformers, layer by layer"
-            findings.judge(reference.compare(_streamed_logits(folder, probes)), reference.kl_base, max_kl_share)
-            findings.notes += ["It is too large to load whole here, so it played no tasks."] if subject.plays else []
-            return findings
+            result.runtime = "transformers, layer by layer"
+            result.judge(reference.compare(_streamed_logits(folder, probes)), reference.kl_base, max_kl_share)
+            result.notes += ["It is too large to load whole here, so it played no tasks."] if source.plays else []
+            return result
         on_cpu = pick_device().type == "cpu"  # There, 16-bit arithmetic would add noise that is not the build's.
         policy = Policy(settings.model_copy(update={"precision": "float32"}) if on_cpu else settings, adapted=False)
         _round_as_loaded(policy.model, text_config(str(folder)).dtype)
-        findings.judge(reference.compare(probes.logits(policy.model)), reference.kl_base, max_kl_share)
-        if subject.plays and findings.ok:
-            agent = ModelAgent(
-                PlainSampler(policy), chat, subject.recipe.agent, subject.recipe.model.max_length, subject.temperature
-            )
-            findings.play = play(folder.name, agent, subject)
+        result.judge(reference.compare(probes.logits(policy.model)), reference.kl_base, max_kl_share)
+        if source.plays and result.ok:
+            result.play = source.play(folder.name, source.agent(PlainSampler(policy), chat))
     except (InputError, SafetensorError) as error:
-        findings.problems.append(f"transformers cannot load it. {str(error).removeprefix('model.name: ')}")
-    return findings
+        result.problems.append(f"transformers cannot load it. {str(error).removeprefix('model.name: ')}")
+    return result
 
 
 def fits_in_memory(folder: Path) -> bool:
@@ -57,16 +54,16 @@ def fits_in_memory(folder: Path) -> bool:
     return bool(12 * count < psutil.virtual_memory().available)
 
 
-def _check_tokenizer(settings: ModelSettings, trained: ChatFormat, probes: Probes, findings: Findings) -> ChatFormat:
+def _check_tokenizer(settings: ModelSettings, trained: ChatFormat, probes: Probes, result: CheckResult) -> ChatFormat:
     tokenizer, stops = load_tokenizer(settings)
     chat = ChatFormat(tokenizer, trained.thinking, stops=stops)
-    findings.compare_prompts(
+    result.compare_prompts(
         probes.prompts(trained),
         lambda prompt: chat.render(prompt.messages, prompt.tools, prompt.thinking, prompt=True),
         chat.encode,
     )
     if stops != trained.stop_ids or tokenizer.eos_token_id != trained.tokenizer.eos_token_id:
-        findings.problems.append(
+        result.problems.append(
             f"Its stop tokens are {sorted(stops)} with {tokenizer.eos_token!r} as the tokenizer's, and the trained "
             f"model's are {sorted(trained.stop_ids)} with {trained.tokenizer.eos_token!r}."
         )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from localrl.export.check.findings import Findings
+from localrl.export.check.findings import CheckResult
 from localrl.export.check.reference import Reference
 from localrl.isolation import run_child
 from localrl.models.streamed import text_config
@@ -24,7 +24,7 @@ def can_run_vllm() -> bool:
     return torch.cuda.is_available() and find_spec("vllm") is not None
 
 
-def check_in_vllm(folder: Path, reference: Reference, max_kl_share: float, findings: Findings) -> None:
+def check_in_vllm(folder: Path, reference: Reference, max_kl_share: float, result: CheckResult) -> None:
     """Adds to what transformers found, and puts vLLM's figures in place of its."""
     probes = reference.probes
     prefixes = [row[: place + 1] for row, places in zip(probes.rows, probes.places, strict=True) for place in places]
@@ -33,15 +33,15 @@ def check_in_vllm(folder: Path, reference: Reference, max_kl_share: float, findi
         exchange = Path(scratch, "exchange.json")
         exchange.write_text(json.dumps(prefixes))
         command = [sys.executable, "-m", __name__, str(folder), str(exchange)]
-        result = run_child(command)
-        if result.returncode:  # The card or the installation is as likely a cause as the build.
-            cause = result.stderr.strip().split("\n")[-1]
-            findings.notes.append(f"It is unchecked in vLLM, which did not start: {cause}")
+        process = run_child(command)
+        if process.returncode:  # The card or the installation is as likely a cause as the build.
+            cause = process.stderr.strip().split("\n")[-1]
+            result.notes.append(f"It is unchecked in vLLM, which did not start: {cause}")
             return
         answers = json.loads(exchange.read_text())
     size = text_config(str(folder)).vocab_size
-    findings.runtime = f"{findings.runtime}, and vLLM"
-    findings.judge(
+    result.runtime = f"{result.runtime}, and vLLM"
+    result.judge(
         reference.compare(torch.stack([spread(row, size) for row in answers])), reference.kl_base, max_kl_share
     )
 

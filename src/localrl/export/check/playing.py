@@ -8,15 +8,15 @@ from localrl.recipe.evaluation import EvalSettings
 from localrl.rollout.requests import Agent
 
 
-def play(name: str, agent: Agent, subject: ExportSource, one_at_a_time: bool = False) -> dict[str, Any]:
+def play(name: str, agent: Agent, source: ExportSource, one_at_a_time: bool = False) -> dict[str, Any]:
     """`trained_success` is the trained model's on the same tasks, where the run's evaluation covered them."""
-    recipe, engine = subject.recipe, subject.engine
+    recipe, engine = source.recipe, source.engine
     assert engine and recipe.export
-    scored = subject.scores.get(subject.stage, {})
+    scored = source.scores.get(source.stage, {})
     split = scored.get("split") or ("seen" if engine.spec.env.tasks("seen") else "unseen")
     settings = (recipe.eval or EvalSettings()).model_copy(update={"tasks": {split: recipe.export.play}})
     engine = engine.one_at_a_time() if one_at_a_time else engine
-    score, _ = evaluate(name, engine, agent, subject.experience, settings, recipe.seed)
+    score, _ = evaluate(name, engine, agent, source.experience, settings, recipe.seed)
     outcomes = score["splits"][split]["outcomes"]
     trained = scored["splits"][split]["outcomes"][: len(outcomes)] if scored else ""
     helped = any(scored.get("harness", {}).get(name) for name in ("verify", "attempts"))  # A build plays alone.

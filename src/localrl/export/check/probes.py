@@ -18,7 +18,7 @@ _STRETCH = 4
 _ROWS_OF_A_CONVERSATION = 3
 _MOST_QUESTIONS = 16
 
-Question = tuple[list[Message], list[Tool], bool]
+ProbeInput = tuple[list[Message], list[Tool], bool]
 """Messages, tools, and whether thinking is on."""
 
 
@@ -40,7 +40,7 @@ class ProbePrompt:
 
 @dataclass(frozen=True)
 class Probes:
-    questions: list[Question]
+    questions: list[ProbeInput]
     rows: list[list[int]]
     places: list[list[int]]
     """For each row, positions whose next token is the assistant's."""
@@ -76,7 +76,7 @@ def choose_probes(
 
     A conversation's last turn is among the questions even where it is too long for a row.
     """
-    questions: list[Question] = []
+    questions: list[ProbeInput] = []
     rows: list[list[int]] = []
     places: list[list[int]] = []
     for conversation in conversations:
@@ -84,8 +84,8 @@ def choose_probes(
         for _, prompt, reply in turns:
             continues = len(rows) > first_row and prompt[: len(rows[-1])] == rows[-1]
             count, length = len(rows) + (not continues), len(prompt) + len(reply)
-            room = budget if sum(map(len, places)) >= _FEWEST_PLACES else _STRETCH * budget
-            if rows and count * max(length, *map(len, rows)) > room:
+            limit = budget if sum(map(len, places)) >= _FEWEST_PLACES else _STRETCH * budget
+            if rows and count * max(length, *map(len, rows)) > limit:
                 break
             if len(rows) > first_row and (count - first_row > _ROWS_OF_A_CONVERSATION or length > budget):
                 break
@@ -102,7 +102,7 @@ def choose_probes(
 
 def _turns(
     conversation: Conversation, chat: ChatFormat, max_length: int
-) -> Iterator[tuple[Question, list[int], list[int]]]:
+) -> Iterator[tuple[ProbeInput, list[int], list[int]]]:
     for messages, reply in conversation.exchanges:
         try:
             prompt, target = chat.target(messages, reply, conversation.tools)

@@ -28,17 +28,17 @@ _SMALL_TALK = (
 )
 
 
-def reference_of(subject: ExportSource, running: Running, path: Path) -> Reference:
+def reference_of(source: ExportSource, running: Running, path: Path) -> Reference:
     """The run's own or the one at `path`, if it is still this model's. Otherwise a new one, saved at `path`."""
-    recipe, chat = subject.recipe, subject.chat
+    recipe, chat = source.recipe, source.chat
     limits = (recipe.export or ExportSettings()).check_tokens, recipe.model.max_length
-    for file in (subject.reference, path):
+    for file in (source.reference, path):
         # A run's own stays good whatever base is named now, and so shows up a wrong one.
-        base = None if file == subject.reference else subject.base
-        made_from = fingerprint(subject.identity, base, limits[0], subject.prompts_from)
+        base = None if file == source.reference else source.base
+        made_from = fingerprint(source.identity, base, limits[0], source.prompts_from)
         if file and file.is_file() and (saved := Reference.load(file)).made_from == made_from:
             return saved
-    probes = choose_probes(subject.conversations(), chat, *limits)
+    probes = choose_probes(source.conversations(), chat, *limits)
     if probes is None:
         console.warn(
             "With no prompts of the model's own, builds are checked on small talk. Add sft.data=FILE for yours."

@@ -42,7 +42,7 @@ class Teacher:
         tokens = sum(len(sequence.trained) for sequence in sequences)
         share = student.shares_prefixes and self._teacher.shares_prefixes
         with student.training(), fused_layers(student), torch.no_grad() if scale is None else nullcontext():
-            for packed in pack(sequences, student.room.tokens, share):
+            for packed in pack(sequences, student.limits.tokens, share):
                 part = self._summed(packed, top_k) / tokens
                 if scale is not None:
                     (part * scale).backward()

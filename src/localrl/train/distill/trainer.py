@@ -100,7 +100,7 @@ class DistillTrainer:
         return sequences
 
     def _kl(self, sequences: list[Segment], top_k: int, scale: float | None) -> float:
-        room = self._student.room
+        room = self._student.limits
         while (kl := unless_out_of_memory(partial(self._teacher.kl, sequences, top_k, scale))) is None:
             self._student.model.zero_grad()
             if room.tokens <= _FEWEST_TOKENS:
