@@ -238,6 +238,8 @@ def test_a_model_is_never_given_an_answer_form_that_it_was_not_trained_with(proj
     assert load_recipe(project / "codes.yaml", ["sft=null", f"model.adapter={project}"]).env.answer_form == ""
     recipe = json.loads((project / "codes.yaml").read_text()) | {"sft": None}
     (project / "recipe.yaml").write_text(json.dumps(recipe))
-    assert "Answer:" in ClientEnv.like(load_recipe(project / "recipe.yaml")).instructions
+    recipe = load_recipe(project / "recipe.yaml")
+    assert "Answer:" in ClientEnv.like(recipe.env, recipe.agent).instructions
     (project / "run.json").write_text(json.dumps({"format": 1, "settings": {}}))  # Now it is an earlier run's.
-    assert ClientEnv.like(load_recipe(project / "recipe.yaml")).instructions == ""
+    recipe = load_recipe(project / "recipe.yaml")
+    assert ClientEnv.like(recipe.env, recipe.agent).instructions == ""

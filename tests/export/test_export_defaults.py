@@ -11,6 +11,7 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 import localrl
+from localrl.export import card as model_card
 from localrl.export import defaults
 from localrl.export.ollama import server
 from localrl.export.ollama.modelfile import instructions, modelfile
@@ -132,6 +133,12 @@ def test_a_model_that_calls_the_harness_is_registered_with_its_system_prompt_and
     server.require_registrable("agent", None)
     system = json.loads((out / "harness/prompts.json").read_text())["system"]
     assert system in ollama.render({"model": "agent", "messages": [QUESTION]})
+
+    with monkeypatch.context() as patch:  # Someone takes the name after it was first checked.
+        patch.setattr(model_card, "write_card", lambda *_: ollama.create("taken", tmp_path / "Modelfile"))
+        late = commands.localrl(*arguments, "--register", "taken")
+    assert (late.exit_code, "localrl did not make" in late.stderr) == (1, True), late.stderr
+    assert system not in ollama.render({"model": "taken", "messages": [QUESTION]})
 
     _, name, address, _, model, _, recipe = shlex.split(result.stderr.rpartition(": ")[2])
     with served(f"{address}#{model}", recipe=recipe) as running:

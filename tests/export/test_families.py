@@ -19,9 +19,9 @@ from localrl.chat.format import ChatFormat
 from localrl.chat.tool_calls import assistant_message, calls_in
 from localrl.chat.wire import from_wire, to_wire
 from localrl.errors import InputError
-from localrl.export.check.findings import CheckResult
 from localrl.export.check.in_ollama import compare_prompts
 from localrl.export.check.probes import ProbePrompt
+from localrl.export.check.result import CheckResult
 from localrl.export.ollama.modelfile import modelfile
 from localrl.export.ollama.template import find_family
 from localrl.export.presets import Preset

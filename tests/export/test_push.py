@@ -30,7 +30,7 @@ def push(target, *arguments, to="merged"):
 
 def test_one_model_goes_to_the_root_of_a_private_repository_and_a_second_push_takes_its_place(run, hub):
     result = push(run, to="fp8,merged")
-    assert (result.exit_code, hub.private) == (0, True), result.stderr
+    assert (result.exit_code, hub.private, hub.logins) == (0, True, 2), result.stderr
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model-00001.safetensors"):
         assert hub.files[name] == (run / "export/fp8" / name).read_bytes()
     assert {"README.md", "check.json", "harness/experience.json", "merged/config.json"} < hub.files.keys()

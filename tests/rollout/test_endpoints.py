@@ -11,8 +11,8 @@ from localrl.chat.actions import ActionFormat, InvalidAction
 from localrl.data.conversations import from_episode
 from localrl.recipe.endpoints import EndpointSettings
 from localrl.recipe.loading import load_recipe
-from localrl.rollout.agents.client import named_endpoint, scored_endpoint
-from localrl.rollout.agents.endpoint import EndpointAgent
+from localrl.rollout.agents.client import named_endpoint
+from localrl.rollout.agents.endpoint import EndpointAgent, scored_agent
 from localrl.rollout.requests import Completion, CompletionError, CompletionRequest
 from tests.support.families import TOOL, family_chat
 from tests.support.playing import Script, call, episode, household_driver, play_one
@@ -36,10 +36,10 @@ def endpoint(answer, recipe=None):
         return answer(requests[-1])
 
     with mock_server(recording) as address:
-        settings = (
-            scored_endpoint(address, "m", None, recipe) if recipe else EndpointSettings(base_url=address, model="m")
-        )
-        yield EndpointAgent(settings, recipe), requests
+        if recipe:
+            yield scored_agent(address, "m", None, recipe.agent, recipe.model.max_length, 0.0), requests
+        else:
+            yield EndpointAgent(EndpointSettings(base_url=address, model="m")), requests
 
 
 @pytest.mark.parametrize(("variable", "sent"), [("OWN_KEY", "Bearer named"), (None, "Bearer no-key")])
@@ -135,6 +135,16 @@ def test_a_limit_that_is_only_too_large_is_never_traded_for_one_that_a_server_ma
     assert [(request["max_tokens"], request["temperature"]) for request in requests] == [(1024, 0.7)]
 
 
+def test_a_limit_is_never_dropped_though_an_endpoint_refuses_both_its_names():
+    def refusing(request):
+        (name,) = request.keys() & {"max_tokens", "max_completion_tokens"}
+        return 400, {"error": {"message": f"Unsupported parameter: '{name}'."}}
+
+    with endpoint(refusing) as (agent, requests):
+        assert answer_of(agent).ending == "failed"
+    assert ["max_tokens" in request for request in requests] == [True, False]
+
+
 @pytest.fixture(scope="module")
 def cramped(ollama, family_export, tmp_path_factory):
     """A model in Ollama with a context of 256 tokens, which never ends a reply by itself."""
@@ -156,7 +166,7 @@ def talk(*lengths):
 @pytest.mark.parametrize(
     ("messages", "max_tokens", "fits"),
     [(talk(90, 10, 90), 2, True), (talk(150, 10, 150), 2, False), (talk(300), 2, False), (talk(90, 10, 90), 90, False)],
-    ids=["room", "old messages dropped", "one message cut", "shifted by the reply"],
+    ids=["fits", "old messages dropped", "one message cut", "shifted by the reply"],
 )
 def test_no_reply_is_taken_from_a_prompt_that_ollama_shortened(cramped, capsys, messages, max_tokens, fits):
     agent = EndpointAgent(EndpointSettings(**vars(cramped), max_tokens=max_tokens, temperature=0))

@@ -22,9 +22,12 @@ class Hub:
     """None while there is no repository."""
     files: dict[str, bytes] = field(default_factory=dict)
     commits: int = 0
+    logins: int = 0
+    """Opening the repository asks once who the user is."""
 
     def answer(self, url, body):
         path, commit = unquote(urlsplit(url).path), f"{self.commits:040}"
+        self.logins += "whoami" in path
         if path.endswith("/create"):
             asked = json.loads(body)
             if self.private is None:

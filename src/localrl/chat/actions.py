@@ -25,6 +25,8 @@ class WithheldAction(Exception):
 
 @dataclass(frozen=True)
 class ActionFormat:
+    """How a model writes its actions, as text or as tool calls, and which it may take."""
+
     style: Literal["text", "tools"]
     offered: Sequence[Tool]
     final_answer: bool = False

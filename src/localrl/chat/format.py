@@ -24,6 +24,8 @@ class RenderError(InputError):
 
 
 class ChatFormat:
+    """A tokenizer and its chat template: renders prompts and training targets, and parses replies."""
+
     def __init__(self, tokenizer: Any, thinking: bool = False, tools: bool = False, stops: Iterable[int] = ()) -> None:
         """With `tools`, a template that cannot render them is extended in the tokenizer, and so in exports.
 

@@ -19,7 +19,7 @@ def from_wire(message: Any) -> Message:
         raise ValueError(f"its role is {message.get('role')!r}, not one of {', '.join(_ROLES)}")
     if message.get("function_call"):
         raise ValueError("it has the old 'function_call' field. Write 'tool_calls'")
-    content = _text(message.get("content"))
+    content = text_of(message.get("content"))
     if not any(message.get(key) is not None for key in ("content", "tool_calls", "reasoning_content", "reasoning")):
         raise ValueError("it has no 'content'")
     if role != "assistant":
@@ -29,7 +29,7 @@ def from_wire(message: Any) -> Message:
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list):
         raise ValueError("'tool_calls' is not a list")
-    reasoning = _text(message.get("reasoning_content") or message.get("reasoning"))
+    reasoning = text_of(message.get("reasoning_content") or message.get("reasoning"))
     return assistant_message(content, [_call(call) for call in calls], reasoning)
 
 
@@ -61,7 +61,8 @@ def to_wire(messages: Sequence[Message], reasoning: Sequence[str] = ()) -> list[
     return wire
 
 
-def _text(content: Any) -> str:
+def text_of(content: Any) -> str:
+    """A message's content, which may be a list of text blocks."""
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list) and all(isinstance(b, dict) and isinstance(b.get("text"), str) for b in content):

@@ -14,8 +14,7 @@ from localrl.rollout.engine import RolloutEngine
 from localrl.rollout.spec import EpisodeSpec
 from localrl.serve.answering import Listener
 from localrl.serve.env_client import EnvClient
-from localrl.serve.failures import RequestError
-from localrl.serve.requests import Request, checked
+from localrl.serve.requests import Request, RequestError, checked
 from localrl.serve.responses import completion
 from localrl.serve.service import Service
 

@@ -48,7 +48,7 @@ def export_target(
         is_known = run or recipe_name or "thinking" in recipe.agent.model_fields_set
         subject.thinks = not is_known and subject.chat.renders_reasoning
         subject.recipe_name = str(run.path) if run else recipe_name
-        if repository := plan.repository():
+        if repository := plan.repository:
             repository.require_model(subject.identity)
         from localrl.export.exporter import export
 

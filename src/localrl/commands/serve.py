@@ -27,13 +27,13 @@ from localrl.runtime.eval_models import Target, require_gguf, require_known_base
 from localrl.runtime.targets import named_recipe, recipe_around, run_around, verifier_around
 from localrl.runtime.workbench import Workbench
 from localrl.serve.client import ClientEnv
-from localrl.serve.failures import RequestError
 from localrl.serve.listening import address_of, bind, server_for
 from localrl.serve.local import BatchingSampler, LocalModel, LockedAgent
 from localrl.serve.log import Log
+from localrl.serve.requests import RequestError
 from localrl.serve.router import PoolModel, Router
 from localrl.serve.service import Service
-from localrl.serve.upstream import UpstreamClient
+from localrl.serve.upstream import UpstreamModel
 from localrl.serve.workspaces import WorkspaceStore
 
 _UNTRAINED_TEMPERATURE = 0.7
@@ -99,7 +99,7 @@ def service_of(
     redact = Redactor([key or "", *(key_in(variable, setting) for setting, variable in names.items() if variable)])
     with ExitStack() as stack:
         bench = _bench(stack, recipe, target.runs_here and bool(recipe.model.adapter), verifier)
-        client, predictor = ClientEnv.like(recipe), Predictor.load(settings.router)
+        client, predictor = ClientEnv.like(recipe.env, recipe.agent), Predictor.load(settings.router)
         home = WorkspaceStore(workspace, bench.experience, redact) if workspace else None
         logged = Log(log, redact) if log else None
         helpers = bench.auxiliary.for_evaluation(recipe.harness.verify, client.rate, "harness.verify.endpoint")
@@ -123,7 +123,7 @@ def require_pool(recipe: Recipe) -> None:
     with ExitStack() as stack:
         for target in _pool(recipe).values():
             if target.is_endpoint:
-                _relay(stack, target, recipe, None)
+                _upstream(stack, target, recipe, None)
             elif target.runs_here:
                 _model_of(target, {})
             else:
@@ -166,7 +166,7 @@ def _is_newer(build: Path, run: RunFolder) -> bool:
 
 
 def _model_of(target: Target, trained: dict[str, Any]) -> dict[str, Any]:
-    """A model with no adapter is run as it is stored, except on a GPU, where the card is small."""
+    """A model with no adapter is run as it is stored, except on a GPU, whose memory is small."""
     if not target.runs_here:
         return run_elsewhere(trained)
     if is_adapter(target.path):
@@ -192,7 +192,7 @@ def _bench(stack: ExitStack, recipe: Recipe, adapted: bool, verifier: Path | Non
 def _agent(stack: ExitStack, target: Target, recipe: Recipe, bench: Workbench | None) -> Agent:
     """`bench` is None for the pool's further models."""
     if target.is_endpoint:
-        return _relay(stack, target, recipe, recipe.agent.thinking if recipe.env and bench else None)
+        return _upstream(stack, target, recipe, recipe.agent.thinking if recipe.env and bench else None)
     if target.runs_here:
         from localrl.sampling.policy_sampler import PolicySampler
 
@@ -201,7 +201,7 @@ def _agent(stack: ExitStack, target: Target, recipe: Recipe, bench: Workbench | 
             bench = _bench(stack, recipe.model_copy(update={"model": model}), bool(model.adapter))
         recipe, chat, most = bench.recipe, bench.chat, recipe.agent.parallel
         bench.policy.limits.rollouts = most  # It also bounds the conversations that stay cached.
-        desk = BatchingSampler(PolicySampler(bench.policy), most)
+        sampler = BatchingSampler(PolicySampler(bench.policy), most)
     else:
         require_gguf(target.path)
         from localrl.models.gguf import GgufModel, has_gpu
@@ -211,24 +211,24 @@ def _agent(stack: ExitStack, target: Target, recipe: Recipe, bench: Workbench | 
         chat = ChatFormat(gguf.tokenizer, recipe.agent.thinking, True, gguf.tokenizer.stop_ids)
         where = "" if has_gpu() else ", on the CPU. For a GPU, serve the adapter, or Ollama with --recipe RUN"
         console.say(f"{target.path.name} runs in llama.cpp{where}.")
-        desk = BatchingSampler(LlamaCppSampler(gguf), 1)
+        sampler = BatchingSampler(LlamaCppSampler(gguf), 1)
     return LocalModel(
-        stack.enter_context(closing(desk)), chat, recipe.agent, recipe.model.max_length, _UNTRAINED_TEMPERATURE
+        stack.enter_context(closing(sampler)), chat, recipe.agent, recipe.model.max_length, _UNTRAINED_TEMPERATURE
     )
 
 
-def _relay(stack: ExitStack, target: Target, recipe: Recipe, thinking: bool | None) -> Agent:
+def _upstream(stack: ExitStack, target: Target, recipe: Recipe, thinking: bool | None) -> Agent:
     """It is asked once, so that a wrong address, key or name is found at the start."""
     timeout = (recipe.serve or ServeSettings()).timeout
     settings = named_endpoint(target.name, target.model, target.api_key_env, timeout=timeout)
-    relay = stack.enter_context(closing(UpstreamClient(settings, thinking)))
+    upstream = stack.enter_context(closing(UpstreamModel(settings, thinking)))
     probe = Episode(Task("probe", "probe"), 1, opening="Say OK.")
     tools = harness_tools(recipe.harness) if recipe.agent.actions == "tools" else []
     try:
-        relay.reply([CompletionRequest(probe.prompt, tools, 0, probe, max_tokens=1)])
+        upstream.reply([CompletionRequest(probe.prompt, tools, 0, probe, max_tokens=1)])
     except RequestError as refusal:
         if tools and "tool" in str(refusal):
             raise InputError(f"{refusal}\nThe harness needs tool calls. To do without, set harness.mode=off.") from None
         if refusal.status != 400:  # It is there, and only dislikes so short a reply.
             raise InputError(str(refusal)) from None
-    return relay
+    return upstream

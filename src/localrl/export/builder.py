@@ -20,6 +20,8 @@ from localrl.models.adapted import AdaptedModel
 
 
 class Builder:
+    """Writes the builds of one export."""
+
     def __init__(
         self,
         source: ExportSource,
@@ -58,10 +60,7 @@ class Builder:
 
         source = self._source
         thinks = source.offers_thinking(self._reference.probes)
-        parameters: dict[str, Parameter] = {
-            "num_ctx": source.recipe.model.max_length,
-            "temperature": source.temperature,
-        }
+        parameters: dict[str, Parameter] = {"num_ctx": source.max_length, "temperature": source.temperature}
         text = modelfile(weights.name, source.chat, preset, thinks, added_bos(weights), parameters, source.system)
         write_text(folder / "Modelfile", text)
 

@@ -13,7 +13,6 @@ from localrl import console
 from localrl.errors import InputError
 from localrl.export.commands import runtime_command
 from localrl.export.manifest import BuildEntry, Manifest
-from localrl.export.placing import place
 from localrl.export.presets import plain_name
 from localrl.export.source import ExportSource
 from localrl.files import is_sealed, sealed, write_json, write_text
@@ -22,6 +21,7 @@ from localrl.recipe.exported import exported_recipe
 from localrl.recipe.lookup import bundled_folder
 from localrl.recipe.paths import path_settings
 from localrl.records import titled
+from localrl.rollout.spec import EpisodeSpec
 
 FORMAT = 1
 
@@ -30,9 +30,9 @@ def write_card(source: ExportSource, builds: Sequence[BuildEntry], manifest: Man
     folder = manifest.folder
     (harness := scratch / "harness").mkdir(parents=True)
     if source.engine:
-        _write_harness(source, harness)
+        _write_harness(source, source.engine.spec, harness)
     if source.engine or (folder / "harness").is_dir():
-        place(harness, folder / "harness", manifest, keeps_edits=True)
+        manifest.place(harness, folder / "harness", keeps_edits=True)
         if not any((folder / "harness").iterdir()):
             (folder / "harness").rmdir()
     if edited_card(folder) is None:
@@ -68,7 +68,7 @@ def card_text(source: ExportSource, builds: Sequence[BuildEntry], folder: Path |
         advice=_advice(source),
         scores=source.scores if source.stage in source.scores else {},
         builds=builds,
-        commands=[runtime_command(one, one["path"], source.recipe.model.max_length) for one in runnable if one],
+        commands=[runtime_command(one, one["path"], source.max_length) for one in runnable if one],
         target=shlex.quote(playable),
         carried=_carried_recipe(folder) if folder and source.engine else None,
     )
@@ -82,16 +82,16 @@ def _carried_recipe(folder: Path) -> dict[str, Any] | None:
         return None
 
 
-def _write_harness(source: ExportSource, folder: Path) -> None:
+def _write_harness(source: ExportSource, spec: EpisodeSpec, folder: Path) -> None:
     """These files may be published, so they name no folder of the user's, and never turn the sandbox off."""
-    assert source.engine
-    recipe, spec = source.recipe, source.engine.spec
-    prompts = {"system": spec.system, "actions": recipe.agent.actions, "thinking": recipe.agent.thinking}
-    write_json(
-        folder / "prompts.json",
-        FORMAT,
-        prompts | {"tools": list(spec.actions.offered), "after_task": _advice(source)},
-    )
+    recipe = source.recipe
+    prompts: dict[str, Any] = {
+        "system": spec.system,
+        "actions": recipe.agent.actions,
+        "thinking": recipe.agent.thinking,
+    }
+    prompts |= {"tools": list(spec.actions.offered), "after_task": _advice(source)}
+    write_json(folder / "prompts.json", FORMAT, prompts)
     source.experience.publish(folder / "experience.json")
     kept = recipe.model_dump(include={"seed", "env", "agent", "harness"})
     kept["env"] = {key: value for key, value in kept["env"].items() if key not in ("data", "sandbox")}

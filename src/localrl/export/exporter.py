@@ -11,13 +11,13 @@ from localrl.errors import CheckError, InputError, RunError
 from localrl.export import card, manifest
 from localrl.export.builder import Builder
 from localrl.export.check.builds import check_build
-from localrl.export.check.findings import CheckResult
 from localrl.export.check.recording import reference_of
 from localrl.export.check.reference import Reference
+from localrl.export.check.result import CheckResult
 from localrl.export.commands import vllm_parsers
+from localrl.export.hub import Repository
 from localrl.export.manifest import BuildEntry, Manifest
 from localrl.export.ollama import server
-from localrl.export.placing import place
 from localrl.export.plan import ExportPlan
 from localrl.export.presets import Preset
 from localrl.export.source import ExportSource
@@ -48,16 +48,26 @@ def export(
                 lines.append("What failed was not kept. To keep it unchecked, add export.check=false.")
             raise CheckError("\n".join(lines), result)
         if name := plan.settings.ollama_name:
-            server.create(name, folder / "ollama" / "Modelfile")
+            _register(name, plan, folder)
             console.say(f"Registered with Ollama. {_way_to_run(source, name, folder)}")
         _push(source, plan, exporter.manifest, builds)
     return result
 
 
+def _register(name: str, plan: ExportPlan, folder: Path) -> None:
+    """The name is checked again, as someone may have taken it since the work began."""
+    try:
+        plan.require_ollama_name()
+    except InputError as error:
+        raise RunError(f"The builds are in {folder}, but were not registered. {error}") from None
+    server.create(name, folder / "ollama" / "Modelfile")
+
+
 def _push(source: ExportSource, plan: ExportPlan, local: Manifest, builds: list[BuildEntry]) -> None:
     """The repository is read again, as a night may have passed."""
     try:
-        if repository := plan.repository():
+        if plan.repository:
+            repository = Repository(plan.repository.name, plan.settings.allow_public)
             repository.require_model(source.identity)
             edited = card.edited_card(local.folder)
             repository.push(local, builds, lambda placed: edited or card.card_text(source, placed, local.folder))
@@ -68,15 +78,8 @@ def _push(source: ExportSource, plan: ExportPlan, local: Manifest, builds: list[
 def _way_to_run(source: ExportSource, name: str, folder: Path) -> str:
     if not source.calls_harness:
         return f"Try it with: ollama run {name}"
-    command = [
-        "localrl",
-        "serve",
-        server.users_address(),
-        "--model",
-        name,
-        "--recipe",
-        source.recipe_name or str(folder),
-    ]
+    command = ["localrl", "serve", server.users_address(), "--model", name]
+    command += ["--recipe", source.recipe_name or str(folder)]
     return f"It calls the harness, so put that in front of it: {shlex.join(command)}"
 
 
@@ -164,7 +167,7 @@ class _Exporter:
             self._builder.write_ollama(preset, self._folder / gguf["path"], path)
         result = self._check(preset, path) if self._plan.settings.check else CheckResult(notes=["The check is off."])
         if result.ok is not False:
-            place(path, home, self.manifest)
+            self.manifest.place(path, home)
             self._builder.moved(preset, path := home)
             if self._plan.settings.check and len(manifest.files_of(home)) > len(self.manifest.written(home)):
                 result = self._check(preset, home)  # A runtime may read a file that was added.
@@ -224,5 +227,5 @@ class _Exporter:
         parts: list[object] = [source.identity, source.base, preset, self._plan.settings.merge_base]
         parts += [source.temperature, source.thinks, source.chat.thinking, bool(source.engine)]
         if under := self._plan.under(preset):
-            parts += [under, source.recipe.model.max_length, source.system]
+            parts += [under, source.max_length, source.system]
         return fingerprint(*parts)

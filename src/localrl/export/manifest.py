@@ -1,13 +1,16 @@
 """`check.json`: every build in an export folder, those that the last export withheld, and the files written."""
 
+import os
+import shutil
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from localrl import console
 from localrl.errors import InputError
 from localrl.export.presets import Preset
-from localrl.files import digest, fingerprint, read_json, write_json
+from localrl.files import digest, fingerprint, publish, read_json, set_aside, write_json
 
 FORMAT = 1
 NAME = "check.json"
@@ -15,6 +18,8 @@ BuildEntry = dict[str, Any]
 
 
 class Manifest:
+    """The record of an export folder: its builds, and a digest of each file that localrl wrote."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         content = read_json(folder / NAME, FORMAT) if (folder / NAME).is_file() else {}
@@ -48,9 +53,36 @@ class Manifest:
         files = {self.folder / name: written for name, written in self.written(path).items()}
         return bool(files) and all(file.is_file() and digest(file) == written for file, written in files.items())
 
-    def record_files(self, path: Path, digests: dict[str, str]) -> None:
-        old = self.written(path)
-        self._files = dict(sorted(({n: d for n, d in self._files.items() if n not in old} | digests).items()))
+    def place(self, new: Path, path: Path, keeps_edits: bool = False) -> None:
+        """Moves the build `new` to `path`, and keeps whatever a person has added or edited there.
+
+        Edited files go to the top of the export folder. With `keeps_edits`, they stay unless their content is new.
+        """
+        made = {self.name_of(path / file.relative_to(new)): digest(file) for file in files_of(new)}
+        written = self.written(path)
+
+        def carry_over(old: Path, twin: Path) -> None:
+            name = self.name_of(old)
+            if old.is_dir() and not old.is_symlink() and not twin.is_file():
+                twin.mkdir(exist_ok=True)
+                for item in sorted(old.iterdir()):
+                    carry_over(item, twin / item.name)
+            elif not twin.exists() and name not in written:
+                _link(old, twin)
+            elif old.is_file() and not old.is_symlink() and digest(old) in (written.get(name), made.get(name)):
+                return
+            elif keeps_edits and old.is_file() and name in made and made[name] == written.get(name):
+                twin.unlink()
+                _link(old, twin)
+            else:
+                console.warn(f"{old} may have been edited. That one is now {set_aside(old, self.folder)}.")
+
+        if os.path.lexists(path):
+            carry_over(path, new)
+        path.parent.mkdir(exist_ok=True)
+        publish(new, path)
+        kept = {name: old for name, old in self._files.items() if name not in written}
+        self._files = dict(sorted((kept | made).items()))
         self.save()
 
     def adopt_files(self) -> None:
@@ -84,3 +116,11 @@ def stamp(path: Path) -> str:
 
 def files_of(path: Path) -> list[Path]:
     return sorted(file for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def _link(old: Path, twin: Path) -> None:
+    """Not a move, as the new folder is thrown away if the export is killed."""
+    try:
+        os.link(old, twin, follow_symlinks=False)
+    except OSError:  # Not every file system has hard links.
+        shutil.copy2(old, twin, follow_symlinks=False)

@@ -23,9 +23,7 @@ from localrl.models.weights import StoredWeights, write_shards
 
 def write_merged(adapted: AdaptedModel, source: ExportSource, reference: Reference, folder: Path) -> dict[str, Any]:
     """Returns the base that was chosen, with the KL from the trained model of each that was measured."""
-    recipe = source.recipe
-    assert recipe.export
-    wanted = recipe.export.merge_base
+    wanted = source.settings.merge_base
     candidates = [base for base in adapted.bases if wanted in (base, "auto")]
     if not candidates:
         raise InputError(f"export.merge_base is {wanted}, but this adapter has only the {adapted.bases[0]} base.")
@@ -44,7 +42,7 @@ def write_merged(adapted: AdaptedModel, source: ExportSource, reference: Referen
     if not source.thinks:
         defaults.set_default_thinking(folder, source.offers_thinking(reference.probes))
     choice = {"chosen": chosen, "kl": divergences}
-    write_json(folder / MERGED_MARK, FORMAT, {"quantization": recipe.model.quantization, "merge_base": choice})
+    write_json(folder / MERGED_MARK, FORMAT, {"quantization": source.recipe.model.quantization, "merge_base": choice})
     return choice
 
 

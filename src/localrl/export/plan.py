@@ -1,4 +1,4 @@
-"""All that can be known to be wrong with an export before any weight is read, and so before training."""
+"""Plans an export, and finds what would make it fail before any weight is read or any training starts."""
 
 import shutil
 from collections.abc import Sequence
@@ -26,18 +26,19 @@ def working_bits(presets: Sequence[Preset]) -> dict[str, float]:
 
 
 class ExportPlan:
+    """The builds to make and where they go. Creating it checks the converter, Ollama and the hub."""
+
     def __init__(self, settings: ExportSettings, earlier: Sequence[Preset] = ()) -> None:
         self.settings = settings
         self.presets = load_presets(settings, earlier)
         self.converter = find_converter(settings.converter) if self.first("gguf") else None
-        if settings.ollama_name and (ollama := self.first("ollama")):
-            require_registrable(settings.ollama_name, ollama.template)
-        self.repository()
+        self.require_ollama_name()
+        self.repository = Repository(settings.hub_repo, settings.allow_public) if settings.hub_repo else None
+        """The one to push to, as it was before the work began."""
 
-    def repository(self) -> Repository | None:
-        """The one to push to, as it is now."""
-        name = self.settings.hub_repo
-        return Repository(name, self.settings.allow_public) if name else None
+    def require_ollama_name(self) -> None:
+        if self.settings.ollama_name and (ollama := self.first("ollama")):
+            require_registrable(self.settings.ollama_name, ollama.template)
 
     def first(self, build_format: str) -> Preset | None:
         return next((preset for preset in self.presets if preset.format == build_format), None)

@@ -25,12 +25,14 @@ _KEYS = {
 
 
 class Preset(Section):
+    """The format and the limits of one build."""
+
     format: Literal["merged", "gguf", "fp8", "ollama"]
     type: GgufType = "q8_0"
     bits: float = Field(16, gt=0)
     """For each weight, to estimate the size."""
     max_kl_share: float = Field(0.1, gt=0, lt=1)
-    """The largest `kl` that passes, as a share of `kl_base`."""
+    """The KL limit, as a share of the base model's KL from the trained model."""
     template: str | None = None
     """In the file, a path. Once loaded, the text that it holds."""
     parameters: dict[str, Parameter] = Field(default_factory=dict)

@@ -13,6 +13,8 @@ _LONGEST_SUBJECT = 80
 
 @dataclass
 class Belief:
+    """What the agent has observed in this episode, which `track` reports."""
+
     goal: str = ""
     scope: str = ""
     facts: dict[str, str] = field(default_factory=dict)

@@ -55,7 +55,7 @@ def consolidate(
 def bounded(entries: Iterable[Entry], before: Iterable[Entry], capacity: int) -> list[Entry]:
     """What has helped least goes, and among equals old notes, then whatever was supported longest ago.
 
-    Entries that were not there `before` have had no chance to help, so up to half of the room is theirs.
+    Entries that were not there `before` have had no chance to help, so up to half of the capacity is theirs.
     """
     known = {entry.meaning for entry in before}
     ranked = sorted(entries, key=lambda e: (e.helpfulness, e.kind != "note", e.updated, e.hits), reverse=True)

@@ -61,7 +61,7 @@ _EDITS = TypeAdapter(Annotated[list[Annotated[_Edit, Field(discriminator="op")]]
 
 @dataclass(frozen=True)
 class Review:
-    """What the model is shown of a batch. Solutions are not among the entries: only a verified win writes one."""
+    """The episodes and entries that a model is shown, to edit. Solutions are left out: only a win writes one."""
 
     experience: Experience
     episodes: list[tuple[str, Episode]]

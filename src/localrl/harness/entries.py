@@ -15,6 +15,8 @@ _CLAIM = re.compile(r"(?:the )?(\w+)(?: \d+)? (?:is|was) (?:in|on|at) (?:the )?(
 
 @dataclass(frozen=True)
 class Entry:
+    """One item of experience: a hint, a skill, a mistake, a note or a solution."""
+
     kind: Kind
     scope: str
     """The world that it is about. Empty means any, and then a hint is a tendency and not a fact."""

@@ -26,6 +26,8 @@ Found = tuple[str, list[Entry]]
 
 
 class Experience:
+    """An immutable, searchable store of entries, and the best scaffold for each kind of task."""
+
     def __init__(
         self, entries: Iterable[Entry] = (), generation: int = 0, scaffolds: Mapping[str, BestScaffold] | None = None
     ) -> None:

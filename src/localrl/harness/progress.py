@@ -7,6 +7,8 @@ from localrl.harness.words import gist
 
 @dataclass
 class Progress:
+    """The agent's subgoals, which `commit` updates."""
+
     done: list[str] = field(default_factory=list)
     current: str = ""
     planned: list[str] = field(default_factory=list)

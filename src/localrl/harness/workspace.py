@@ -47,6 +47,8 @@ def harness_instructions(settings: HarnessSettings) -> str:
 
 
 class Workspace:
+    """An episode's belief, progress and experience, which answer the harness's calls."""
+
     def __init__(self, settings: HarnessSettings, experience: Experience, perceive: Perceive) -> None:
         self._settings = settings
         self._experience = experience

@@ -25,6 +25,8 @@ _VISION = re.compile(r"(^|\.)(visual|vision_\w+|multi_modal_projector)\.")
 
 
 class AdaptedModel:
+    """A base model and its adapter, which can be run or merged one layer at a time."""
+
     def __init__(self, settings: ModelSettings) -> None:
         assert settings.adapter
         self._settings = settings

@@ -42,7 +42,7 @@ def _attend(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, **options: Any
 ) -> Any:
     if mask is None and value.dtype == torch.float16:
-        # Cards that need float16 have no flash attention, and SDPA's other way with shared heads holds every score.
+        # GPUs that need float16 have no flash attention, and SDPA's other way with shared heads holds every score.
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     if mask is None or len(mask) > 1 or mask.dtype != torch.bool or query.shape[2] <= _SMALLEST_BLOCK:
         return sdpa_attention_forward(module, query, key, value, mask, **options)

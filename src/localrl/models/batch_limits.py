@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 @dataclass
 class BatchLimits:
+    """The largest batches that the trainer and the sampler may use."""
+
     tokens: int
     """The most in one forward pass."""
     rollouts: int | None = None

@@ -28,7 +28,7 @@ def frozen(policy: Policy) -> Policy:
 
 
 class _Frozen(torch.nn.Module):
-    """Unpacking NF4 for every token costs more than using it, so a model that has room is unpacked once."""
+    """Unpacking NF4 for every token costs more than using it, so a model that is small enough is unpacked once."""
 
     @torch.no_grad()
     def __init__(self, layer: Any, dtype: torch.dtype, unpack: bool) -> None:

@@ -61,6 +61,8 @@ def _load(path: Path, **changes: bool) -> Any:
 
 
 class GgufModel:
+    """A GGUF model, loaded in llama.cpp with the cache of one sequence."""
+
     def __init__(self, path: Path, length: int, repack: bool = True) -> None:
         """Repacked weights are faster on a CPU. Without, they stay mapped from the file and need no memory."""
         self._model = _load(path, use_extra_bufts=repack)

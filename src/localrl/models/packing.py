@@ -16,7 +16,7 @@ HEADROOM = 1.25
 
 @dataclass(frozen=True)
 class Segment:
-    """One sequence, which ends with a reply."""
+    """One token sequence, which ends with a reply."""
 
     ids: Ints
     trained: Ints
@@ -27,6 +27,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Pack:
+    """The inputs and targets of one forward pass."""
+
     ids: Ints  # [rows, length]
     positions: Ints  # [rows, length]
     subtree_ends: Ints | None

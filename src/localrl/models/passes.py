@@ -1,4 +1,4 @@
-"""The forward and backward passes over the parts of a batch."""
+"""The forward and backward passes over the chunks of a batch."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -28,7 +28,7 @@ def divide(policy: Policy, sequences: Sequence[Segment], budget: int) -> list[Ch
 
 
 def within_memory(policy: Policy, sequences: Sequence[Segment], work: Callable[[list[Chunk]], T]) -> T:
-    """Gives `work` smaller and smaller parts until they fit. Sums over tokens are the same however they are packed."""
+    """Gives `work` smaller and smaller chunks until they fit. Sums over tokens are the same however they are packed."""
     chunks = divide(policy, sequences, policy.limits.tokens)
     while (result := unless_out_of_memory(partial(work, chunks))) is None:
         policy.model.zero_grad()
@@ -66,7 +66,7 @@ def logprobs_of(
 def _visit(
     policy: Policy, chunk: Chunk, temperature: float, loss: Loss, banned: Ints | None, prefixes: tuple[Cache, ...]
 ) -> None:
-    """Each branch goes backward at once, as far as its stem's keys and values. The stem then goes backward for all."""
+    """Each branch backpropagates as far as its prefix's keys and values. The prefix then backpropagates for all."""
     pack, tree = chunk.pack, None
     if policy.has_own_layers:
         tree = TreeAttention(policy, pack.ids.size, pack.subtree_ends, prefixes, keep=bool(chunk.branches))

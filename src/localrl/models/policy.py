@@ -39,10 +39,12 @@ def dense(parameter: Any) -> torch.Tensor:
 
 
 class Policy:
+    """The model that is trained and sampled: a frozen base with one LoRA adapter."""
+
     def __init__(
         self, settings: ModelSettings, seed: int = 0, adapted: bool = True, backend: Backend = "transformers"
     ) -> None:
-        """An exported model is run as it is, with `adapted` off."""
+        """`adapted=False` loads no LoRA adapter, as for an exported model."""
         self.settings = settings
         self.backend = backend
         self.device = pick_device()

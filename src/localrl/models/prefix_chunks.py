@@ -1,6 +1,6 @@
 """Divides a prefix tree that is too large for one pass, without computing any token twice.
 
-A stem is a run of tokens that several branches follow. It is computed once, and its branches read its keys and values.
+A prefix chunk holds tokens that several branches share. It is computed once, and they read its keys and values.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,11 +14,13 @@ from localrl.models.packing import HEADROOM, Ints, Pack, Segment, common_prefix,
 _SHORTEST_PREFIX = 24
 """A pass costs more than computing so few tokens again."""
 _GROWTH = 8
-"""Each stem holds a copy of the keys above it, so one adds at least an eighth to them, which bounds their depth."""
+"""A prefix chunk copies the keys before it, so it must add at least an eighth to them. That bounds the depth."""
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """The tokens of one forward pass, and the chunks that continue from them."""
+
     pack: Pack
     entries: Ints
     """Where its targets stand among those of all sequences."""
@@ -44,7 +46,7 @@ def separate_chunks(sequences: Sequence[Segment], budget: int, share: bool) -> l
 
 
 def shared_chunks(sequences: Sequence[Segment], budget: int) -> list[Chunk]:
-    """A part and the stems above it hold at most `budget` tokens, or a quarter more than their longest sequence."""
+    """A chunk and its prefix chunks hold at most `budget` tokens, or a quarter more than their longest sequence."""
     divider = _Divider(sequences, budget)
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].ids[:-1].astype(">u8").tobytes())
     return divider.divide(order, 0)
@@ -73,7 +75,7 @@ class _Divider:
         return chunks + ([self._chunk(together, start)] if together else [])
 
     def _branches(self, members: list[int], start: int) -> Iterator[tuple[list[int], int | None]]:
-        """Sets of members that fit in a pass, or else that have a stem, with the place where it ends."""
+        """Sets of members that fit in a pass, or else that share a prefix chunk, with the place where it ends."""
         if not members:
             return
         if self._fits(members):

@@ -18,7 +18,7 @@ Reader = Callable[[str], torch.Tensor]
 
 @cache
 def stream_device() -> torch.device:
-    """The GPU, if it has room for the largest weight of a 9B model in float32."""
+    """The GPU, if it has free memory for the largest weight of a 9B model in float32."""
     device = pick_device()
     return device if device.type == "cuda" and torch.cuda.mem_get_info()[0] > 10 * 2**30 else torch.device("cpu")
 

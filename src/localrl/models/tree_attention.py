@@ -1,4 +1,4 @@
-"""Attention for one part of a prefix tree, which also reads the keys and values of the stems above it.
+"""Attention for one chunk of a prefix tree, which also reads the keys and values of the chunks before it.
 
 No mask over the whole tree is made. Each block of queries has one over the keys that it reads, for all layers.
 """
@@ -21,10 +21,12 @@ Cache = dict[int, torch.Tensor]
 
 
 class TreeAttention:
+    """The attention masks of one chunk, and the keys and values of the prefix chunks that it follows."""
+
     def __init__(
         self, policy: Policy, size: int, ends: NDArray[np.int64] | None, prefixes: Sequence[Cache], keep: bool
     ) -> None:
-        """Token j is seen by tokens j up to `ends[j]`, and the stems by all. With `keep`, this is a stem itself."""
+        """Token j is seen by tokens j up to `ends[j]`, and `prefixes` by all. `keep` saves keys and values."""
         self.prefixes = prefixes
         self.kept: Cache | None = {} if keep else None
         self.before = sum(next(iter(prefix.values())).shape[2] for prefix in prefixes)
@@ -64,7 +66,7 @@ def _attend(
         return torch.cat(outputs, dim=1), None
     # A single branch needs no mask, once its queries are padded to stand beside their own keys.
     queries = pad(query.to(value.dtype), (0, 0, tree.before, 0))
-    if value.dtype == torch.float16:  # Cards that need it have no flash attention, which alone can share heads.
+    if value.dtype == torch.float16:  # GPUs that need it have no flash attention, which alone can share heads.
         states = states.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
     output = scaled_dot_product_attention(
         queries, states[:1], states[1:], is_causal=True, scale=scaling, enable_gqa=True

@@ -17,7 +17,7 @@ from localrl.recipe.model import ModelSettings
 
 
 class VllmEngine:
-    """vLLM, on the trainer's own weights. Its KV cache gives way whenever the trainer computes."""
+    """vLLM, on the trainer's own weights. Its KV cache is freed whenever the trainer computes."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -122,10 +122,10 @@ def _with_additive_mask(dtype: torch.dtype, decoder: Any, args: Any, inputs: dic
 def _engine_of(model: Any, max_length: int) -> VllmEngine:
     """Unsloth goes on with less than it was asked for, and only prints so."""
     if not hasattr(model, "vllm_engine"):
-        raise RunError("Unsloth did not start vLLM on this card.")
+        raise RunError("Unsloth did not start vLLM on this GPU.")
     config = model.vllm_engine.llm_engine.model_config
     if config.max_model_len < max_length:
-        raise RunError(f"vLLM has room for {config.max_model_len} tokens, and model.max_length is {max_length}.")
+        raise RunError(f"vLLM's cache holds {config.max_model_len} tokens, and model.max_length is {max_length}.")
     if not config.enable_sleep_mode:
         raise RunError("vLLM has no standby for this model, so it would leave the trainer no memory.")
     return VllmEngine(model)

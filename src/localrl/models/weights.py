@@ -23,6 +23,8 @@ def text_name(name: str) -> str:
 
 
 class StoredWeights:
+    """A model's weights on disk, read one tensor at a time."""
+
     def __init__(self, model: str) -> None:
         """`model` is a folder, or a hub name whose weights are then downloaded."""
         self._places: dict[str, tuple[str, str]] = {}

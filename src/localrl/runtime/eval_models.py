@@ -183,14 +183,14 @@ def _gguf(path: Path, bench: Workbench) -> EvalModel:
 
 
 def _endpoint(target: Target, bench: Workbench) -> EvalModel:
-    from localrl.rollout.agents.client import scored_endpoint
-    from localrl.rollout.agents.endpoint import EndpointAgent
+    from localrl.rollout.agents.endpoint import scored_agent
 
-    settings = scored_endpoint(target.name, target.model, target.api_key_env, bench.recipe)
-    agent = EndpointAgent(settings, bench.recipe)
+    recipe = bench.recipe
+    limits = recipe.agent, recipe.model.max_length, recipe.eval.temperature if recipe.eval else 0.0
+    agent = scored_agent(target.name, target.model, target.api_key_env, *limits)
     return EvalModel(
         "endpoint",
-        fingerprint(target.name, settings.model),
+        fingerprint(target.name, agent.settings.model),
         lambda: nullcontext(agent),
         bench.evaluator,
         lambda: agent.require_answer(target.name),

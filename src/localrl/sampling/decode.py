@@ -1,4 +1,4 @@
-"""Draws replies token by token."""
+"""Samples the next token of each reply from its logits."""
 
 import random
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from localrl.sampling.protocol import Decoding, Prompt, Sample
 
 
 class Decoder:
-    """Each reply has its own random stream, so that it does not depend on the rest of the batch."""
+    """The state of one reply while it is decoded. It has its own random stream, so the batch does not affect it."""
 
     def __init__(self, prompt: Prompt) -> None:
         self.sample = Sample()

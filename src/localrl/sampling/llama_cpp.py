@@ -8,6 +8,8 @@ from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 
 class LlamaCppSampler(Sampler):
+    """Samples from a GGUF model."""
+
     def __init__(self, model: GgufModel) -> None:
         self._model = model
 

@@ -1,6 +1,6 @@
 """Attention over a pool of keys and values, in which each token has one slot however many prompts hold it.
 
-The model sees new tokens as one unpadded row. Only attention regroups them, into runs of consecutive tokens that
+The model sees new tokens as one unpadded row. Only attention regroups them, into spans of consecutive tokens that
 each read their own path through the pool.
 """
 
@@ -35,12 +35,14 @@ class TokenSpan:
 
 
 class KVPool:
+    """The KV cache of all sequences, with one slot for each distinct token prefix."""
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._layers: dict[int, torch.Tensor] = {}  # [key and value, heads, slots, head width]
 
     def compute(self, spans: Sequence[TokenSpan]) -> torch.Tensor:
-        """Stores the runs' keys and values, and returns each one's last hidden state. A run may follow another."""
+        """Stores the spans' keys and values, and returns each one's last hidden state. A span may follow another."""
         policy = self._policy
         order = sorted(range(len(spans)), key=lambda index: (len(spans[index].ids), len(spans[index].path)))
         spans = [spans[index] for index in order]
@@ -64,7 +66,7 @@ class KVPool:
 
 
 class _Plan:
-    """The indices of one forward pass, which all layers share. The runs are in order of length."""
+    """The indices of one forward pass, which all layers share. The spans are in order of length."""
 
     def __init__(self, pool: KVPool, spans: Sequence[TokenSpan], policy: Policy) -> None:
         self.pool = pool
@@ -119,7 +121,7 @@ class _InPlace:
 
 
 class _Gathered:
-    """Copies each run's context out of the pool, which costs little beside a run of many tokens."""
+    """Copies each span's context out of the pool, which costs little beside a span of many tokens."""
 
     def __init__(self, spans: Sequence[TokenSpan], policy: Policy) -> None:
         new = np.array([len(span.ids) for span in spans])
@@ -128,13 +130,13 @@ class _Gathered:
         for row, span in zip(paths, spans, strict=True):
             row[: len(span.path)] = span.path
         offsets = np.arange(new.max())
-        padded = np.minimum(offsets, new[:, None] - 1)  # Padding repeats a run's last token.
+        padded = np.minimum(offsets, new[:, None] - 1)  # Padding repeats a span's last token.
 
         def on_device(array: Any) -> torch.Tensor:
             return torch.as_tensor(array, device=policy.device)
 
-        self._paths = on_device(paths)  # [runs, context]
-        self._queries = on_device((new.cumsum() - new)[:, None] + padded)  # [runs, longest run]
+        self._paths = on_device(paths)  # [spans, context]
+        self._queries = on_device((new.cumsum() - new)[:, None] + padded)  # [spans, longest span]
         self._real = on_device(np.flatnonzero(offsets < new[:, None]))
         positions = on_device((total - new)[:, None] + padded)
         visible = torch.arange(paths.shape[1], device=policy.device) <= positions[:, None, :, None]

@@ -10,6 +10,8 @@ from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 
 class PlainSampler(Sampler):
+    """Samples a whole batch to its end, through the model's own attention and cache."""
+
     def __init__(self, policy: Policy, version: int | None = None) -> None:
         self._policy = policy
         self._version = version

@@ -22,7 +22,7 @@ _KINDS: dict[str, Callable[[Policy, int | None], Sampler]] = {
 
 
 class PolicySampler(Sampler):
-    """It is good until the adapter next changes, and again once it has been told to `follow`."""
+    """Samples the policy with its best sampler, within memory. After the adapter changes, call `follow`."""
 
     def __init__(self, policy: Policy, version: int | None = None, beside_training: bool = False) -> None:
         """The plain sampler is what the others fall back to, so it takes the policy itself where it can."""

@@ -11,6 +11,8 @@ _ROOT = -1
 
 
 class PrefixCache:
+    """A reference-counted trie that maps token prefixes to slots of the KV pool."""
+
     def __init__(self) -> None:
         self._slots: dict[tuple[int, int], int] = {}  # (the parent's slot, token) -> slot
         self._edges: list[tuple[int, int]] = []

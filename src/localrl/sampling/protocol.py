@@ -1,4 +1,4 @@
-"""What a sampler is asked, and what it answers."""
+"""The interface that every sampler has."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ _COLDEST, _HOTTEST = 1e-5, 1e5
 
 @dataclass(frozen=True)
 class Decoding:
-    """There is no top-p or top-k: the trainer could not reproduce log-probs that were taken after them."""
+    """Sampling settings. There is no top-p or top-k, as the trainer could not reproduce log-probs taken after them."""
 
     temperature: float
     max_tokens: int
@@ -24,6 +24,8 @@ class Decoding:
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """The token ids to continue, with the seed for their reply."""
+
     ids: list[int]
     seed: int
     episode: Episode | None = None
@@ -38,6 +40,8 @@ class Prompt:
 
 @dataclass
 class Sample:
+    """A sampled reply."""
+
     ids: list[int] = field(default_factory=list)
     """Ends with the stop token, unless it was cut off."""
     logprobs: list[float] = field(default_factory=list)
@@ -47,6 +51,8 @@ class Sample:
 
 
 class Sampler(Protocol):
+    """Turns prompts into samples."""
+
     continuous: bool = False
     """Whether prompts can join while others are being answered."""
 

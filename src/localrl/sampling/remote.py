@@ -1,4 +1,4 @@
-"""Samples from a vLLM server on another card or machine. It has met only a stand-in that follows vLLM's schema."""
+"""Samples from a vLLM server on another GPU or machine. Tested only against a mock with vLLM's schema."""
 
 import secrets
 import threading
@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import httpx
+from tenacity import Retrying, retry_if_exception_type, sleep_using_event, wait_exponential
 
 from localrl.errors import InputError, RunError
 from localrl.files import remove, staged
@@ -19,9 +20,9 @@ from localrl.models.policy import Policy
 from localrl.recipe.endpoints import ServerSettings, key_in
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
-_GLANCE_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 _LONGEST_PAUSE = 10.0
-_PASSING = (408, 429, 500, 502, 503, 504)
+_TRANSIENT = (408, 429, 500, 502, 503, 504)
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class _Unavailable(Exception):
 
 
 class RemoteSampler(Sampler):
+    """Samples over HTTP from a vLLM server, which loads each version of the adapter from a shared folder."""
+
     continuous = True
 
     def __init__(self, policy: Policy, settings: ServerSettings, version: int | None = None) -> None:
@@ -66,13 +69,11 @@ class RemoteSampler(Sampler):
     def advance(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Sample | None]:
         *older, newest = self._saved
         for prompt in (prompt for prompt in prompts if prompt not in self._requests):
-            self._requests[prompt] = (
-                newest,
-                _in_a_thread(partial(self._sample, newest, prompt, prompt.decoding or decoding)),
-            )
+            future = _in_a_thread(partial(self._sample, newest, prompt, prompt.decoding or decoding))
+            self._requests[prompt] = newest, future
         for adapter in set(older) - {adapter for adapter, _ in self._requests.values()}:
             self._discard(adapter)
-        done, _ = wait([self._requests[prompt][1] for prompt in prompts], _GLANCE_SECONDS, FIRST_COMPLETED)
+        done, _ = wait([self._requests[prompt][1] for prompt in prompts], _POLL_SECONDS, FIRST_COMPLETED)
         return [self._requests.pop(p)[1].result() if self._requests[p][1] in done else None for p in prompts]
 
     def close(self) -> None:
@@ -82,34 +83,34 @@ class RemoteSampler(Sampler):
         self._client.close()
 
     def _sample(self, adapter: _Adapter, prompt: Prompt, decoding: Decoding) -> Sample:
-        """A request has its seed, so asking again changes nothing."""
-        first_failure, pause = None, 0.1
-        while True:
-            try:
-                self._load(adapter)
-                return _read(
-                    self._post("completions", completion_request(adapter.name, prompt, decoding)),
-                    prompt,
-                    decoding,
-                    adapter.version,
-                )
-            except _Unavailable as problem:
-                first_failure = first_failure or time.monotonic()
-                if time.monotonic() - first_failure >= self._settings.patience or self._closed.wait(pause):
-                    raise RunError(
-                        f"{self._settings.base_url} has failed for {self._settings.patience:g} seconds "
-                        f"(grpo.server.patience): {problem} Once it is back, the run resumes."
-                    ) from None
-                pause = min(2 * pause, _LONGEST_PAUSE)
+        """A request has its seed, so a retry changes nothing. The patience counts from the first failure."""
+        patience = self._settings.patience
+        deadline = cache(lambda: time.monotonic() + patience)
+        retrying = Retrying(
+            retry=retry_if_exception_type(_Unavailable),
+            stop=lambda _: deadline() <= time.monotonic() or self._closed.is_set(),
+            wait=wait_exponential(0.1, _LONGEST_PAUSE),
+            sleep=sleep_using_event(self._closed),
+            reraise=True,
+        )
+        try:
+            response = retrying(self._complete, adapter, completion_request(adapter.name, prompt, decoding))
+        except _Unavailable as problem:
+            raise RunError(
+                f"{self._settings.base_url} has failed for {patience:g} seconds (grpo.server.patience): {problem} "
+                "Once it is back, the run resumes."
+            ) from None
+        return _read(response, prompt, decoding, adapter.version)
 
-    def _load(self, adapter: _Adapter) -> None:
+    def _complete(self, adapter: _Adapter, request: dict[str, Any]) -> httpx.Response:
         folder = PurePosixPath(self._settings.folder_there or self._settings.folder, adapter.name)
         with self._loading:
-            if adapter not in self._loaded:
+            if adapter not in self._loaded and not self._closed.is_set():
                 self._post(
                     "load_lora_adapter", {"lora_name": adapter.name, "lora_path": str(folder), "load_inplace": True}
                 )
                 self._loaded.add(adapter)
+        return self._post("completions", request)
 
     def _discard(self, adapter: _Adapter) -> None:
         self._saved.remove(adapter)
@@ -129,7 +130,7 @@ class RemoteSampler(Sampler):
             raise InputError(f"{self._settings.base_url} refused the key. Check grpo.server.api_key_env.")
         if forgotten := response.status_code == 404 and route == "completions":  # It has restarted.
             self._loaded = {adapter for adapter in list(self._loaded) if adapter.name != body["model"]}
-        if forgotten or response.status_code in _PASSING:
+        if forgotten or response.status_code in _TRANSIENT:
             raise _Unavailable(said)
         if not response.is_success:
             advice = _LOADING_ADVICE if route == "load_lora_adapter" else "Check its --max-model-len."
@@ -144,7 +145,7 @@ _LOADING_ADVICE = (
 
 
 def _in_a_thread(work: Callable[[], Sample]) -> Future[Sample]:
-    """Not a pool's, for which Ctrl-C would have to wait until the server had answered."""
+    """A daemon thread. With a thread pool, Ctrl-C would have to wait until the server had answered."""
     future: Future[Sample] = Future()
 
     def finish() -> None:

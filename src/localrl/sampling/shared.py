@@ -16,7 +16,7 @@ from localrl.sampling.prefixes import PrefixCache, Slots
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 LONGEST_RUN = 128
-"""Attention pads every run to the longest, so a long prompt is cut into several."""
+"""Attention pads every span to the longest, so a long prompt is cut into several."""
 
 
 @dataclass
@@ -26,6 +26,8 @@ class _Reply:
 
 
 class SharedSampler(Sampler):
+    """Samples with continuous batching, and a KV cache that sequences share."""
+
     continuous = True
 
     def __init__(self, policy: Policy, version: int | None = None) -> None:
@@ -80,7 +82,7 @@ class SharedSampler(Sampler):
         return hidden[list(span_ending_at.values())], [row_of[reply.path[-1]] for reply in replies]
 
     def _batches(self, spans: list[TokenSpan]) -> Iterator[list[TokenSpan]]:
-        """Keeps the order, as a run may read what an earlier one writes. Single tokens are not padded."""
+        """Keeps the order, as a span may read what an earlier one writes. Single tokens are not padded."""
         batch: list[TokenSpan] = []
         longest = longer = 0
         for span in spans:

@@ -11,6 +11,8 @@ from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 
 class VllmSampler(Sampler):
+    """Samples with the vLLM engine in this process."""
+
     def __init__(self, policy: Policy, version: int | None = None) -> None:
         """It keeps one request for all turns, as a new one would lose the prefix cache."""
         assert policy.engine
@@ -25,7 +27,7 @@ class VllmSampler(Sampler):
             outputs = self._engine.generate(inputs, sampling, self._request)
         except torch.OutOfMemoryError:  # No retry: the failed requests stay scheduled, and would be answered first.
             raise RunError(
-                "vLLM ran out of memory. Close other programs that use the card, or set model.backend=transformers, "
+                "vLLM ran out of memory. Close other programs that use the GPU, or set model.backend=transformers, "
                 "and the run resumes."
             ) from None
         if [list(output.prompt_token_ids) for output in outputs] != [prompt.ids for prompt in prompts]:

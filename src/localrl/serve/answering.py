@@ -12,13 +12,14 @@ from localrl.rollout.loop import play_on
 from localrl.rollout.requests import Agent, Completion, CompletionError, CompletionRequest, Completions
 from localrl.rollout.search.verification import verified
 from localrl.serve.client import RequestSpec
-from localrl.serve.failures import NO_VALID_CALL, RequestError, hung_up
-from localrl.serve.requests import ENDED, GenerationOptions, ServedRequest
+from localrl.serve.requests import ENDED, NO_VALID_CALL, GenerationOptions, RequestError, ServedRequest, hung_up
 from localrl.serve.stream_writer import StreamWriter, settled
 
 
 @dataclass(frozen=True)
 class Listener:
+    """Callbacks through which a caller follows a reply, and the event that it sets to cancel it."""
+
     text: Callable[[str, str], None] | None = None
     """Is given a field of the reply, and what is added to it."""
     hidden: Callable[[Turn], None] = lambda turn: None
@@ -27,6 +28,8 @@ class Listener:
 
 
 class ReplyLoop:
+    """Plays the turns of one reply: it answers the harness's calls, and streams text for the client."""
+
     def __init__(
         self, episode: Episode, agent: Agent, options: GenerationOptions, temperature: float | None, listener: Listener
     ) -> None:

@@ -17,9 +17,8 @@ from starlette.requests import ClientDisconnect
 from localrl import console
 from localrl.serve import responses
 from localrl.serve.answering import Listener
-from localrl.serve.failures import RequestError, bad_request, hung_up
 from localrl.serve.listening import is_loopback
-from localrl.serve.requests import Feedback, Request, checked
+from localrl.serve.requests import Feedback, Request, RequestError, bad_request, checked, hung_up
 from localrl.serve.service import ServedReply, Service, new_id
 
 HEADER = "X-Conversation-Id"

@@ -1,4 +1,4 @@
-"""A client in the place of an environment, and the rules of a request."""
+"""Presents a client and its request to the episode loop, as an environment and an episode spec."""
 
 import re
 from collections.abc import Collection
@@ -10,8 +10,9 @@ from localrl.chat.actions import ActionFormat, InvalidAction
 from localrl.chat.tool_calls import calls_in, parameters_of
 from localrl.envs.protocol import COMMAND_TOOLS, Environment, Perceive, Rate, perceive_result
 from localrl.envs.registry import KINDS, open_environment
+from localrl.recipe.environments import EnvSettings
 from localrl.recipe.harness import HarnessSettings
-from localrl.recipe.schema import Recipe
+from localrl.recipe.model import AgentSettings
 from localrl.records import HARNESS_PARAMETERS, Action, Message, Tool
 from localrl.rollout.spec import EpisodeSpec, instructions_in
 from localrl.serve.requests import Request
@@ -30,7 +31,7 @@ _OPENED_CALL = re.compile(r"^[ \t]*(?:<tool_call>|<function=|<\|python_tag\|>)",
 
 @dataclass(frozen=True)
 class ClientEnv:
-    """What the loop reads of an environment. The client has the tasks, and does the steps."""
+    """Stands in for an environment, with what the episode loop reads of one. The client does the real steps."""
 
     instructions: str = ""
     perceive: Perceive = perceive_result
@@ -41,14 +42,14 @@ class ClientEnv:
     withheld: Collection[str] = ()
 
     @classmethod
-    def like(cls, recipe: Recipe) -> "ClientEnv":
+    def like(cls, settings: EnvSettings | None, agent: AgentSettings) -> "ClientEnv":
         """Only the user's own environments have to be opened, to learn their instructions."""
-        if recipe.env is None:
+        if settings is None:
             return cls()
-        if recipe.env.name in ("tools", "prompts"):
-            with closing(open_environment(recipe.env, recipe.agent.actions == "text")) as env:
+        if settings.name in ("tools", "prompts"):
+            with closing(open_environment(settings, agent.actions == "text")) as env:
                 return cls(env.instructions, env.perceive, env.reversible, env.final_answer)
-        kind: Any = KINDS[recipe.env.name]
+        kind: Any = KINDS[settings.name]
         return cls(kind.instructions, kind.perceive, kind.reversible, kind.final_answer, kind.rate)
 
 
@@ -81,21 +82,23 @@ class _ClientActions(ActionFormat):
 
 
 class RequestSpec(EpisodeSpec):
-    """A model that was trained on commands gets them, unless the client brings tools."""
+    """The episode spec of one request. A model that was trained on commands uses them, unless the client has tools."""
 
-    def __init__(self, client: ClientEnv, recipe: Recipe, request: Request, harness: HarnessSettings) -> None:
+    def __init__(
+        self, client: ClientEnv, request: Request, agent: AgentSettings, harness: HarnessSettings, has_env: bool
+    ) -> None:
         tools = request.offered
-        as_trained = recipe.env is not None and bool(tools) == (recipe.agent.actions == "tools")
+        as_trained = has_env and bool(tools) == (agent.actions == "tools")
         self.in_commands = as_trained and not tools and not client.final_answer
         self.must_call = request.must_call
         self._explains = not as_trained
         if not as_trained:
-            client = ClientEnv(perceive=client.perceive if recipe.agent.actions == "tools" else perceive_result)
+            client = ClientEnv(perceive=client.perceive if agent.actions == "tools" else perceive_result)
         # A client's tool keeps its name, and the harness does without that action.
         taken = [name for name in HARNESS_PARAMETERS if parameters_of(name, tools) is not None]
         super().__init__(
             cast(Environment, replace(client, tools=COMMAND_TOOLS if self.in_commands else tools)),
-            recipe.agent if as_trained else recipe.agent.model_copy(update={"actions": "tools"}),
+            agent if as_trained else agent.model_copy(update={"actions": "tools"}),
             harness.model_copy(update={"without": [*harness.without, *taken]}),
         )
         style, offered = self.actions.style, self.actions.offered

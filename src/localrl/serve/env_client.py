@@ -11,7 +11,7 @@ from localrl.records import Ending, Episode
 from localrl.rollout.engine import RolloutEngine
 from localrl.rollout.requests import Completion, CompletionError, CompletionRequest
 from localrl.rollout.runner import EpisodeJob
-from localrl.serve.failures import NO_VALID_CALL, RequestError
+from localrl.serve.requests import NO_VALID_CALL, RequestError
 
 Complete = Callable[[dict[str, Any]], dict[str, Any]]
 """From a request's body to a chat completion."""
@@ -19,7 +19,7 @@ _ENDINGS: dict[str, Ending] = {"context_length_exceeded": "out_of_context", NO_V
 
 
 class EnvClient:
-    """The server's hidden steps count against an episode's limit, as they do in `localrl eval`."""
+    """An agent that plays through the server. Hidden steps count against an episode's limit, as in `localrl eval`."""
 
     def __init__(self, complete: Complete, conversations: str, **fields: Any) -> None:
         """`conversations` starts their ids, and `fields` go in every request.

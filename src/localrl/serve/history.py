@@ -22,6 +22,8 @@ class _Answered(Turn):
 
 
 class History:
+    """A request's messages, joined with the stored replies that they continue."""
+
     def __init__(self, messages: list[Message], position: ConversationPosition, spec: RequestSpec) -> None:
         self._messages, self._position, self._spec = messages, position, spec
         users = [index for index, message in enumerate(messages) if message["role"] == "user"]

@@ -14,8 +14,7 @@ from localrl.rollout.agents.model import ModelAgent
 from localrl.rollout.requests import Agent, Completion, CompletionError, CompletionRequest
 from localrl.rollout.scheduler import RequestQueue
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
-from localrl.serve.failures import RequestError, bad_request
-from localrl.serve.requests import ServedRequest
+from localrl.serve.requests import RequestError, ServedRequest, bad_request
 from localrl.serve.stream_writer import until
 
 _WEIGHTS = threading.Lock()
@@ -26,7 +25,7 @@ _Job = tuple[Prompt, Future[Sample]]
 
 
 class BatchingSampler(Sampler):
-    """One thread samples for all, in batches where the sampler takes them."""
+    """A sampler for many threads: one worker samples for them all, in batches where it can."""
 
     def __init__(self, sampler: Sampler, most: int) -> None:
         self._sampler = sampler
@@ -63,7 +62,7 @@ class BatchingSampler(Sampler):
         try:
             with _WEIGHTS:
                 samples = self._sampler.advance(prompts, prompts[0].decoding)
-        except Exception as error:  # Those who wait must hear of it, and the next may fare better.
+        except Exception as error:  # It goes to the waiting requests, and the worker carries on.
             for prompt in prompts:
                 live.pop(prompt).set_exception(error)
             return
@@ -73,7 +72,7 @@ class BatchingSampler(Sampler):
 
 
 class LocalModel(ModelAgent):
-    """Its sampler is a `BatchingSampler`."""
+    """A model in this process as a served agent. Its sampler must be a `BatchingSampler`."""
 
     def reply(self, requests: Sequence[CompletionRequest]) -> list[Completion | CompletionError | None]:
         try:
@@ -124,7 +123,7 @@ class LocalModel(ModelAgent):
 
 
 class LockedAgent:
-    """An agent that is not made for threads."""
+    """Lets many threads use an agent that is not thread-safe, one at a time."""
 
     def __init__(self, agent: Agent, most: int) -> None:
         self._agent = agent

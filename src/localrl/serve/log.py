@@ -17,12 +17,12 @@ from localrl.files import fingerprint
 from localrl.harness.context import context
 from localrl.records import Episode, Message, Tool
 from localrl.serve.client import RequestSpec
-from localrl.serve.failures import RequestError
 from localrl.serve.memory import StoredReply
+from localrl.serve.requests import RequestError
 
 
 class Exchange:
-    """All of a conversation up to a reply, whatever the window let the model see."""
+    """A whole conversation up to a reply, as it is logged, whatever the window let the model see."""
 
     def __init__(self, episode: Episode, first: int, spec: RequestSpec) -> None:
         """`first` is the number of the reply's first turn."""
@@ -49,6 +49,8 @@ class Exchange:
 
 
 class Log:
+    """This server's log file of replies, errors and feedback, redacted."""
+
     def __init__(self, folder: Path, redact: Callable[[Any], Any]) -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -28,6 +28,8 @@ _MOST_REPLIES = 1000
 
 @dataclass(frozen=True, eq=False)
 class StoredReply:
+    """A reply that was sent, with the harness's calls before it and the workspace after it."""
+
     id: str
     user: str
     conversation: str
@@ -56,6 +58,8 @@ class StoredReply:
 
 @dataclass(frozen=True)
 class ConversationPosition:
+    """Where a request stands: its conversation, and the stored replies that it continues."""
+
     user: str
     conversation: str
     key: str
@@ -78,6 +82,8 @@ def new_call_id(conversation: str) -> str:
 
 
 class ReplyStore:
+    """The replies of the latest conversations, indexed so that a request's history finds them."""
+
     def __init__(self, most: int) -> None:
         self._most = most
         self._conversations: OrderedDict[tuple[str, str], deque[StoredReply]] = OrderedDict()

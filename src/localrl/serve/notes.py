@@ -20,6 +20,8 @@ MOST_INDEXES = 32
 
 
 class Notes(Protocol):
+    """A store of each user's notes."""
+
     def note(self, user: str, scope: str, text: str) -> None: ...
 
     def experience(self, user: str) -> Experience: ...
@@ -54,7 +56,7 @@ class MemoryNotes:
 
 
 class ServedWorkspace(Workspace):
-    """No consolidation follows a served reply, so a note counts at once."""
+    """The workspace of a served conversation. No consolidation follows a reply, so a note counts at once."""
 
     def __init__(self, settings: HarnessSettings, perceive: Perceive, notes: Notes, user: str) -> None:
         super().__init__(settings, notes.experience(user), perceive)

@@ -1,4 +1,4 @@
-"""A client's requests: their validation, and the generation options that go from them to a model."""
+"""A client's requests: their validation, their errors, and the generation options that they give a model."""
 
 import re
 from collections.abc import Callable
@@ -12,17 +12,39 @@ from localrl.data.transcripts import order_results, schemas_of
 from localrl.records import Message, Tool
 from localrl.rollout.requests import CompletionRequest
 from localrl.rows.row import require_sound
-from localrl.serve.failures import bad_request
 
 CONVERSATION = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _MOST_MESSAGES, _MOST_TOOLS, _MOST_STOPS = 10_000, 1000, 100
 ENDED = "finish_reason"
 """The key of a message under which an endpoint's own reason is kept, where that is none of the usual ones."""
+NO_VALID_CALL = "no_valid_call"
+"""The model's mistake, unlike other failures."""
 Body = TypeVar("Body", bound=BaseModel)
 
 
+class RequestError(Exception):
+    """Why a request gets no reply, with the HTTP status to answer it with."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    def body(self) -> dict[str, Any]:
+        """In OpenAI's form."""
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def bad_request(param: str | None, message: str) -> RequestError:
+    return RequestError(400, "invalid_value", message, param)
+
+
+def hung_up() -> RequestError:
+    return RequestError(499, "client_closed_request", "The client hung up.")
+
+
 class Request(BaseModel):
-    """Further fields are passed on to an endpoint."""
+    """A chat completion request. Fields that are not listed here are passed on to an endpoint."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
@@ -109,6 +131,8 @@ class Request(BaseModel):
 
 
 class Feedback(BaseModel):
+    """A client's rating of a reply or a conversation."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     id: str | None = None
@@ -129,6 +153,8 @@ class Feedback(BaseModel):
 
 @dataclass(frozen=True)
 class GenerationOptions:
+    """How a client wants its reply generated, and the callbacks that stream or cancel it."""
+
     max_tokens: int | None = None
     stops: tuple[str, ...] = ()
     passed_on: dict[str, Any] = field(default_factory=dict)
@@ -143,6 +169,8 @@ class GenerationOptions:
 
 @dataclass(frozen=True, eq=False)
 class ServedRequest(CompletionRequest):
+    """A completion request that carries a client's generation options."""
+
     options: GenerationOptions = field(default_factory=GenerationOptions)
 
     @classmethod

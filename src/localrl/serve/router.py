@@ -10,20 +10,26 @@ from localrl.rollout.requests import Agent
 
 @dataclass(frozen=True)
 class PoolModel:
+    """One of the models that a server can answer with."""
+
     name: str
     tier: int
     agent: Agent
-    """Any thread may ask it, and it answers every ask."""
+    """It is thread-safe, and answers every request."""
 
 
 @dataclass(frozen=True)
 class Route:
+    """The model chosen for a turn, and the predicted demand behind the choice."""
+
     model: PoolModel
     demand: float
     features: Features
 
 
 class Router:
+    """Chooses a model of the pool for each user turn."""
+
     def __init__(self, models: Sequence[PoolModel], predictor: Predictor) -> None:
         self.models = sorted(models, key=lambda model: model.tier)
         self._predictor = predictor

@@ -1,4 +1,4 @@
-"""One request, from its messages to the reply that is logged and remembered. Any thread may call it."""
+"""One request, from its messages to the reply that is logged and remembered."""
 
 import secrets
 import time
@@ -11,6 +11,7 @@ from typing import Any
 from localrl.errors import InputError, RunError
 from localrl.harness.experience import Experience
 from localrl.harness.workspace import Workspace
+from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.schema import Recipe
 from localrl.recipe.serving import ServeSettings
 from localrl.records import Message
@@ -20,18 +21,19 @@ from localrl.rollout.scheduler import RoleRouter
 from localrl.runs.redaction import Redactor
 from localrl.serve.answering import Listener, ReplyLoop
 from localrl.serve.client import ClientEnv, RequestSpec
-from localrl.serve.failures import RequestError, bad_request
 from localrl.serve.history import History
 from localrl.serve.log import Exchange, Log
 from localrl.serve.memory import ConversationPosition, ReplyStore, StoredReply, new_call_id
 from localrl.serve.notes import MemoryNotes, ServedWorkspace
-from localrl.serve.requests import Feedback, GenerationOptions, Request
+from localrl.serve.requests import Feedback, GenerationOptions, Request, RequestError, bad_request
 from localrl.serve.router import Route, Router
 from localrl.serve.workspaces import FileWorkspace, WorkspaceStore
 
 
 @dataclass(frozen=True)
 class ServedReply:
+    """A finished reply, with its route and usage."""
+
     id: str
     conversation: str
     message: Message
@@ -47,6 +49,8 @@ def new_id() -> str:
 
 
 class Service:
+    """Answers chat requests and takes feedback, with no HTTP of its own. Any thread may call it."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -68,7 +72,7 @@ class Service:
         id = id or new_id()
         with self._memory.position_of(request) as position:
             try:
-                spec = RequestSpec(self._client, self.recipe, request, self.recipe.harness)
+                spec = self._spec(request, self.recipe.harness)
                 with self._workspace(position, spec) as workspace:
                     return self._reply(request, position, spec, workspace, listener or Listener(), id)
             except RequestError as refusal:
@@ -119,7 +123,7 @@ class Service:
         loop = ReplyLoop(episode, agent, self._options(request, spec), self._temperature(request), listener)
         if not loop.run(spec, workspace, seed, self.settings.max_hidden_steps):
             unaided = harness.model_copy(update={"mode": "off", "check_before_finishing": False})
-            loop.run(RequestSpec(self._client, self.recipe, request, unaided), workspace, seed, 1)
+            loop.run(self._spec(request, unaided), workspace, seed, 1)
         for call in episode.turns[-1].message.get("tool_calls", ()):
             call["id"] = new_call_id(position.conversation)
         (message, finish), turns = loop.finish(spec), episode.turns[first:]
@@ -167,6 +171,9 @@ class Service:
         except BaseException:
             workspace.undo()
             raise
+
+    def _spec(self, request: Request, harness: HarnessSettings) -> RequestSpec:
+        return RequestSpec(self._client, request, self.recipe.agent, harness, has_env=self.recipe.env is not None)
 
     def _options(self, request: Request, spec: RequestSpec) -> GenerationOptions:
         usual = self.recipe.agent.max_reply_tokens if spec.in_commands else None

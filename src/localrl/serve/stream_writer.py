@@ -10,13 +10,15 @@ _HELD_WITH_TOOLS = ("{", "<|python_tag|>", " ", "\n")
 
 
 class StreamWriter:
+    """Sends the new text of a reply as it grows, and joins the text of its turns."""
+
     def __init__(self, send: Callable[[str, str], None]) -> None:
         self.whole = dict.fromkeys(FIELDS, "")
         self._send = send
         self._turn = dict.fromkeys(FIELDS, "")
 
     def write(self, message: Message) -> None:
-        """Is given all of this turn's text so far."""
+        """`message` holds all of this turn's text so far. Only what is new is sent."""
         for name, sent in self._turn.items():
             text = message.get(name) or ""
             if len(text) > len(sent) and text.startswith(sent):

@@ -1,4 +1,4 @@
-"""The forms of a workspace's files. A person may have edited any of them."""
+"""Reads and writes a workspace's files. A person may have edited any of them."""
 
 import json
 import re

@@ -28,7 +28,7 @@ _UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
 class WorkspaceStore:
-    """`PROJECT/.localrl`. Requests that name a user have a folder of the same form within it."""
+    """The workspace files in `PROJECT/.localrl`. Each named user has a folder of the same form within it."""
 
     def __init__(self, folder: Path, learned: Experience, redact: Redactor) -> None:
         """`learned` is a run's experience, which the files add to."""
@@ -101,7 +101,7 @@ class WorkspaceStore:
 
 
 class FileWorkspace(ServedWorkspace):
-    """What it is given is cleared of keys on the way in, so that what a person wrote is never rewritten."""
+    """A workspace kept in files. Keys are redacted on the way in, so what a person wrote is never rewritten."""
 
     def __init__(
         self, settings: HarnessSettings, perceive: Perceive, store: WorkspaceStore, user: str, conversation: str

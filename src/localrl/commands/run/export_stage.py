@@ -30,7 +30,7 @@ class ExportStage:
         if self._plan is None:
             return
         require_claimable(self._folder.export, manifest.NAME, "export")
-        if repository := self._plan.repository():
+        if repository := self._plan.repository:
             repository.require_model(self._subject().identity if self._adapter.is_dir() else None)
         if not self._folder.export.exists():
             model = self._bench.recipe.model.name

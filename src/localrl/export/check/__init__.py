@@ -1,1 +1,1 @@
-"""Proof that a build is the trained model."""
+"""Checks that each build behaves as the trained model does."""

@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from localrl.export.check.findings import CheckResult
 from localrl.export.check.in_transformers import check_folder
 from localrl.export.check.in_vllm import can_run_vllm, check_in_vllm
 from localrl.export.check.reference import Fidelity, Reference
+from localrl.export.check.result import CheckResult
 from localrl.export.manifest import BuildEntry
 from localrl.export.presets import Preset
 from localrl.export.source import ExportSource
@@ -17,7 +17,7 @@ def check_build(
     preset: Preset, path: Path, source: ExportSource, reference: Reference, gguf: BuildEntry | None, scratch: Path
 ) -> CheckResult:
     """`gguf` is the build under a Modelfile, whose figures are the Modelfile's too."""
-    max_kl_share = preset.max_kl_share if source.enforces_kl else math.inf
+    max_kl_share = preset.max_kl_share if source.settings.enforce_kl else math.inf
     if preset.format == "gguf":  # These two import llama.cpp, which is an extra.
         from localrl.export.check.in_llama_cpp import check_gguf
 

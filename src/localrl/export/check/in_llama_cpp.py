@@ -7,18 +7,16 @@ import torch
 
 from localrl.chat.format import ChatFormat
 from localrl.errors import InputError
-from localrl.export.check.findings import CheckResult
-from localrl.export.check.playing import play
 from localrl.export.check.reference import Reference
+from localrl.export.check.result import CheckResult
 from localrl.export.source import ExportSource
 from localrl.models.gguf import GgufModel, GgufTokenizer
-from localrl.rollout.agents.model import ModelAgent
 from localrl.sampling.llama_cpp import LlamaCppSampler
 
 
 def check_gguf(path: Path, source: ExportSource, reference: Reference, max_kl_share: float) -> CheckResult:
     result, probes = CheckResult("llama.cpp"), reference.probes
-    length = source.recipe.model.max_length if source.plays else max(map(len, probes.rows))
+    length = source.max_length if source.plays else max(map(len, probes.rows))
     try:
         with closing(GgufModel(path, length, repack=False)) as model:
             tokenizer = model.tokenizer

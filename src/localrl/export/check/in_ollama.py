@@ -12,16 +12,14 @@ from typing import Any
 from localrl.chat.format import ChatFormat
 from localrl.chat.tool_calls import assistant_message, calls_in, string_tool
 from localrl.errors import RunError
-from localrl.export.check.findings import CheckResult, contrast
-from localrl.export.check.playing import play
 from localrl.export.check.probes import ProbePrompt, Probes
+from localrl.export.check.result import CheckResult, contrast
 from localrl.export.ollama.modelfile import default_system, instructions, stop_words
 from localrl.export.ollama.server import Ollama, OllamaError, private_ollama
 from localrl.export.source import ExportSource
 from localrl.models.gguf import GgufModel, added_bos
 from localrl.records import Action, Message, Tool
-from localrl.rollout.agents.client import scored_endpoint
-from localrl.rollout.agents.endpoint import EndpointAgent
+from localrl.rollout.agents.endpoint import scored_agent
 
 _NAME = "localrl-check"
 _LIMITS = (
@@ -47,7 +45,7 @@ def check_ollama(folder: Path, gguf: Path, source: ExportSource, probes: Probes,
         result.notes.append("Ollama is not installed here, so the Modelfile is unchecked.")
         return result
     prompts = [_under(system, prompt, chat) for prompt in prompts]
-    prompts = [prompt for prompt in prompts if len(prompt.ids) < source.recipe.model.max_length]
+    prompts = [prompt for prompt in prompts if len(prompt.ids) < source.max_length]
     usual = [_under(system, prompt, chat) for prompt in _usual_prompts(chat, thinks)]
     replies = _sure_replies(gguf, chat, prompts)
     try:
@@ -58,8 +56,9 @@ def check_ollama(folder: Path, gguf: Path, source: ExportSource, probes: Probes,
             if result.ok:
                 _compare_replies(ollama, replies, thinks, result)
             if source.plays and result.ok:
-                settings = scored_endpoint(f"{ollama.address}/v1", _NAME, None, source.recipe)
-                result.play = play("ollama", EndpointAgent(settings, source.recipe), source, one_at_a_time=True)
+                limits = source.recipe.agent, source.max_length, source.temperature
+                agent = scored_agent(f"{ollama.address}/v1", _NAME, None, *limits)
+                result.play = source.play("ollama", agent, one_at_a_time=True)
     except OllamaError as error:
         result.problems.append(f"Ollama cannot run it: {error}")
     except RunError as error:

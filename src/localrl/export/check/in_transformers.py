@@ -8,10 +8,9 @@ from safetensors import SafetensorError
 
 from localrl.chat.format import ChatFormat
 from localrl.errors import InputError
-from localrl.export.check.findings import CheckResult
-from localrl.export.check.playing import play
 from localrl.export.check.probes import Probes
 from localrl.export.check.reference import Reference
+from localrl.export.check.result import CheckResult
 from localrl.export.fp8 import read_scaled, rounding_activations
 from localrl.export.source import ExportSource
 from localrl.models.devices import pick_device
@@ -20,7 +19,6 @@ from localrl.models.source import load_tokenizer
 from localrl.models.streamed import parameter_count, skeleton, stored_names, streaming, text_config
 from localrl.models.weights import StoredWeights
 from localrl.recipe.model import ModelSettings
-from localrl.rollout.agents.model import ModelAgent
 from localrl.sampling.plain import PlainSampler
 
 
@@ -47,7 +45,7 @@ def check_folder(folder: Path, source: ExportSource, reference: Reference, max_k
 
 
 def fits_in_memory(folder: Path) -> bool:
-    """With room to spare, as FP8 weights are unpacked beside themselves."""
+    """With a margin, as FP8 weights are unpacked beside themselves."""
     count = parameter_count(text_config(str(folder)))
     if pick_device().type == "cuda":
         return 4 * count < torch.cuda.mem_get_info()[0]

@@ -1,6 +1,6 @@
 """Checks a folder in vLLM, where there is one and a GPU. Not yet run on a GPU.
 
-vLLM runs in a process of its own, `python -m` of this module, as it does not give the card's memory back.
+vLLM runs in a process of its own, `python -m` of this module, as it does not free the GPU's memory.
 """
 
 import json
@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from localrl.export.check.findings import CheckResult
 from localrl.export.check.reference import Reference
+from localrl.export.check.result import CheckResult
 from localrl.isolation import run_child
 from localrl.models.streamed import text_config
 
@@ -34,7 +34,7 @@ def check_in_vllm(folder: Path, reference: Reference, max_kl_share: float, resul
         exchange.write_text(json.dumps(prefixes))
         command = [sys.executable, "-m", __name__, str(folder), str(exchange)]
         process = run_child(command)
-        if process.returncode:  # The card or the installation is as likely a cause as the build.
+        if process.returncode:  # The GPU or the installation is as likely a cause as the build.
             cause = process.stderr.strip().split("\n")[-1]
             result.notes.append(f"It is unchecked in vLLM, which did not start: {cause}")
             return

@@ -14,7 +14,7 @@ from localrl.records import Message, Tool
 
 _FEWEST_PLACES, _MOST_PLACES = 64, 512
 _STRETCH = 4
-"""How far the budget gives way where prompts are so long that it would hold too few places."""
+"""The token budget is multiplied by this where prompts are so long that it would hold too few reply tokens."""
 _ROWS_OF_A_CONVERSATION = 3
 _MOST_QUESTIONS = 16
 
@@ -24,7 +24,7 @@ ProbeInput = tuple[list[Message], list[Tool], bool]
 
 @dataclass(frozen=True)
 class ProbePrompt:
-    """A question, with the text and the ids that training makes of it."""
+    """A prompt to check a build with, and the text and ids that training makes of it."""
 
     messages: list[Message]
     tools: list[Tool]
@@ -40,6 +40,8 @@ class ProbePrompt:
 
 @dataclass(frozen=True)
 class Probes:
+    """The prompts and token sequences on which builds are checked."""
+
     questions: list[ProbeInput]
     rows: list[list[int]]
     places: list[list[int]]

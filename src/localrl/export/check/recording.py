@@ -13,7 +13,6 @@ from localrl.export.check.probes import choose_probes
 from localrl.export.check.reference import Reference
 from localrl.export.source import ExportSource
 from localrl.files import fingerprint
-from localrl.recipe.export import ExportSettings
 
 Running = Callable[[bool], AbstractContextManager[Any]]
 """Gives the model, with its adapter on or off."""
@@ -30,8 +29,7 @@ _SMALL_TALK = (
 
 def reference_of(source: ExportSource, running: Running, path: Path) -> Reference:
     """The run's own or the one at `path`, if it is still this model's. Otherwise a new one, saved at `path`."""
-    recipe, chat = source.recipe, source.chat
-    limits = (recipe.export or ExportSettings()).check_tokens, recipe.model.max_length
+    chat, limits = source.chat, (source.settings.check_tokens, source.max_length)
     for file in (source.reference, path):
         # A run's own stays good whatever base is named now, and so shows up a wrong one.
         base = None if file == source.reference else source.base
@@ -45,7 +43,7 @@ def reference_of(source: ExportSource, running: Running, path: Path) -> Referenc
         )
         probes = choose_probes(_small_talk(), chat, *limits)
     if probes is None:
-        raise InputError(f"No prompt fits in model.max_length={recipe.model.max_length} tokens to check builds with.")
+        raise InputError(f"No prompt fits in model.max_length={source.max_length} tokens to check builds with.")
     console.say("Recording the trained model's log-probs.")
     with running(True) as model:
         reference = Reference.of(probes, made_from, probes.logits(model), chat.stop_ids)

@@ -23,6 +23,8 @@ _SURE = 0.9
 
 @dataclass(frozen=True)
 class Fidelity:
+    """How closely a build's predictions match the trained model's."""
+
     kl: float
     """KL(trained || other), in nats a token."""
     top1: float
@@ -32,6 +34,8 @@ class Fidelity:
 
 @dataclass(frozen=True)
 class Reference:
+    """The trained model's log-probs on the probes, which builds are compared with."""
+
     probes: Probes
     made_from: str
     """Stands for the adapter, its base and the choice of probes."""

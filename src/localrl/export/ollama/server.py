@@ -6,7 +6,6 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
+from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from localrl.errors import InputError, RunError
 from localrl.export.defaults import MARK
@@ -30,6 +30,8 @@ class OllamaError(RunError):
 
 
 class Ollama:
+    """A client of a running Ollama server."""
+
     def __init__(self, address: str, environment: dict[str, str]) -> None:
         self.address = address
         self._environment = environment
@@ -101,11 +103,14 @@ def private_ollama(scratch: Path) -> Iterator[Ollama]:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("OLLAMA_")}
         environment |= {"HOME": home, "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
         with child(["ollama", "serve"], env=environment, stdout=log, stderr=log) as server:
-            deadline = time.monotonic() + _START_SECONDS
-            while _ollama(["list"], environment).returncode:
-                if server.poll() is not None or time.monotonic() > deadline:
-                    raise RunError(f"Ollama did not start: {Path(home, 'log').read_text(errors='replace')[-300:]}")
-                time.sleep(0.1)
+            until_it_answers = Retrying(
+                retry=retry_if_result(lambda status: status and server.poll() is None),
+                stop=stop_after_delay(_START_SECONDS),
+                wait=wait_fixed(0.1),
+                retry_error_callback=lambda _: 1,
+            )
+            if until_it_answers(lambda: _ollama(["list"], environment).returncode):
+                raise RunError(f"Ollama did not start: {Path(home, 'log').read_text(errors='replace')[-300:]}")
             yield Ollama(f"http://{host}", environment)
 
 

@@ -1,1 +1,1 @@
-"""Choosing among candidates: what a verifier is asked, and who meets whom."""
+"""Choosing among candidates: a verifier's questions, and the pairing of its duels."""

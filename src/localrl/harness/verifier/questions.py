@@ -37,6 +37,8 @@ _PATTERNS: dict[tuple[Form, bool], re.Pattern[str]] = {
 
 @dataclass(frozen=True)
 class Question:
+    """A request that a verifier judge some candidates."""
+
     form: Form
     reasoning: bool
     candidates: Sequence[Action] | Sequence[Episode]

@@ -1,4 +1,4 @@
-"""Who meets whom in a duel, in which order, and who wins."""
+"""Pairs candidates for a verifier's duels, and ranks them by the results."""
 
 from collections import Counter
 from collections.abc import Sequence

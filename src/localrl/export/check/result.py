@@ -14,6 +14,8 @@ _NOTHING_LEARNED = 1e-7
 
 @dataclass
 class CheckResult:
+    """What the check found in one build."""
+
     runtime: str | None = None
     """What ran the build. None means that nothing did, so that it is unchecked."""
     fidelity: Fidelity | None = None
@@ -38,7 +40,7 @@ class CheckResult:
             self.problems.append(
                 f"Its KL from the trained model is {fidelity.kl:.3g}, "
                 f"over {max_kl_share:g} of the base's {kl_base:.3g}. "
-                "Either it lacks the adapter, or training moved the model too little to outlast this build's rounding."
+                "Either it lacks the adapter, or training changed the model less than this build's quantization does."
             )
         if fidelity.stopping is not None and fidelity.stopping < MIN_STOPPING:
             self.problems.append(
