@@ -14,7 +14,7 @@ HOLDING = '#!/bin/sh\n[ "$1" = list ] && exit 0\nexec >"$PIPE"\n(sleep 60; echo 
 STARTS = {
     "ollama serve": "from localrl.export.ollama.server import private_ollama\nwith private_ollama(folder): input()",
     "the converter": """
-from localrl.export.gguf import convert
+from localrl.export.converter import convert
 (folder / "config.json").write_text('{"model_type": "llama"}')
 (folder / "convert.py").write_text("import os; os.system('ollama')")
 convert(folder / "convert.py", folder, folder / "out.gguf", "name")

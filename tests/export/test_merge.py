@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -66,7 +67,8 @@ def test_the_original_base_is_chosen_where_it_measures_nearer(tiny_run, tmp_path
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run / "grpo/adapter")
     other = Reference.of(saved.probes, saved.made_from, saved.probes.logits(model), frozenset(saved.stop_ids))
     with model.disable_adapter():
-        other.with_base(saved.probes.logits(model)).save(run / "grpo/reference.safetensors")
+        kl_base = other.compare(saved.probes.logits(model)).kl
+        replace(other, kl_base=kl_base).save(run / "grpo/reference.safetensors")
     merged, build = merge(run, run / "export")
     assert build["merge_base"]["chosen"] == "original"
     assert relative_error(merged(IDS).logits, model(IDS).logits) < 0.005

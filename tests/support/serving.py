@@ -13,8 +13,7 @@ import openai
 from localrl.chat.tool_calls import string_tool
 from localrl.commands import serve as serving
 from localrl.runtime.eval_models import Target
-from localrl.serve.app import build_app
-from localrl.serve.listening import address_of, bind, server_for
+from localrl.serve.app import address_of, bind, build_app, server_for
 from tests.support.servers import mock_server
 
 BASH = string_tool("bash", "Run a command.", "command")

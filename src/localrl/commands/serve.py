@@ -27,7 +27,6 @@ from localrl.runtime.eval_models import Target, require_gguf, require_known_base
 from localrl.runtime.targets import named_recipe, recipe_around, run_around, verifier_around
 from localrl.runtime.workbench import Workbench
 from localrl.serve.client import ClientEnv
-from localrl.serve.listening import address_of, bind, server_for
 from localrl.serve.local import BatchingSampler, LocalModel, LockedAgent
 from localrl.serve.log import Log
 from localrl.serve.requests import RequestError
@@ -48,7 +47,7 @@ def serve(
     address: tuple[str, int],
     client_key_env: str | None,
 ) -> None:
-    from localrl.serve.app import build_app
+    from localrl.serve.app import address_of, bind, build_app, server_for
 
     key = key_in(client_key_env, "--client-key-env") if client_key_env else None
     with bind(*address, bool(key)) as listener, opened(target, overrides, recipe_name, workspace, log, key) as service:

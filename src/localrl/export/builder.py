@@ -1,12 +1,11 @@
 """Writes builds into a scratch folder. The merge and the 16-bit GGUF file, which others start from, are made once."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from localrl import console
-from localrl.export import defaults, gguf
+from localrl.export import converter, defaults
 from localrl.export.check.reference import Reference
 from localrl.export.fp8 import write_fp8
 from localrl.export.manifest import files_of
@@ -16,24 +15,15 @@ from localrl.export.plan import ExportPlan
 from localrl.export.presets import Parameter, Preset, plain_name
 from localrl.export.source import ExportSource
 from localrl.files import write_text
-from localrl.models.adapted import AdaptedModel
 
 
 class Builder:
     """Writes the builds of one export."""
 
-    def __init__(
-        self,
-        source: ExportSource,
-        plan: ExportPlan,
-        reference: Reference,
-        adapted: Callable[[], AdaptedModel],
-        scratch: Path,
-    ) -> None:
+    def __init__(self, source: ExportSource, plan: ExportPlan, reference: Reference, scratch: Path) -> None:
         self._source = source
         self._plan = plan
         self._reference = reference
-        self._adapted = adapted
         self._scratch = scratch
         self._built: dict[str, Path] = {}
         self._merge_base: dict[str, Any] = {}
@@ -52,7 +42,7 @@ class Builder:
         else:
             f16 = self._f16()
             console.say(f"Quantizing to {preset.type}.")
-            gguf.quantize(f16, path, preset.type)
+            converter.quantize(f16, path, preset.type)
         return self._merge_base
 
     def write_ollama(self, preset: Preset, weights: Path, folder: Path) -> None:
@@ -70,7 +60,7 @@ class Builder:
     def _merged(self) -> Path:
         if "merged" not in self._built:
             source, path = self._source, self._scratch / "merged"
-            self._merge_base = write_merged(self._adapted(), source, self._reference, path)
+            self._merge_base = write_merged(source, self._reference, path)
             self._merged_files = [file.relative_to(path).as_posix() for file in files_of(path)]
             self._built["merged"] = path
         return self._built["merged"]
@@ -86,6 +76,6 @@ class Builder:
             with self._merged_copy() as merged:
                 console.say("Converting to GGUF.")
                 defaults.fit_to_llama_cpp(merged, self._source.offers_thinking(self._reference.probes))
-                gguf.convert(self._plan.converter, merged, path, plain_name(model))
+                converter.convert(self._plan.converter, merged, path, plain_name(model))
             self._built["gguf-f16"] = path
         return self._built["gguf-f16"]

@@ -1,7 +1,8 @@
 """Makes builds in a hidden folder, checks each, and moves into place only those that do not fail."""
 
+import math
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,9 @@ from localrl import console
 from localrl.errors import CheckError, InputError, RunError
 from localrl.export import card, manifest
 from localrl.export.builder import Builder
-from localrl.export.check.builds import check_build
-from localrl.export.check.recording import reference_of
-from localrl.export.check.reference import Reference
+from localrl.export.check.in_transformers import check_folder
+from localrl.export.check.in_vllm import can_run_vllm, check_in_vllm
+from localrl.export.check.reference import Fidelity, Reference, reference_of
 from localrl.export.check.result import CheckResult
 from localrl.export.commands import vllm_parsers
 from localrl.export.hub import Repository
@@ -22,7 +23,6 @@ from localrl.export.plan import ExportPlan
 from localrl.export.presets import Preset
 from localrl.export.source import ExportSource
 from localrl.files import claimed, destination, fingerprint, remove
-from localrl.models.adapted import AdaptedModel
 
 
 def export(
@@ -109,17 +109,13 @@ class _Exporter:
             card.write_card(self._source, current, self.manifest, self._scratch)
 
     @cached_property
-    def _adapted(self) -> AdaptedModel:
-        return AdaptedModel(self._source.recipe.model)
-
-    @cached_property
     def _reference(self) -> Reference:
-        path = self._folder / "reference.safetensors"
-        return reference_of(self._source, lambda adapter: self._adapted.running(adapter), path)
+        source = self._source
+        return reference_of(source, lambda on: source.adapted.running(on), self._folder / "reference.safetensors")
 
     @cached_property
     def _builder(self) -> Builder:
-        return Builder(self._source, self._plan, self._reference, lambda: self._adapted, self._scratch)
+        return Builder(self._source, self._plan, self._reference, self._scratch)
 
     def build(self) -> list[BuildEntry]:
         reusable = {preset.name: self._reusable(preset) for preset in self._plan.presets}
@@ -185,7 +181,7 @@ class _Exporter:
         if gguf and gguf["ok"] is False:
             return CheckResult(problems=[f"It needs {gguf['name']}, which failed."])
         console.say(f"Checking {preset.name}.")
-        return check_build(preset, path, self._source, self._reference, gguf, self._scratch)
+        return _check_in_runtime(preset, path, self._source, self._reference, gguf, self._scratch)
 
     def _record(self, preset: Preset, result: CheckResult, path: Path, origin: BuildEntry) -> None:
         settings, under, reference = self._plan.settings, self._plan.under(preset), self._reference
@@ -229,3 +225,24 @@ class _Exporter:
         if under := self._plan.under(preset):
             parts += [under, source.max_length, source.system]
         return fingerprint(*parts)
+
+
+def _check_in_runtime(
+    preset: Preset, path: Path, source: ExportSource, reference: Reference, gguf: BuildEntry | None, scratch: Path
+) -> CheckResult:
+    """`gguf` is the build under a Modelfile, whose figures are the Modelfile's too."""
+    max_kl_share = preset.max_kl_share if source.settings.enforce_kl else math.inf
+    if preset.format == "gguf":  # These two import llama.cpp, which is an extra.
+        from localrl.export.check.in_llama_cpp import check_gguf
+
+        return check_gguf(path, source, reference, max_kl_share)
+    if preset.format == "ollama":
+        from localrl.export.check.in_ollama import check_ollama
+
+        assert gguf
+        result = check_ollama(path, path.parent / gguf["path"], source, reference.probes, scratch)
+        return replace(result, fidelity=Fidelity(gguf["kl"], gguf["top1"], gguf["stopping"]))
+    result = check_folder(path, source, reference, max_kl_share)
+    if preset.format == "fp8" and result.ok and can_run_vllm():
+        check_in_vllm(path, reference, max_kl_share, result)
+    return result

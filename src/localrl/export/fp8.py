@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +59,8 @@ def rounding_activations(model: Any, stored: StoredWeights) -> Iterator[None]:
         result: torch.Tensor = fake_quantize(inputs[0], scale, zero, _SCHEME.input_activations)
         return result
 
-    layers = [module for name, module in model.named_modules() if f"{name}.weight_scale" in stored]
-    hooks = [layer.register_forward_pre_hook(rounded) for layer in layers]
-    try:
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if f"{name}.weight_scale" in stored:
+                hooks.enter_context(module.register_forward_pre_hook(rounded))
         yield
-    finally:
-        for hook in hooks:
-            hook.remove()

@@ -21,9 +21,9 @@ from localrl.models.streamed import Reader, skeleton, stored_names, streaming
 from localrl.models.weights import StoredWeights, write_shards
 
 
-def write_merged(adapted: AdaptedModel, source: ExportSource, reference: Reference, folder: Path) -> dict[str, Any]:
+def write_merged(source: ExportSource, reference: Reference, folder: Path) -> dict[str, Any]:
     """Returns the base that was chosen, with the KL from the trained model of each that was measured."""
-    wanted = source.settings.merge_base
+    adapted, wanted = source.adapted, source.settings.merge_base
     candidates = [base for base in adapted.bases if wanted in (base, "auto")]
     if not candidates:
         raise InputError(f"export.merge_base is {wanted}, but this adapter has only the {adapted.bases[0]} base.")

@@ -12,6 +12,7 @@ from localrl.evaluation.scores import evaluate
 from localrl.export.check.probes import ProbePrompt, Probes
 from localrl.files import digest, fingerprint
 from localrl.harness.experience import Experience
+from localrl.models.adapted import AdaptedModel
 from localrl.models.source import ADAPTER_WEIGHTS, base_identity
 from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.export import ExportSettings
@@ -85,6 +86,10 @@ class ExportSource:
             digest(Path(str(self.recipe.model.adapter), name)) for name in (ADAPTER_WEIGHTS, "adapter_config.json")
         ]
         return fingerprint(files, self.chat.tokenizer.chat_template)
+
+    @cached_property
+    def adapted(self) -> AdaptedModel:
+        return AdaptedModel(self.recipe.model)
 
     @cached_property
     def base(self) -> str:

@@ -116,7 +116,5 @@ def _searched_by(entry: Entry) -> str:
 
 def _hint_line(hints: list[Entry]) -> Found:
     best = sorted(hints, key=lambda hint: -hint.confidence)[:_PLACES_IN_A_HINT]
-    return (
-        f"{best[0].subject} is {'at' if best[0].scope else 'often at'} {', '.join(hint.place for hint in best)}",
-        best,
-    )
+    places = ", ".join(hint.place for hint in best)
+    return f"{best[0].subject} is {'at' if best[0].scope else 'often at'} {places}", best

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -58,19 +58,15 @@ def parameter_count(config: Any) -> int:
 @contextmanager
 def streaming(model: Any, read: Reader) -> Iterator[None]:
     """Inside, each layer of a skeleton reads its weights when it is called and drops them after. It runs in float32."""
-    hooks = []
-    for prefix, block in _blocks(model, "", set(model._no_split_modules or ())):
-        empty = {name: weight for name, weight in block.named_parameters(prefix) if weight.is_meta}
-        hooks.append(block.register_forward_pre_hook(partial(_fill, model, empty, read)))
-        hooks.append(block.register_forward_hook(partial(_drop, model, empty), always_call=True))
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(stream_device()))
-    try:
+    with ExitStack() as hooks:
+        for prefix, block in _blocks(model, "", set(model._no_split_modules or ())):
+            empty = {name: weight for name, weight in block.named_parameters(prefix) if weight.is_meta}
+            hooks.enter_context(block.register_forward_pre_hook(partial(_fill, model, empty, read)))
+            hooks.enter_context(block.register_forward_hook(partial(_drop, model, empty), always_call=True))
         yield
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def assign(model: Any, name: str, weight: torch.Tensor) -> None:

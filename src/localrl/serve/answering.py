@@ -37,7 +37,7 @@ class ReplyLoop:
         self.usage = {"prompt_tokens": 0, "completion_tokens": 0}
         self._episode, self._agent, self._temperature, self._listener = episode, agent, temperature, listener
         self._options = replace(options, wanted=lambda: not listener.gone.is_set())
-        self._told = len(episode.turns)
+        self._reported = len(episode.turns)
         self._erred = False
         self._pending: list[Message] = []
         self._gave_up = False
@@ -50,11 +50,11 @@ class ReplyLoop:
             m for m in self._pending if parameters_of(calls_in(m)[0].name, spec.actions.offered) is not None
         ]
         try:
-            asked = next(steps)
+            needed = next(steps)
             while not (episode.turns[first:] and episode.turns[-1].cut_off):
-                self._tell(len(episode.turns), spec)
-                asked = steps.send(
-                    StepResult("", done=True) if isinstance(asked, Action) else self._answer(asked, spec)
+                self._report_hidden_turns(len(episode.turns), spec)
+                needed = steps.send(
+                    StepResult("", done=True) if isinstance(needed, Action) else self._answer(needed, spec)
                 )
         except StopIteration:
             pass
@@ -72,7 +72,7 @@ class ReplyLoop:
         if not last.valid and not last.cut_off and (spec.must_call or calls_in(last.message)):
             wanted = "the call that tool_choice asks for" if spec.must_call else "a valid call"
             raise RequestError(502, NO_VALID_CALL, f"The model did not make {wanted}, though it was asked again.")
-        self._tell(len(self._episode.turns) - 1, spec)
+        self._report_hidden_turns(len(self._episode.turns) - 1, spec)
         self.writer.write(last.message)
         whole, own = self.writer.whole, dict(last.message)
         if not last.valid:
@@ -82,15 +82,15 @@ class ReplyLoop:
         message = own | assistant_message(whole["content"], reasoning=whole["reasoning_content"])
         return message, "tool_calls" if "tool_calls" in message else reason
 
-    def _tell(self, until: int, spec: RequestSpec) -> None:
+    def _report_hidden_turns(self, until: int, spec: RequestSpec) -> None:
         """What the model says beside a harness call is part of its reply, as it may have gone out already."""
-        for turn in self._episode.turns[self._told : until]:
+        for turn in self._episode.turns[self._reported : until]:
             message = turn.message if turn.valid else settled(turn.message, self._options.stops, True)
             self.writer.write(message if self._is_live(spec) else message | {"content": ""})
             self.writer.next_turn()
             self._erred |= not turn.valid
             self._listener.hidden(turn)
-        self._told = max(self._told, until)
+        self._reported = max(self._reported, until)
 
     def _is_live(self, spec: RequestSpec) -> bool:
         """Whether all text is for the client.
@@ -106,24 +106,19 @@ class ReplyLoop:
             raise hung_up()
         if self._pending:
             return [Completion(self._pending.pop(0))]
-        answers = [
-            answer for answer in self._agent.reply([self._order(request, spec) for request in requests]) if answer
-        ]
+        is_policy, served = requests[0].role == "policy", [self._with_options(one, spec) for one in requests]
+        answers = [answer for answer in self._agent.reply(served) if answer]
         if self._listener.gone.is_set():
             raise hung_up()
-        self._gave_up = (
-            requests[0].role == "policy" and isinstance(answers[0], CompletionError) and answers[0].ending == "lost"
-        )
+        self._gave_up = is_policy and isinstance(answers[0], CompletionError) and answers[0].ending == "lost"
         for reply in (answer for answer in answers if isinstance(answer, Completion)):
             tokens = reply.tokens
-            if (
-                requests[0].role == "policy"
-            ):  # The last prompt alone, as clients read it to tell how full the context is.
+            if is_policy:  # The last prompt alone, as clients read it to tell how full the context is.
                 self.usage["prompt_tokens"] = len(tokens.added) if tokens else reply.billed - reply.written
             self.usage["completion_tokens"] += len(tokens.reply) if tokens else reply.written
         return [one if isinstance(one, CompletionError) else self._one_step(one, spec) for one in answers]
 
-    def _order(self, request: CompletionRequest, spec: RequestSpec) -> CompletionRequest:
+    def _with_options(self, request: CompletionRequest, spec: RequestSpec) -> CompletionRequest:
         if request.role != "policy":
             return request
         options = self._options
@@ -131,7 +126,8 @@ class ReplyLoop:
             options = replace(
                 options, watch=lambda partial: self.writer.write(settled(partial, options.stops, bool(request.tools)))
             )
-        return ServedRequest.of(request, options=options, temperature=request.temperature or self._temperature)
+        temperature = request.temperature or self._temperature
+        return ServedRequest(**vars(request) | {"options": options, "temperature": temperature})
 
     def _one_step(self, reply: Completion, spec: RequestSpec) -> Completion:
         """Of several calls, the harness's are played one by one, and then the client gets its own together.

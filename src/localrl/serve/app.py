@@ -1,8 +1,10 @@
-"""The HTTP routes."""
+"""The HTTP server: its socket and its routes."""
 
 import asyncio
+import ipaddress
 import json
 import secrets
+import socket
 import threading
 import time
 from collections.abc import AsyncIterator
@@ -10,20 +12,22 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import fastapi
+import uvicorn
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from localrl import console
+from localrl.errors import InputError
 from localrl.serve import responses
 from localrl.serve.answering import Listener
-from localrl.serve.listening import is_loopback
 from localrl.serve.requests import Feedback, Request, RequestError, bad_request, checked, hung_up
 from localrl.serve.service import ServedReply, Service, new_id
 
 HEADER = "X-Conversation-Id"
 _AT_ONCE = 256
 Event = tuple[str, str] | ServedReply | RequestError
+_SECONDS_TO_FINISH = 5
 
 
 def build_app(service: Service, key: str | None) -> fastapi.FastAPI:
@@ -179,3 +183,39 @@ async def _body(http: fastapi.Request, most: int) -> Any:
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(name)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def bind(host: str, port: int, has_key: bool) -> socket.socket:
+    """It comes before the model loads, so that a taken port is found at once."""
+    if not has_key and not is_loopback(host):
+        raise InputError(
+            f"Others can reach {host or 'every address'}, so it needs a key. Name its variable with --client-key-env."
+        )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # With the protocol named, asyncio sends small writes at once. Otherwise each reply waits 40 ms for an ACK.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        listener.listen(1024)
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise InputError(f"Cannot listen on {host}:{port}: {error}. Try another --port.") from None
+    return listener
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+
+def server_for(app: fastapi.FastAPI) -> uvicorn.Server:
+    options: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none"}
+    return uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=_SECONDS_TO_FINISH, **options))

@@ -46,11 +46,8 @@ class EnvClient:
         try:
             answer = self._complete(body | {"metadata": {"conversation": name, "kind": episode.task.kind}})
         except RequestError as refusal:
-            return (
-                CompletionError(_ENDINGS[refusal.code])
-                if refusal.code in _ENDINGS
-                else CompletionError("failed", str(refusal))
-            )
+            ending = _ENDINGS.get(refusal.code)
+            return CompletionError(ending) if ending else CompletionError("failed", str(refusal))
         self.last_ids[id(episode)], (choice,) = answer["id"], answer["choices"]
         episode.max_steps -= answer["localrl"]["hidden_steps"]
         episode.spend(served_calls=answer["localrl"]["harness_calls"])

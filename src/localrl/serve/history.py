@@ -41,9 +41,8 @@ class History:
             if stored := known.get(index):
                 episode.history += [*(m for turn in stored.turns[:-1] for m in turn.messages), stored.turns[-1].message]
             elif index in self._users and (stored := known.get(index + 1)):
-                episode.history.append(
-                    {"role": "user", "content": messages[index]["content"] + titled(stored.guidance)}
-                )
+                guided = messages[index]["content"] + titled(stored.guidance)
+                episode.history.append({"role": "user", "content": guided})
             else:
                 episode.history.append(messages[index])
         trailing = [message["content"] for message in self._answers(self.start)]  # Late system messages.

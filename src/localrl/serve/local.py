@@ -109,15 +109,13 @@ class LocalModel(ModelAgent):
     def _read(self, request: CompletionRequest, prompt: Prompt, sample: Sample | None) -> Completion | None:
         reply = super()._read(replace(request, episode=replace(request.episode, turns=[])), prompt, sample)
         assert reply
+        if not isinstance(request, ServedRequest):
+            return reply
         named = [parameters_of(call.name, request.tools) is not None for call in calls_in(reply.message)]
-        if isinstance(request, ServedRequest) and sample and named and not any(named) and not request.options.has_tools:
+        if sample and named and not any(named) and not request.options.has_tools:
             reply = replace(reply, message=self._chat.parse(sample.ids))
-        message = reply.message
-        if (
-            isinstance(request, ServedRequest)
-            and (text := until(message["content"], request.options.stops)) != message["content"]
-        ):
-            message = assistant_message(text, reasoning=message.get("reasoning_content", ""))
+        if (text := until(reply.message["content"], request.options.stops)) != reply.message["content"]:
+            message = assistant_message(text, reasoning=reply.message.get("reasoning_content", ""))
             return replace(reply, message=message, cut_off=False)
         return reply
 

@@ -173,10 +173,6 @@ class ServedRequest(CompletionRequest):
 
     options: GenerationOptions = field(default_factory=GenerationOptions)
 
-    @classmethod
-    def of(cls, request: CompletionRequest, **changes: Any) -> "ServedRequest":
-        return cls(**vars(request) | changes)
-
 
 def checked(kind: type[Body], body: Any) -> Body:
     """A null is a field left out."""

@@ -39,7 +39,7 @@ class ExportStage:
 
     def run(self) -> None:
         """The trained model's log-probs are saved even with no export, for a later one to be checked against."""
-        from localrl.export.check.recording import reference_of
+        from localrl.export.check.reference import reference_of
 
         bench, folder = self._bench, self._folder
         subject = self._subject()

@@ -58,11 +58,8 @@ class Probes:
         ids = torch.tensor([row + [0] * (width - len(row)) for row in self.rows])
         flat = [number * width + place for number, places in enumerate(self.places) for place in places]
         head = model.get_output_embeddings()
-        hook = head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[flat][None], prepend=True)
-        try:
+        with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[flat][None], prepend=True):
             logits: torch.Tensor = model(input_ids=ids.to(_device_of(model)), use_cache=False).logits[0]
-        finally:
-            hook.remove()
         return logits.float().cpu()
 
 
