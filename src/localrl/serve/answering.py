@@ -127,7 +127,7 @@ class ReplyLoop:
                 options, watch=lambda partial: self.writer.write(settled(partial, options.stops, bool(request.tools)))
             )
         temperature = request.temperature or self._temperature
-        return ServedRequest(**vars(request) | {"options": options, "temperature": temperature})
+        return ServedRequest(**vars(replace(request, temperature=temperature)), options=options)
 
     def _one_step(self, reply: Completion, spec: RequestSpec) -> Completion:
         """Of several calls, the harness's are played one by one, and then the client gets its own together.
