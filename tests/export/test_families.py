@@ -158,10 +158,10 @@ def test_the_check_says_what_ollama_cannot_render(ollama, served, schema, argume
         "function": {"name": "f", "parameters": {"type": "object", "properties": {"a": schema}}},
     }
     messages = [QUESTION, assistant_message("", [Action("f", arguments)]), ANSWER[0]]
-    findings = CheckResult("Ollama")
-    compare_prompts(ollama, name, [ProbePrompt.of(chat, messages, [tool], False)], bos, False, findings)
-    assert findings.ok == (verdict == "key order")
-    assert verdict in " ".join(findings.notes + findings.problems)
+    result = CheckResult("Ollama")
+    compare_prompts(ollama, name, [ProbePrompt.of(chat, messages, [tool], False)], bos, False, result)
+    assert result.ok == (verdict == "key order")
+    assert verdict in " ".join(result.notes + result.problems)
 
 
 def test_a_default_system_message_stays_text_in_the_modelfile(ollama, family_export, tmp_path):

@@ -78,7 +78,8 @@ def local_service(folder, text):
     model = {"name": str(folder), "max_length": 8192}
     recipe = resolve({"model": model, "agent": {"actions": "tools"}, "serve": {}}, [])
     with closing(BatchingSampler(Fixed(), 1)) as sampler:
-        router = Router([PoolModel("localrl", 1, LocalModel(sampler, chat, recipe, 0))], Predictor.load(None))
+        agent = LocalModel(sampler, chat, recipe.agent, recipe.model.max_length, 0)
+        router = Router([PoolModel("localrl", 1, agent)], Predictor.load(None))
         yield Service(recipe, ClientEnv(), router, Experience(), Redactor())
 
 

@@ -85,13 +85,9 @@ def _carried_recipe(folder: Path) -> dict[str, Any] | None:
 def _write_harness(source: ExportSource, spec: EpisodeSpec, folder: Path) -> None:
     """These files may be published, so they name no folder of the user's, and never turn the sandbox off."""
     recipe = source.recipe
-    prompts: dict[str, Any] = {
-        "system": spec.system,
-        "actions": recipe.agent.actions,
-        "thinking": recipe.agent.thinking,
-    }
-    prompts |= {"tools": list(spec.actions.offered), "after_task": _advice(source)}
-    write_json(folder / "prompts.json", FORMAT, prompts)
+    prompts = {"system": spec.system, "actions": recipe.agent.actions, "thinking": recipe.agent.thinking}
+    tools = list(spec.actions.offered)
+    write_json(folder / "prompts.json", FORMAT, prompts | {"tools": tools, "after_task": _advice(source)})
     source.experience.publish(folder / "experience.json")
     kept = recipe.model_dump(include={"seed", "env", "agent", "harness"})
     kept["env"] = {key: value for key, value in kept["env"].items() if key not in ("data", "sandbox")}

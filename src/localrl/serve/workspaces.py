@@ -176,9 +176,7 @@ class FileWorkspace(ServedWorkspace):
             if self.belief != before[0] or not belief.is_file():
                 # The result of a command such as `get token` is known as a key only by its subject.
                 new = self.belief.facts.items() - before[0].facts.items()
-                self.belief.facts |= {
-                    subject: self._files.redact({subject: fact}).popitem()[1] for subject, fact in new
-                }
+                self.belief.facts |= {name: self._files.redact({name: fact}).popitem()[1] for name, fact in new}
                 self._write(belief, forms.belief_text(self.belief, self._has_own_goal))
             if self.progress != before[1] or not progress.is_file():
                 self._write(progress, forms.progress_text(self.progress, progress))
