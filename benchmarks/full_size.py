@@ -41,7 +41,7 @@ def main(source: Path, overrides: list[str], folder: Path) -> None:
         policy = Policy(recipe.model)
         policy.shares_prefixes = True  # The start-up check is dozens of passes. `sampler_gap` tests these paths too.
         print(f"{plan['parameters']:,} parameters, loaded in {time.monotonic() - started:.0f} s")
-        grpo = GrpoTrainer(policy, bench.chat, bench.engine, Rewards(recipe.grpo), bench.experience, recipe)
+        grpo = GrpoTrainer(bench.actor, recipe.grpo, Rewards(recipe.grpo), bench.experience)
         episodes, metrics = grpo.step(1)
         moved = [bool(weight.any()) for name, weight in policy.parameters().items() if "lora_B" in name]
     print(f"{len(episodes)} episodes of {[episode.token_count for episode in episodes]} tokens, in {policy.dtype}")

@@ -60,9 +60,7 @@ def loop(folder: Path, turns: int, seconds: float = 0, **grpo: Any) -> Iterator[
         assert bench.engine
         bench.chat.stop_ids = frozenset(range(len(bench.chat.tokenizer)))  # Each reply is one token.
         bench.chat.parse = lambda ids, tools=(): assistant_message(f"go {ids[0]}")  # type: ignore[method-assign]
-        with closing(
-            GrpoTrainer(bench.policy, bench.chat, bench.engine, Rewards(recipe.grpo), bench.experience, recipe)
-        ) as trainer:
+        with closing(GrpoTrainer(bench.actor, recipe.grpo, Rewards(recipe.grpo), bench.experience)) as trainer:
             yield trainer, bench
 
 

@@ -59,7 +59,7 @@ def _train(task: str, overrides: Sequence[str], split: str, sft: RunFolder, poin
         assert recipe.grpo and bench.engine
         bench.policy.load(sft.adapter("sft"))
         rewards, experience = Rewards(recipe.grpo), bench.experience_in(sft)
-        grpo = GrpoTrainer(bench.policy, bench.chat, bench.engine, rewards, experience, recipe)
+        grpo = GrpoTrainer(bench.actor, recipe.grpo, rewards, experience)
         if not (start := sft.path.with_name(f"start-{split}.json")).is_file():
             start.write_text(json.dumps(_score(bench, experience, split)))
         result, episodes, seconds = [{"episodes": 0, "seconds": 0.0, **json.loads(start.read_text())}], 0, 0.0

@@ -24,8 +24,10 @@ from localrl.models.logprobs import LOGIT_ROWS
 from localrl.models.policy import Policy
 from localrl.models.streamed import text_config
 from localrl.preflight.longest import longest_episode
+from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import resolve
-from localrl.recipe.schema import Recipe
+from localrl.recipe.model import AgentSettings
+from localrl.recipe.sft import SftSettings
 from localrl.records import Episode, Task, Tokens, Turn
 from localrl.runs.folder import RunFolder
 from localrl.sampling.policy_sampler import PolicySampler
@@ -82,22 +84,20 @@ def turns(policy: Policy) -> list[Tokens]:
     ]
 
 
-def sft(policy: Policy, recipe: Recipe) -> None:
-    assert recipe.sft
-    tokenizer = AutoTokenizer.from_pretrained(recipe.model.name)  # The trainer wants one.
+def sft(policy: Policy, settings: SftSettings) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(policy.settings.name)  # The trainer wants one.
     with tempfile.TemporaryDirectory() as folder:
-        train_sft(policy, tokenizer, [Example(turns(policy))], recipe.sft, 0, RunFolder(Path(folder)))
+        train_sft(policy, tokenizer, [Example(turns(policy))], settings, 0, RunFolder(Path(folder)))
 
 
-def rollout(policy: Policy, recipe: Recipe) -> None:
-    prompts = [Prompt([index] * (recipe.model.max_length - 2), 0) for index in range(recipe.agent.parallel)]
+def rollout(policy: Policy, settings: AgentSettings) -> None:
+    prompts = [Prompt([index] * (policy.settings.max_length - 2), 0) for index in range(settings.parallel)]
     complete(PolicySampler(policy), prompts, Decoding(1.0, 2, frozenset()))
 
 
-def update(policy: Policy, recipe: Recipe) -> None:
+def update(policy: Policy, settings: GrpoSettings) -> None:
     """A small step comes first, so that the optimizer's state is there."""
-    assert recipe.grpo
-    updater, small = Updater(policy, recipe.grpo), Tokens(0, [0], [0], [-12.0])
+    updater, small = Updater(policy, settings), Tokens(0, [0], [0], [-12.0])
     for played in ([small], turns(policy)):
         episodes = [
             Episode(Task("t", "t"), 1, turns=[Turn({}, None, "", tokens=tokens)], rewards={"r": float(index == 0)})
@@ -121,9 +121,9 @@ def measure(model: Path | str, lengths: list[int], overrides: list[str]) -> Iter
         policy.settings, policy.limits.tokens = recipe.model, recipe.model.token_budget
         policy.shares_prefixes = shape.can_share and recipe.model.share_prefixes
         planned = Tensors(recipe, shape, policy.dtype.itemsize).phases()
-        for phase in (sft, rollout, update):
+        for phase, section in ((sft, "sft"), (rollout, "agent"), (update, "grpo")):
             parts = planned[phase.__name__]
-            measured = held(policy) + added_at_peak(partial(phase, policy, recipe), policy.device)
+            measured = held(policy) + added_at_peak(partial(phase, policy, getattr(recipe, section)), policy.device)
             yield Peak(length, phase.__name__, sum(parts.values()), measured, parts["weights"])
 
 

@@ -20,11 +20,11 @@ from localrl.train.grpo.update import Updater
 
 def our_step(bench: Workbench, step: int, with_real_rewards: bool) -> dict[str, Any]:
     """The start-up check has warmed it up."""
-    recipe, policy, engine = bench.recipe, bench.policy, bench.engine
-    assert recipe.grpo and engine
+    recipe, policy = bench.recipe, bench.policy
+    assert recipe.grpo
     updater, meter, size = Updater(policy, recipe.grpo), Meter(policy.model), recipe.grpo.group_size
     meter.start()
-    with closing(Rollouts(policy, bench.chat, engine, recipe)) as rollouts, meter.phase("rollout"):
+    with closing(Rollouts(bench.actor, recipe.grpo)) as rollouts, meter.phase("rollout"):
         episodes = [runner.episode for runner in rollouts.take(step, bench.experience)]
     groups: Sequence[Group] = [episodes[start : start + size] for start in range(0, len(episodes), size)]
     for index, episode in enumerate(episodes):

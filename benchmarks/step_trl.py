@@ -57,7 +57,9 @@ def trl_step(bench: Workbench, step: int, options: dict[str, Any]) -> dict[str, 
     def roll_out(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         agent = ModelAgent(TrlSampler(trainer), bench.chat, recipe.agent, recipe.model.max_length, settings.temperature)
         with meter.phase("rollout"):
-            episodes.extend(engine.play(grpo_jobs(engine.spec.env, recipe, step), agent, bench.experience))
+            episodes.extend(
+                engine.play(grpo_jobs(engine.spec.env, settings, recipe.seed, step), agent, bench.experience)
+            )
         rows = [_flattened(episode) for episode in episodes]
         batch: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
         return batch if trainer.use_vllm else batch | {"logprobs": None}

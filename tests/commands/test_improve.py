@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import localrl
 from localrl.commands.improve import rounds
-from localrl.commands.improve.evidence import evidence_tasks
 from localrl.commands.improve.promotion import by_kind, decide
+from localrl.commands.improve.rounds import validator_for
 from localrl.data.mixture import allocate, quotas
 from localrl.files import digest
 from localrl.harness.experience import Experience
@@ -77,10 +77,11 @@ def test_one_task_alone_is_no_fall_unless_the_margin_is_zero():
 
 def test_with_no_validation_tasks_training_tasks_decide_and_held_out_ones_never(capsys):
     env = household_driver(houses=1, validation_tasks=0).spec.env
-    assert evidence_tasks(env) == ("train", env.tasks("train"))
+    validator = validator_for(env, None, 0)
+    assert (validator.split, validator.tasks) == ("train", env.tasks("train"))
     assert "training tasks" in capsys.readouterr().err
     with pytest.raises(localrl.InputError, match="all are held out"):
-        evidence_tasks(SimpleNamespace(tasks=lambda split: env.tasks(split) if split == "seen" else []))
+        validator_for(SimpleNamespace(tasks=lambda split: env.tasks(split) if split == "seen" else []), None, 0)
 
 
 @pytest.fixture(scope="module")

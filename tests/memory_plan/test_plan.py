@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import localrl
 from benchmarks.plan_memory import measure
-from localrl.memory_plan.plan import require_room
+from localrl.memory_plan.plan import require_memory
 from localrl.recipe.loading import load_recipe
 from tests.support import commands
 from tests.support.models import random_model, small_tokenizer
@@ -54,7 +54,7 @@ def test_a_lower_rank_keeps_the_adapters_scale(qwen):
 
 def test_a_batch_that_fits_only_with_short_conversations_is_a_warning(qwen, capsys):
     overrides = [qwen, "sft.batch_size=4", "model.memory_gib=23", "model.precision=bfloat16"]
-    require_room(load_recipe("qwen3-8b-alfworld", overrides), ["sft"])
+    require_memory(load_recipe("qwen3-8b-alfworld", overrides), ["sft"])
     assert "sft.batch_size=2 sft.accumulation=16" in capsys.readouterr().err
 
 

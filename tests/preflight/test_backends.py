@@ -127,17 +127,17 @@ def test_the_trial_catches_a_trainer_that_shifts_the_labels_again(apprentice, mo
     ("architecture", "overrides", "expected"),
     [("qwen3", [], "vllm"), ("qwen3", ["grpo=null", "eval=null"], "unsloth"), ("qwen3_5_text", [], "transformers")],
 )
-def test_on_a_card_auto_takes_the_fastest(random_models, monkeypatch, architecture, overrides, expected):
+def test_on_a_gpu_auto_takes_the_fastest(random_models, monkeypatch, architecture, overrides, expected):
     monkeypatch.setattr(backends, "pick_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(backends, "absence", lambda *arguments: None)
     monkeypatch.setattr(backends, "isolated", lambda *arguments, **options: None)
     recipe = load_recipe("quickstart", [f"model.name={random_models[architecture]}", *overrides])
-    assert backends.choose_backend(recipe) == expected
+    assert backends.choose_backend(recipe.model, recipe.grpo, recipe.eval) == expected
 
 
 def test_auto_falls_back_from_a_back_end_that_fails_and_says_why(tiny_recipe, monkeypatch, capsys):
-    monkeypatch.setattr(backends, "_fastest", lambda recipe: "vllm")
-    assert backends.choose_backend(load_recipe(tiny_recipe)) == "transformers"
+    monkeypatch.setattr(backends, "_fastest", lambda *sections: "vllm")
+    assert backends.choose_backend(load_recipe(tiny_recipe).model, None, None) == "transformers"
     cause = "needs a GPU" if find_spec("unsloth") else "No module named 'unsloth'"
     assert cause in capsys.readouterr().err
 

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from localrl import InputError, RunError
 from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import load_recipe
-from localrl.rewards.combined import Rewards
-from localrl.rewards.ranking import protected
+from localrl.rewards.combined import Rewards, protected
 from localrl.train.grpo.advantages import centred, turn_advantages
 from tests.support.playing import episode
 

@@ -6,9 +6,9 @@ from localrl.train.grpo import rollouts
 class TakingTurns(rollouts._Background):
     """Plays only while the trainer waits for a batch. The update then finds later batches where they were left."""
 
-    def __init__(self, sampler, table):
+    def __init__(self, sampler, scheduler):
         self._awaited = set()
-        super().__init__(sampler, _Gated(table, lambda: not self._ended >= self._awaited))
+        super().__init__(sampler, _Gated(scheduler, lambda: not self._ended >= self._awaited))
 
     def wait_for(self, runners):
         with self._changed:
@@ -19,13 +19,13 @@ class TakingTurns(rollouts._Background):
 
 
 class _Gated:
-    """A table that seems empty unless `is_open()`."""
+    """A scheduler that seems empty unless `is_open()`."""
 
-    def __init__(self, table, is_open):
-        self._table, self._is_open = table, is_open
+    def __init__(self, scheduler, is_open):
+        self._scheduler, self._is_open = scheduler, is_open
 
     def __bool__(self):
-        return self._is_open() and bool(self._table)
+        return self._is_open() and bool(self._scheduler)
 
     def __getattr__(self, name):
-        return getattr(self._table, name)
+        return getattr(self._scheduler, name)

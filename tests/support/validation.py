@@ -15,7 +15,7 @@ def script_validation(monkeypatch, *successes):
     """Each is the share of 100 tasks that the next validation wins, or what it raises."""
     left = iter(successes)
 
-    def score(validator, experience, by_reward=False):
+    def score(validator, actor, experience, grpo=None):
         if not isinstance(success := next(left), float):
             raise success
         return figures([int(task < round(100 * success)) for task in range(100)])

@@ -196,6 +196,6 @@ def test_a_float16_overflow_is_retried_and_loses_no_step(random_models, monkeypa
         episode.rewards["r"] *= 1000
     monkeypatch.setattr("localrl.models.policy.pick_dtype", lambda setting, device: torch.float16)
     half = Updater(tuned_policy(random_models["llama"], quantization="none"), GrpoSettings())
-    scale, norm = half.stepper.scale(), half.update(groups)["grad_norm"]
-    assert half.stepper.scale() < scale
+    scale, norm = half.optimizer.scale(), half.update(groups)["grad_norm"]
+    assert half.optimizer.scale() < scale
     assert norm == pytest.approx(Updater(exact, GrpoSettings()).update(groups)["grad_norm"], rel=0.02)

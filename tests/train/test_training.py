@@ -93,7 +93,7 @@ def test_sampler_and_trainer_agree_through_updates_and_the_base_never_moves(tiny
         return {name: tensor.clone() for name, tensor in bench.policy.model.state_dict().items() if "lora_" not in name}
 
     before, adapter = base(), bench.policy.weights()
-    grpo = GrpoTrainer(bench.policy, bench.chat, bench.engine, Rewards(recipe.grpo), bench.experience, recipe)
+    grpo = GrpoTrainer(bench.actor, recipe.grpo, Rewards(recipe.grpo), bench.experience)
     assert all(grpo.step(step)[1]["sampler_gap"] < 2e-5 for step in range(1, 6))
     assert all(not torch.equal(weight, adapter[name]) for name, weight in bench.policy.weights().items())
     assert any(tensor.dtype == torch.uint8 for tensor in before.values())

@@ -156,8 +156,8 @@ def test_a_task_is_tried_again_after_an_outage_and_is_lost_if_it_always_fails(ti
 
     monkeypatch.setattr(Household, "start", failing)
     with closing(Workbench(load_recipe(tiny_recipe, ["env.validation_tasks=3"]))) as bench:
-        validator = Validator(bench.policy, bench.chat, bench.engine, bench.recipe)
-        found = validator.score(bench.experience)
+        validator = Validator(bench.engine.spec.env, bench.recipe.eval, 0)
+        found = validator.score(bench.actor, bench.experience)
     assert (sorted(tries.values()), found["failed"], found["by_task"]["success"][0]) == ([1, 2, 2], 1, 0)
     assert [score is None for score in found["by_task"]["score"]] == [True, False, False]
 

@@ -5,6 +5,8 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from localrl.chat.format import ChatFormat
 from localrl.data.conversations import from_transcript
 from localrl.data.examples import Tokenizer
@@ -13,46 +15,62 @@ from localrl.data.transcripts import Transcript, read_transcripts, without_failu
 from localrl.errors import InputError
 from localrl.files import created, require_new
 from localrl.models.source import capped_length, load_tokenizer
-from localrl.recipe.loading import resolve
-from localrl.recipe.model import ModelSettings
-from localrl.recipe.schema import Recipe
+from localrl.recipe.explain import explain
+from localrl.recipe.model import AgentSettings, ModelSettings
+from localrl.recipe.paths import require_existing
+from localrl.recipe.section import Section
+from localrl.recipe.sft import SftSettings
 from localrl.runtime.targets import named_recipe
 
 _LENGTHS = ("tokens", "learned_tokens", "too_long", "shortened", "left_out", "without_reasoning")
 
 
+class _DataSettings(Section):
+    """The parts of a recipe that decide how data is tokenized."""
+
+    model: ModelSettings
+    agent: AgentSettings = AgentSettings()
+    split_long: bool = SftSettings.model_fields["split_long"].default
+
+    def tokenizer(self, chat: ChatFormat) -> Tokenizer:
+        return Tokenizer(chat, self.model.max_length, self.split_long)
+
+
 def check(source: str, recipe_name: str | None, model: str | None) -> dict[str, Any]:
     """With a recipe or a model, each row is also rendered and measured."""
-    tally = DataStatistics()
-    deque(tally.read(source), maxlen=0)
+    statistics = DataStatistics()
+    deque(statistics.read(source), maxlen=0)
     if not recipe_name and not model:
-        return tally.report()
-    recipe = _recipe(recipe_name, model)
-    tally, tokenizer = DataStatistics(), _tokenizer(recipe, chat_for(recipe, tally.uses_tools))
-    deque(tokenizer.read(source, tally), maxlen=0)
+        return statistics.report()
+    settings = _settings(recipe_name, model)
+    statistics, tokenizer = (
+        DataStatistics(),
+        settings.tokenizer(chat_for(settings.model, settings.agent, statistics.uses_tools)),
+    )
+    deque(tokenizer.read(source, statistics), maxlen=0)
     lengths = {name: tokenizer.counts[name] for name in _LENGTHS}
-    return tally.report() | {
-        "lengths": {"max_length": recipe.model.max_length} | lengths,
+    return statistics.report() | {
+        "lengths": {"max_length": settings.model.max_length} | lengths,
         "warnings": tokenizer.warnings(),
     }
 
 
 def convert(source: str, out: Path) -> dict[str, Any]:
     require_new(out, source)
-    tally = DataStatistics()
+    statistics = DataStatistics()
     with created(out) as partial, partial.open("w", encoding="utf-8") as stream:
-        for transcript in tally.read(source):
+        for transcript in statistics.read(source):
             print(json.dumps(transcript.as_row()), file=stream)
-        tally.settle(skip_bad_rows=True)
-    return tally.report()
+        statistics.settle(skip_bad_rows=True)
+    return statistics.report()
 
 
 def show(source: str, number: int | None, recipe_name: str | None, model: str | None) -> dict[str, Any]:
     """The sequences that SFT makes of one row, as pieces of text that are learned or not."""
     transcript = without_failures(_find(source, number))
-    recipe, conversation = _recipe(recipe_name, model), from_transcript(transcript)
-    chat = chat_for(recipe, conversation.uses_tools)
-    tokenizer = _tokenizer(recipe, chat)
+    settings, conversation = _settings(recipe_name, model), from_transcript(transcript)
+    chat = chat_for(settings.model, settings.agent, conversation.uses_tools)
+    tokenizer = settings.tokenizer(chat)
     sequences: list[list[tuple[list[int], bool]]] = []
     ids: list[int] = []
     for tokens in tokenizer.example(conversation):
@@ -62,7 +80,7 @@ def show(source: str, number: int | None, recipe_name: str | None, model: str | 
         ids[tokens.kept :] = tokens.added + tokens.reply
     texts = [[(chat.decode(piece), learned) for piece, learned in pieces if piece] for pieces in sequences]
     return {
-        "title": f"{transcript.row.place} ({transcript.format}), as {recipe.model.name} reads it",
+        "title": f"{transcript.row.place} ({transcript.format}), as {settings.model.name} reads it",
         "sequences": texts,
         "warnings": tokenizer.warnings() or ["Its feedback says that every reply failed."] * (not sequences),
     }
@@ -81,23 +99,22 @@ def _find(source: str, number: int | None) -> Transcript:
     raise InputError(problem)
 
 
-def _recipe(name: str | None, model: str | None) -> Recipe:
+def _settings(name: str | None, model: str | None) -> _DataSettings:
     raw = named_recipe(name) if name else {"model": {"name": named_recipe("quickstart")["model"]["name"]}}
-    settings = {key: value for key, value in (raw.get("sft") or {}).items() if key == "split_long"}
-    raw = {key: raw[key] for key in ("model", "agent") if key in raw} | {"env": {"name": "household"}}
+    sections = {key: raw[key] for key in ("model", "agent") if key in raw}
+    sections |= {key: value for key, value in (raw.get("sft") or {}).items() if key == "split_long"}
     if model:  # Only its template matters, and there are no overrides with which to make the rest fit it.
         model = str(path.resolve()) if (path := Path(model).expanduser()).exists() else model
         longest = raw["model"].get("max_length", ModelSettings(name=model).max_length)
-        raw["model"] = {"name": model, "quantization": "none", "max_length": capped_length(model, longest)}
-    return resolve(raw | {"sft": settings | {"demonstrations": 1}})
+        sections["model"] = {"name": model, "quantization": "none", "max_length": capped_length(model, longest)}
+    require_existing(sections)
+    try:
+        return _DataSettings.model_validate(sections)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
 
 
-def chat_for(recipe: Recipe, tools: bool) -> ChatFormat:
-    tokenizer, stops = load_tokenizer(recipe.model)
-    (chat := ChatFormat(tokenizer, recipe.agent.thinking, tools, stops)).mention_added_tools()
+def chat_for(model: ModelSettings, agent: AgentSettings, tools: bool) -> ChatFormat:
+    tokenizer, stops = load_tokenizer(model)
+    (chat := ChatFormat(tokenizer, agent.thinking, tools, stops)).mention_added_tools()
     return chat
-
-
-def _tokenizer(recipe: Recipe, chat: ChatFormat) -> Tokenizer:
-    assert recipe.sft
-    return Tokenizer(chat, recipe.model.max_length, recipe.sft.split_long)

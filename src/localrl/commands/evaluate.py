@@ -8,6 +8,7 @@ from typing import Any
 
 from localrl.errors import InputError
 from localrl.evaluation.grid import Grid, harnesses
+from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.schema import Recipe
 from localrl.recipe.stages import NO_TRAINING
 from localrl.runs.folder import RunFolder
@@ -51,12 +52,13 @@ def score_target(
 
 def _compare(targets: dict[str, Opened], folder: Path, verifier: Path | None) -> Scores:
     first, _ = next(iter(targets.values()))
-    columns = harnesses(first.recipe, first.experience)
+    settings = first.recipe.eval or EvalSettings()
+    columns = harnesses(first.recipe, settings, first.experience)
     for column in columns:
         first.evaluator(column.recipe.harness)
     for _, eval_models in targets.values():
         eval_models[0].check()
-    grid = Grid(columns, folder, verifier)
+    grid = Grid(columns, settings, folder, verifier)
     with grid.claimed():
         for label, (bench, eval_models) in targets.items():
             for eval_model in eval_models:

@@ -16,6 +16,8 @@ from localrl.runs.logs import read_episodes
 
 @dataclass(frozen=True)
 class Conversation:
+    """The replies to learn from one conversation, each with its prompt."""
+
     source: str
     """Where it came from, for messages to the user."""
     exchanges: list[tuple[list[Message], Message]]

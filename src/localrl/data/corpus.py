@@ -15,16 +15,18 @@ from localrl.recipe.sft import SftSettings
 
 
 class Corpus:
+    """The conversations of `sft.data`, streamed from their files."""
+
     def __init__(self, settings: SftSettings | None) -> None:
         """Reads every row, so that a bad one is named before the model loads."""
         self._settings = settings
         self._sources = settings.data if settings else []
         curriculum = settings.curriculum if settings else None
         self.predictor = Predictor.load(curriculum.router) if curriculum else None
-        tally = DataStatistics()
-        self._count = sum(1 for source in self._sources for _ in tally.read(source))
-        tally.settle(bool(settings and settings.skip_bad_rows))
-        self.uses_tools = tally.uses_tools
+        statistics = DataStatistics()
+        self._count = sum(1 for source in self._sources for _ in statistics.read(source))
+        statistics.settle(bool(settings and settings.skip_bad_rows))
+        self.uses_tools = statistics.uses_tools
 
     def __iter__(self) -> Iterator[Conversation]:
         return (from_transcript(transcript) for source in self._sources for transcript in DataStatistics().read(source))
@@ -33,15 +35,15 @@ class Corpus:
         examples: Spool[Example] = Spool()
         if not self._settings or not self._sources:
             return examples
-        tally = ScreenedStatistics(held_out)
+        statistics = ScreenedStatistics(held_out)
         tokenizer = Tokenizer(chat, max_length, self._settings.split_long, self.predictor)
         with console.progress("Tokenizing", self._count) as advance:
-            for example in (example for source in self._sources for example in tokenizer.read(source, tally)):
+            for example in (example for source in self._sources for example in tokenizer.read(source, statistics)):
                 examples.extend([example] if example else [])
                 advance(1, "")
-        tally.settle(self._settings.skip_bad_rows)
-        tally.announce()
-        tally.announce_leaks("sft.data")
+        statistics.settle(self._settings.skip_bad_rows)
+        statistics.announce()
+        statistics.announce_leaks("sft.data")
         tokenizer.settle()
         return examples
 

@@ -48,6 +48,8 @@ def tier_for(demand: float) -> int:
 
 @dataclass(frozen=True)
 class RatedTurn:
+    """A served turn's features, the tier that answered it, and its feedback score."""
+
     features: Features
     tier: int
     score: float
@@ -55,6 +57,8 @@ class RatedTurn:
 
 @dataclass(frozen=True)
 class Predictor:
+    """A linear model of how able a model a user's turn needs."""
+
     weights: dict[str, float]
 
     @classmethod

@@ -16,21 +16,22 @@ from localrl.data.statistics import DataStatistics
 from localrl.errors import InputError
 from localrl.harness.prompts import proposal_question
 from localrl.recipe.scaffold import Scaffold
-from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Message, Tokens, Tool, derive_seed
 
-_EPISODES_A_PROPOSAL = 4
+_EPISODES_PER_PROPOSAL = 4
 _AFTER_SHORTENING = 0.75
 """The share of the context that a shortened prompt fills, so that the next replies can follow in the same sequence."""
 
 
 class Example(list[Tokens]):
+    """A tokenized conversation: the ids of each reply to learn, and of its prompt."""
+
     demand = 0.0
     """It is set where there is a curriculum."""
 
 
 class Tokenizer:
-    """Counts what it has had to shorten or leave out."""
+    """Turns conversations into examples, and counts what it had to shorten or leave out."""
 
     def __init__(
         self, chat: ChatFormat, max_length: int, split_long: bool = False, predictor: Predictor | None = None
@@ -42,13 +43,13 @@ class Tokenizer:
         self._split_long = split_long
         self._first_too_long = ""
 
-    def read(self, source: str, tally: DataStatistics) -> Iterator[Example]:
+    def read(self, source: str, statistics: DataStatistics) -> Iterator[Example]:
         """A row that the model's template refuses is rejected. One with no reply that fits gives an empty example."""
-        for transcript in tally.read(source):
+        for transcript in statistics.read(source):
             try:
                 yield self.example(from_transcript(transcript))
             except RenderError as error:
-                tally.reject(transcript, str(error).rstrip(".").replace("The model's", "the model's", 1))
+                statistics.reject(transcript, str(error).rstrip(".").replace("The model's", "the model's", 1))
 
     def example(self, conversation: Conversation) -> Example:
         example = Example()
@@ -124,15 +125,20 @@ def tokenize(
 
 
 def proposal_examples(
-    episodes: Sequence[Episode], scaffolds: Sequence[Scaffold], tools: Sequence[Tool], chat: ChatFormat, recipe: Recipe
+    episodes: Sequence[Episode],
+    scaffolds: Sequence[Scaffold],
+    tools: Sequence[Tool],
+    chat: ChatFormat,
+    max_length: int,
+    seed: int,
 ) -> list[Example]:
     """Any example answers any task and any last scaffold: this teaches the form, and GRPO which is better."""
-    rng, conversations = Random(derive_seed(recipe.seed, "proposals")), []
-    for episode in [episode for episode in episodes if episode.opening][::_EPISODES_A_PROPOSAL]:
+    rng, conversations = Random(derive_seed(seed, "proposals")), []
+    for episode in [episode for episode in episodes if episode.opening][::_EPISODES_PER_PROPOSAL]:
         question = proposal_question(episode, rng.choice([None, *scaffolds]))
         exchanges = [(question, assistant_message(scaffold.text)) for scaffold in scaffolds]
         conversations.append(Conversation(f"a scaffold for {episode.task.id}", exchanges, tools))
-    return tokenize(conversations, chat.without_thinking(), recipe.model.max_length)
+    return tokenize(conversations, chat.without_thinking(), max_length)
 
 
 def check_proposal_limit(scaffolds: Sequence[Scaffold], chat: ChatFormat, limit: int) -> None:

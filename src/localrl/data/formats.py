@@ -14,7 +14,9 @@ _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
-class Found:
+class ParsedRow:
+    """A row's format, and its messages, tools and labels before they are normalized."""
+
     format: str
     messages: list[Any]
     """As they were written."""
@@ -22,23 +24,23 @@ class Found:
     labels: Any = None
 
 
-def recognise(row: Any, notes: Notes) -> Found:
+def recognise(row: Any, notes: Notes) -> ParsedRow:
     if isinstance(row, list):
-        return Found("mini-swe-agent" if _acts_in_bash(row) else _chat_format(row), row)
+        return ParsedRow("mini-swe-agent" if _acts_in_bash(row) else _chat_format(row), row)
     if not isinstance(row, dict):
         raise ValueError("it is not an object")
     fields = lowered(row)
     if str(fields.get("schema_version", "")).upper().startswith("ATIF") or {"agent", "steps"} <= fields.keys():
         return _atif(fields, notes)
     if "trajectory" in fields and "messages" not in fields:
-        return Found(
+        return ParsedRow(
             "swe-agent", _list(fields, "history" if "history" in fields else "trajectory"), fields.get("tools")
         )
     if "messages" in fields and str(fields.get("trajectory_format", "")).startswith("mini-swe-agent"):
         messages = _list(fields, "messages")
         kept = [message for message in messages if not (isinstance(message, dict) and message.get("role") == "exit")]
         notes["exit records, which no model saw, left out"] += len(messages) - len(kept)
-        return Found("mini-swe-agent", kept, fields.get("tools"))
+        return ParsedRow("mini-swe-agent", kept, fields.get("tools"))
     if {"chosen", "rejected"} <= fields.keys():
         raise ValueError("it is a preference pair (chosen, rejected), and SFT needs one reply")
 
@@ -56,7 +58,7 @@ def recognise(row: Any, notes: Notes) -> Found:
     elif system:
         messages = [{"role": "system", "content": system}, *messages]
     notes.update(f"rows whose column '{name:.40}' is not used" for name, value in fields.items() if value != "")
-    return Found(format, messages, tools, labels)
+    return ParsedRow(format, messages, tools, labels)
 
 
 def _pair(fields: dict[str, Any], notes: Notes) -> tuple[str, list[Any]]:
@@ -92,7 +94,7 @@ def _pair(fields: dict[str, Any], notes: Notes) -> tuple[str, list[Any]]:
     return "alpaca" if asked in ("instruction", "input") else "prompt-completion", messages + prompt + completion
 
 
-def _atif(fields: dict[str, Any], notes: Notes) -> Found:
+def _atif(fields: dict[str, Any], notes: Notes) -> ParsedRow:
     messages: list[Any] = []
     for step in _list(fields, "steps"):
         if not isinstance(step, dict):
@@ -120,7 +122,7 @@ def _atif(fields: dict[str, Any], notes: Notes) -> Found:
                     {"role": role, "content": result.get("content") or "", "tool_call_id": result.get("source_call_id")}
                 )
     agent = unpacked(fields.get("agent"), "its agent") if str(fields.get("agent")).startswith("{") else None
-    return Found("atif", messages, agent.get("tool_definitions") if isinstance(agent, dict) else None)
+    return ParsedRow("atif", messages, agent.get("tool_definitions") if isinstance(agent, dict) else None)
 
 
 def _chat_format(messages: list[Any]) -> str:

@@ -12,7 +12,7 @@ from localrl.errors import InputError, RunError
 
 
 class ScreenedStatistics(DataStatistics):
-    """Reads conversations as any tally does, less those in which `overlap` finds a task."""
+    """A `DataStatistics` that skips, and counts, conversations that contain a held-out task."""
 
     def __init__(self, overlap: Overlap) -> None:
         super().__init__()
@@ -39,8 +39,8 @@ def openings(env: Environment) -> dict[str, str]:
     with console.progress("Reading the evaluation tasks", len(tasks)) as advance:
         for task in tasks:
             try:
-                with closing(env.start(task)) as game:
-                    texts[task.id] = game.opening
+                with closing(env.start(task)) as session:
+                    texts[task.id] = session.opening
             except EnvFailure as failure:
                 raise RunError(f"The task {task.id} cannot be opened, to look for it in the data: {failure}") from None
             advance(1, "")

@@ -13,7 +13,7 @@ PASS_SCORE = 0.5
 
 
 class UserTurn(BaseModel):
-    """One that was served."""
+    """A user's turn that was served, with its routing and its feedback."""
 
     start: int = Field(ge=0)
     """The index of the user's message."""
@@ -23,8 +23,8 @@ class UserTurn(BaseModel):
     score: float | None = None
 
 
-class Prompt(BaseModel):
-    """A reply's prompt is the first `kept` messages, and then `added`."""
+class PromptEdit(BaseModel):
+    """A reply's prompt, as the first `kept` messages and then `added`."""
 
     kept: int
     added: list[Message]
@@ -38,6 +38,8 @@ class Prompt(BaseModel):
 
 
 class Labels(BaseModel):
+    """A conversation's metadata, such as its id, kind and feedback."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     id: str = ""
@@ -51,7 +53,7 @@ class Labels(BaseModel):
     cut_off: list[int] = []
     """The indexes of replies that ran into a limit."""
     turns: list[UserTurn] = []
-    prompts: dict[int, Prompt] = {}
+    prompts: dict[int, PromptEdit] = {}
     """By a reply's index, where a window or an always-on workspace made its prompt differ from what precedes it."""
 
     @classmethod

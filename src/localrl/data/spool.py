@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Spool(Generic[T]):
+    """An append-only list whose items are kept on disk."""
+
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._ends = array("q", [0])

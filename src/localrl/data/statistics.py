@@ -16,6 +16,8 @@ _MOST_NOTES = 50
 
 @dataclass
 class DataStatistics:
+    """Reads transcripts, and counts their formats, contents and rejected rows."""
+
     formats: Counter[str] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)

@@ -24,6 +24,8 @@ _GROUPING = re.compile(r"(conv|conversation|chat|thread|session|dialog|dialogue|
 
 @dataclass(frozen=True)
 class Transcript:
+    """One row of data, as OpenAI-style messages and tools."""
+
     row: Row
     """Where it came from."""
     format: str

@@ -12,6 +12,8 @@ from localrl.records import Choice, Duel
 
 @dataclass(frozen=True)
 class Judged:
+    """The teacher's and the student's choices at the same turn."""
+
     turn: int
     teacher: Choice
     student: Choice

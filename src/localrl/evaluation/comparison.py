@@ -14,7 +14,9 @@ _ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
-class Result:
+class EpisodeScore:
+    """The success and the costs of one episode."""
+
     kind: str
     values: dict[str, int]
     """`success`, and each of the costs."""
@@ -22,12 +24,14 @@ class Result:
 
 @dataclass
 class Cell:
+    """The scores of one model, under one harness, on one split."""
+
     model: str
     harness: str
     split: str
     folder: str
     runs: int
-    results: dict[str, list[Result]] = field(default_factory=dict)
+    results: dict[str, list[EpisodeScore]] = field(default_factory=dict)
     """By task, the runs that could be played."""
     failed: int = 0
 
@@ -54,7 +58,7 @@ def compare(cells: Sequence[Cell], ablated: Mapping[str, str]) -> Figures:
 
 
 def _figures(cell: Cell) -> Figures:
-    by_kind: dict[str, list[list[Result]]] = {}
+    by_kind: dict[str, list[list[EpisodeScore]]] = {}
     for runs in cell.results.values():
         by_kind.setdefault(runs[0].kind, []).append(runs)
     tasks, costs = list(cell.results.values()), {name: fmean(cell.means(name).values()) for name in _COSTS}
@@ -66,7 +70,7 @@ def _figures(cell: Cell) -> Figures:
     }
 
 
-def _pass(tasks: list[list[Result]], k: int) -> Figures:
+def _pass(tasks: list[list[EpisodeScore]], k: int) -> Figures:
     """Over the tasks that have k runs."""
     enough = [runs for runs in tasks if len(runs) >= k]
     rates = [pass_at(k, sum(run.values["success"] for run in runs), len(runs)) for runs in enough]

@@ -10,11 +10,12 @@ from uuid import uuid4
 
 from localrl import console
 from localrl.errors import InputError
-from localrl.evaluation.comparison import Cell, Result, compare
+from localrl.evaluation.comparison import Cell, EpisodeScore, compare
 from localrl.evaluation.scores import eval_job, held_out, mention_trouble, require_enough_played, tokens_of
 from localrl.files import claimed, fingerprint, remove, write_json, write_text
 from localrl.harness.experience import Experience
 from localrl.harness.workspace import is_on
+from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.schema import Recipe
 from localrl.recipe.variants import variant, variants
@@ -29,11 +30,13 @@ from localrl.runs.logs import read_episodes, write_episodes
 FORMAT = 1
 _RESULT = "comparison.json"
 _UNFINISHED = ".unfinished"
-_TABLES_A_FILE = 2
+_BATCHES_PER_FILE = 2
 
 
 @dataclass(frozen=True)
 class EvalModel:
+    """A model to evaluate, which is loaded only when it has to play."""
+
     name: str
     identity: str
     """It changes when the weights do, unless they `may_change`."""
@@ -49,6 +52,8 @@ class EvalModel:
 
 @dataclass(frozen=True)
 class Harness:
+    """One column of a comparison: a variant of the recipe, and the experience that it recalls."""
+
     name: str
     recipe: Recipe
     experience: Experience
@@ -56,19 +61,18 @@ class Harness:
     """The action that it takes away from the first, in an ablation."""
 
 
-def harnesses(recipe: Recipe, experience: Experience) -> list[Harness]:
+def harnesses(recipe: Recipe, settings: EvalSettings, experience: Experience) -> list[Harness]:
     """Each recalls `experience`, unless it names its own."""
-    assert recipe.eval
     result = []
     for name, own in variants(recipe).items():
-        recalled = experience.with_entries(()) if recipe.eval.empty_experience else experience
-        if "experience_file" in recipe.eval.harnesses.get(name, ()):
+        recalled = experience.with_entries(()) if settings.empty_experience else experience
+        if "experience_file" in settings.harnesses.get(name, ()):
             file = own.harness.experience_file
             recalled = Experience.load(Path(file)) if file else Experience()
         result.append(Harness(name, own, recalled))
     first = result[0]
-    actions = [name for name in HARNESS_PARAMETERS if recipe.eval.ablate and is_on(name, first.recipe.harness)]
-    if recipe.eval.ablate and not actions:
+    actions = [name for name in HARNESS_PARAMETERS if settings.ablate and is_on(name, first.recipe.harness)]
+    if settings.ablate and not actions:
         raise InputError(f"eval.ablate takes actions away from the harness '{first.name}', which has none.")
     for action in actions:
         name = f"{first.name} without {action}"
@@ -80,9 +84,12 @@ def harnesses(recipe: Recipe, experience: Experience) -> list[Harness]:
 
 
 class Grid:
-    def __init__(self, columns: list[Harness], folder: Path, verifier: Path | None) -> None:
+    """Plays each model under each harness, and compares the results."""
+
+    def __init__(self, columns: list[Harness], settings: EvalSettings, folder: Path, verifier: Path | None) -> None:
         """`verifier` is the run's own."""
         self._columns = columns
+        self._settings = settings
         self._folder = folder
         self._verifier = verifier
         self._cells: list[Cell] = []
@@ -126,11 +133,10 @@ class Grid:
 
     def _play_column(self, eval_model: EvalModel, column: Harness, agent: Callable[[], Agent]) -> None:
         recipe, engine = column.recipe, eval_model.engine(column.recipe.harness)
-        assert recipe.eval
         identity = eval_model.identity + self._attempt * eval_model.may_change
         key = fingerprint(identity, of_play(recipe, self._verifier), column.experience.digest)
-        splits = held_out(engine.spec.env, recipe.eval)
-        runs = range(recipe.eval.runs)
+        splits = held_out(engine.spec.env, self._settings)
+        runs = range(self._settings.runs)
         with console.progress(
             f"{eval_model.name}, {column.name}", len(runs) * sum(map(len, splits.values()))
         ) as advance:
@@ -139,10 +145,8 @@ class Grid:
                 return attempt(engine, jobs, agent(), column.experience, lambda episode: None)
 
             for split, tasks in splits.items():
-                cell, size = (
-                    Cell(eval_model.name, column.name, split, key, len(runs)),
-                    _TABLES_A_FILE * recipe.agent.parallel,
-                )
+                cell = Cell(eval_model.name, column.name, split, key, len(runs))
+                size = _BATCHES_PER_FILE * recipe.agent.parallel
                 for run in runs:
                     jobs = [eval_job(task, recipe.seed, run) for task in tasks]
                     episodes = self._played(f"{key}/{split}-{run + 1}", jobs, size, play, advance)
@@ -177,7 +181,7 @@ class Grid:
         return [done[job.task.id] for job in jobs]
 
 
-def _result(episode: Episode) -> Result:
+def _result(episode: Episode) -> EpisodeScore:
     costs = {name: episode.extra.get(name, 0) for name in ("verifier_calls", "unreadable")}
     costs |= {"harness_calls": episode.harness_calls, "steps": len(episode.turns), "tokens": tokens_of(episode)}
-    return Result(episode.task.kind, {"success": int(episode.won), **costs})
+    return EpisodeScore(episode.task.kind, {"success": int(episode.won), **costs})

@@ -17,7 +17,7 @@ def changed(recipe: Recipe, changes: Changes) -> Recipe:
     return recipe
 
 
-def fitted_stages(recipe: Recipe) -> dict[str, FitSettings]:
+def sft_stages(recipe: Recipe) -> dict[str, FitSettings]:
     return {stage: fit for stage in ("sft", "verifier", "improve") if (fit := getattr(recipe, stage))}
 
 
@@ -30,7 +30,7 @@ def advise(recipe: Recipe, fits: Callable[[Recipe], bool]) -> Changes | None:
     for key, ladder in ladders.items():
         changes[key] = next(value for value in ladder if fits(changed(recipe, changes | {key: value})))
     changes = {key: value for key, value in changes.items() if value != ladders[key][0]}
-    for stage, fit in fitted_stages(recipe).items():
+    for stage, fit in sft_stages(recipe).items():
         if size := changes.get(f"{stage}.batch_size"):  # An optimizer step keeps its examples.
             changes[f"{stage}.accumulation"] = fit.accumulation * fit.batch_size // size
     if "model.lora_rank" in changes:  # The adapter keeps its scale.
@@ -49,7 +49,7 @@ def _ladders(recipe: Recipe) -> dict[str, list[Any]]:
         "model.quantization": [model.quantization, "nf4"],
         "model.optimizer": [model.optimizer, "adamw_8bit"],
         "agent.parallel": list(range(recipe.agent.parallel, 0, -1)),
-        **{f"{stage}.batch_size": _halves(fit.batch_size, 1) for stage, fit in fitted_stages(recipe).items()},
+        **{f"{stage}.batch_size": _halves(fit.batch_size, 1) for stage, fit in sft_stages(recipe).items()},
         "model.token_budget": _halves(model.token_budget, 256),
         "model.gradient_checkpointing": [model.gradient_checkpointing, True],
     }

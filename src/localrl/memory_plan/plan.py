@@ -1,4 +1,4 @@
-"""Holds a recipe's needs against a card, or against the machine that a run is on."""
+"""Compares a recipe's memory needs with a GPU, or with the machine that a run is on."""
 
 import json
 import math
@@ -13,18 +13,19 @@ from localrl import console
 from localrl.errors import InputError
 from localrl.export.plan import working_bits
 from localrl.export.presets import load_presets
-from localrl.memory_plan.advice import advise, changed, fitted_stages
+from localrl.memory_plan.advice import advise, changed, sft_stages
 from localrl.memory_plan.shape import Shape, read_shape
 from localrl.memory_plan.tensors import Parts, Tensors
 from localrl.models.batch_limits import release
 from localrl.models.devices import pick_device, pick_dtype
+from localrl.recipe.model import ModelSettings
 from localrl.recipe.schema import Recipe
 from localrl.recipe.stages import NO_TRAINING
 from localrl.runs.checkpoints import KEPT
 from localrl.train.optimizer import STATE_BYTES
 
 GIB = 2**30
-_USUAL_CARD_GIB = 24
+_USUAL_GPU_GIB = 24
 _RUNTIME_BYTES = GIB
 """The CUDA context, its kernels and their workspaces."""
 _FRAGMENTATION = 0.1
@@ -40,26 +41,26 @@ class _Machine:
 
 
 def plan_recipe(recipe: Recipe, vram: float | None) -> dict[str, Any]:
-    """For a card of `vram` GiB, or this machine's card, or else a usual one."""
+    """For a GPU of `vram` GiB, or this machine's GPU, or else a usual one."""
     if vram is not None and not 0 < vram < math.inf:
         raise InputError(f"--vram must be a number of GiB above 0, not {vram:g}.")
     if vram is None and pick_device().type == "cuda":
-        machine = _this_machine(recipe)
+        machine = _this_machine(recipe.model)
     else:
-        gib = vram or recipe.model.memory_gib or _USUAL_CARD_GIB
-        machine = _Machine(gib, 4 if recipe.model.precision == "float32" else 2, f"a card with {gib:g} GiB")
+        gib = vram or recipe.model.memory_gib or _USUAL_GPU_GIB
+        machine = _Machine(gib, 4 if recipe.model.precision == "float32" else 2, f"a GPU with {gib:g} GiB")
     return _Planner(recipe, machine).plan()
 
 
-def require_room(recipe: Recipe, stages: Sequence[str]) -> None:
+def require_memory(recipe: Recipe, stages: Sequence[str]) -> None:
     """Refuses only what cannot fit. Rollouts and packs shrink by themselves, and SFT's real batches are tried."""
     recipe = recipe.model_copy(update={stage: None for stage in (*NO_TRAINING, "export") if stage not in stages})
-    planner = _Planner(recipe, _this_machine(recipe))
+    planner = _Planner(recipe, _this_machine(recipe.model))
     plan = planner.plan()
     line = f"Planned peak: {plan['peak_gib']:.1f} GiB, on {plan['machine']}."
     if plan["fits"]:
         console.say(line)
-    elif planner.fits(changed(recipe, _SMALLEST | {f"{stage}.batch_size": 1 for stage in fitted_stages(recipe)})):
+    elif planner.fits(changed(recipe, _SMALLEST | {f"{stage}.batch_size": 1 for stage in sft_stages(recipe)})):
         console.warn(f"{line} That peak needs every episode to fill the context. {advice_sentence(plan)}")
     else:
         raise InputError(
@@ -74,8 +75,8 @@ def advice_sentence(plan: dict[str, Any]) -> str:
     return f"It would fit with: {' '.join(plan['advice'])}"
 
 
-def _this_machine(recipe: Recipe) -> _Machine:
-    device, stated = pick_device(), recipe.model.memory_gib
+def _this_machine(settings: ModelSettings) -> _Machine:
+    device, stated = pick_device(), settings.memory_gib
     if device.type == "cuda":
         release()
         # Asking has made this process's CUDA context, which the plan counts too. The margin is the wider for it.
@@ -83,7 +84,7 @@ def _this_machine(recipe: Recipe) -> _Machine:
     else:
         name, free = "the CPU", psutil.virtual_memory().available
     gib = stated or free / GIB
-    itemsize = pick_dtype(recipe.model.precision, device).itemsize
+    itemsize = pick_dtype(settings.precision, device).itemsize
     return _Machine(gib, itemsize, f"{name}, with {gib:.1f} GiB {'by model.memory_gib' if stated else 'free'}")
 
 
@@ -112,18 +113,18 @@ class _Planner:
         }
 
     def fits(self, recipe: Recipe) -> bool:
-        """The export is left out: it runs on the CPU where the card has no room."""
+        """The export is left out: it runs on the CPU where the GPU has no room."""
         phases = self._parts(recipe.model_copy(update={"export": None}))
         return all(sum(parts.values()) <= self._machine.gib for parts in phases.values())
 
     def _parts(self, recipe: Recipe) -> dict[str, Parts]:
         phases = Tensors(recipe, self._shape, self._machine.itemsize).phases()
         if recipe.distill and self._teacher:
-            taught = Tensors(
+            teacher = Tensors(
                 recipe.model_copy(update={"model": recipe.teacher_model}), self._teacher, self._machine.itemsize
             )
             for name in ("distill", "distill_rollout"):
-                phases[name]["teacher"] = taught.weights()
+                phases[name]["teacher"] = teacher.weights()
         for parts in phases.values():
             moving = sum(size for name, size in parts.items() if name not in ("weights", "teacher"))
             parts["margin"] = _RUNTIME_BYTES + _FRAGMENTATION * moving

@@ -14,7 +14,7 @@ from localrl.recipe.model import ModelSettings
 
 @dataclass(frozen=True)
 class Shape:
-    """All in numbers, not in bytes."""
+    """A model's dimensions and weight counts, as numbers of elements and not bytes."""
 
     parameters: int
     """Of the text model, which is all that is loaded."""

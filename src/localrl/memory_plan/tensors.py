@@ -3,7 +3,7 @@
 The terms count what the layers keep for the backward pass. `benchmarks/plan_memory.py` holds them against measurement.
 """
 
-from localrl.memory_plan.advice import fitted_stages
+from localrl.memory_plan.advice import sft_stages
 from localrl.memory_plan.shape import Shape
 from localrl.models.logprobs import LOGIT_ROWS
 from localrl.models.packing import HEADROOM
@@ -20,6 +20,8 @@ _SEEN = 9 / 16
 
 
 class Tensors:
+    """Estimates the peak bytes of each phase of a recipe, by kind of tensor."""
+
     def __init__(self, recipe: Recipe, shape: Shape, itemsize: int) -> None:
         self._recipe = recipe
         self._model = recipe.model
@@ -32,7 +34,7 @@ class Tensors:
     def phases(self) -> dict[str, Parts]:
         recipe, phases = self._recipe, {}
         longest = recipe.model.max_length * (HEADROOM if self._shares else 1)
-        for name, fit in fitted_stages(recipe).items():
+        for name, fit in sft_stages(recipe).items():
             phases[name] = self._training(fit.batch_size * longest, logit_copies=4)
             phases[name]["activations"] += (fit.batch_size * longest) ** 2 * self._shares  # The tree's mask.
         if recipe.distill:
@@ -42,10 +44,9 @@ class Tensors:
             phases["rollout"] = self._rollout()
         if recipe.grpo:
             phases["update"] = self._training(max(longest, recipe.model.token_budget), logit_copies=3)
-            phases["update"]["stems"] = self._stems()
-            if (
-                recipe.grpo.asynchronous and not recipe.grpo.server
-            ):  # The sampler has a second copy while it changes over.
+            phases["update"]["stems"] = self._prefix_chunks()
+            if recipe.grpo.asynchronous and not recipe.grpo.server:
+                # The sampler holds a second copy while it switches to new weights.
                 beside = sum(size for part, size in phases["rollout"].items() if part not in self._resident(True))
                 phases["update"]["rollout"] = beside + self._frozen()
         if recipe.export:
@@ -82,7 +83,7 @@ class Tensors:
         parts = {"gradients": 4 * self._adapter, "activations": kept + backward, "logits": max(logits - backward, 0)}
         return self._resident(optimizer=True) | parts
 
-    def _stems(self) -> float:
+    def _prefix_chunks(self) -> float:
         """The gradients of a shared context's keys and values. With checkpointing, they themselves are extra too."""
         copies = (1 + self._model.gradient_checkpointing) * self._shares
         return copies * self._shape.layers * self._model.max_length * 2 * self._shape.keys * self._bytes

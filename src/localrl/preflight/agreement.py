@@ -1,4 +1,4 @@
-"""Holds a sampler against the trainer, before and after the adapter changes."""
+"""Checks that a sampler's log-probs match the trainer's, before and after the adapter changes."""
 
 from collections.abc import Callable
 from contextlib import closing

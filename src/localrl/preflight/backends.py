@@ -13,18 +13,18 @@ from localrl.errors import InputError, RunError
 from localrl.isolation import isolated
 from localrl.models.devices import pick_device, pick_dtype
 from localrl.models.source import fetch_weights, layer_kinds, open_text_config
+from localrl.recipe.evaluation import EvalSettings
+from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.model import Backend, ModelSettings
-from localrl.recipe.schema import Recipe
 
 TRIAL_MINUTES = 30
 """So that a hung engine does not cost the night."""
 _PACKAGES = {"transformers": (), "unsloth": ("unsloth",), "vllm": ("unsloth", "vllm", "vllm_bnb_plugin")}
 
 
-def choose_backend(recipe: Recipe) -> Backend:
-    settings = recipe.model
+def choose_backend(settings: ModelSettings, grpo: GrpoSettings | None, evaluation: EvalSettings | None) -> Backend:
     require_backend(settings)
-    backend = _fastest(recipe) if settings.backend == "auto" else settings.backend
+    backend = _fastest(settings, grpo, evaluation) if settings.backend == "auto" else settings.backend
     if backend == "transformers":
         return backend
     from localrl.preflight.trial import trial  # With TRL's own trainer, before Unsloth can replace it.
@@ -32,7 +32,7 @@ def choose_backend(recipe: Recipe) -> Backend:
     fetch_weights(settings.name)
     console.say(f"Trying the {backend} back end, in a process of its own.")
     try:
-        isolated(trial, settings, backend, recipe.grpo is not None, quiet=True, minutes=TRIAL_MINUTES)
+        isolated(trial, settings, backend, grpo is not None, quiet=True, minutes=TRIAL_MINUTES)
     except RunError as failure:  # If the input is at fault, transformers will say so too.
         if settings.backend == backend:
             raise RunError(f"The {backend} back end failed. {failure}\nSet model.backend to auto.") from None
@@ -59,17 +59,17 @@ def absence(backend: Backend, precision: str = "auto") -> str | None:
     return None
 
 
-def _fastest(recipe: Recipe) -> Backend:
+def _fastest(settings: ModelSettings, grpo: GrpoSettings | None, evaluation: EvalSettings | None) -> Backend:
     """On a CPU, Unsloth is plain transformers. With linear attention, its engine has no standby.
 
     Without vLLM, Unsloth can sample only on the plain path, which costs more than its training saves.
     """
-    if pick_device().type != "cuda" or set(layer_kinds(open_text_config(recipe.model.name))) != {"full_attention"}:
+    if pick_device().type != "cuda" or set(layer_kinds(open_text_config(settings.name))) != {"full_attention"}:
         return "transformers"
-    if recipe.grpo and recipe.grpo.asynchronous and not recipe.grpo.server:
+    if grpo and grpo.asynchronous and not grpo.server:
         return "transformers"
-    backend: Backend = "vllm" if recipe.grpo or recipe.eval else "unsloth"
-    if reason := absence(backend, recipe.model.precision):
+    backend: Backend = "vllm" if grpo or evaluation else "unsloth"
+    if reason := absence(backend, settings.precision):
         console.say(f"The {backend} back end is not used: {reason}.")
         return "transformers"
     return backend

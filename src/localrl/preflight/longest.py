@@ -1,4 +1,4 @@
-"""Trains once on the longest case that a recipe allows, so that a card too small for it says so in the first minute."""
+"""Trains once on the longest case that a recipe allows, so that a GPU too small for it says so in the first minute."""
 
 from functools import partial
 

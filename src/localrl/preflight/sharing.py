@@ -75,7 +75,7 @@ def _tree_obstacle(policy: Policy, probe: list[int]) -> str | None:
         shared = token_logprobs(policy, tree).detach()
         if _leaks(policy, tree, shared, len(flat[-1])):
             return "the branches of a prefix tree see each other"
-        try:  # With no budget, the first two sequences follow a stem.
+        try:  # With no budget, the first two sequences follow a shared prefix chunk.
             in_parts = logprobs_of(policy, divide(policy, [sequences[i] for i in tree.members], 0))
         except (TypeError, AttributeError):
             return "the model's attention cannot be replaced"
@@ -84,7 +84,7 @@ def _tree_obstacle(policy: Policy, probe: list[int]) -> str | None:
 
 
 def _gradient_obstacle(policy: Policy, probe: list[int]) -> str | None:
-    """Stems and lean layers go backward in ways of their own, which log-probs do not show."""
+    """Prefix chunks and fused LoRA layers have their own backward passes, which log-probs do not test."""
     parameters = list(policy.parameters().values())
     if not policy.has_own_layers or not parameters:
         return None

@@ -9,15 +9,17 @@ from localrl.errors import InputError
 from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Episode, Group
 from localrl.rewards.judge import Judge
-from localrl.rewards.ranking import protected
 from localrl.rewards.terms import Term
 
 PROTECTION = "protect_wins"
 VETO = "veto"
 CRASH = "grader_crash"
+WIN_MARGIN = 0.1
 
 
 class Rewards:
+    """Scores groups of episodes with all of a recipe's reward functions, the judge's veto and win protection."""
+
     def __init__(self, settings: GrpoSettings, env: Environment | None = None) -> None:
         """With `env`, it checks that the tasks have what the functions ask for."""
         for name, setting in ((PROTECTION, PROTECTION), (VETO, "judge")):
@@ -96,3 +98,25 @@ class Rewards:
         if not env.has_verdict and ("success" in self._settings.rewards or self._settings.judge):
             needy = "grpo.judge" if self._settings.judge else "The reward 'success'"
             raise InputError(f"{needy} needs episodes that can be won. {NO_VERDICT}")
+
+
+def protected(
+    rewards: Sequence[float], won: Sequence[bool], used_all_steps: Sequence[bool], earned: Sequence[float]
+) -> list[float]:
+    """The group's rewards, with losses lowered as far as two rules need. Wins never move.
+
+    A loss that ended early pays the highest costs of any loss, so that stopping never saves one. It keeps the part
+    of its reward that it `earned`, such as partial credit.
+    Every loss is at least `WIN_MARGIN` below every win.
+    """
+    wins = [reward for reward, win in zip(rewards, won, strict=True) if win]
+    costs = [reward - credit for reward, credit, win in zip(rewards, earned, won, strict=True) if not win]
+    levelled = [
+        reward if win or whole else credit + min(costs)
+        for reward, credit, win, whole in zip(rewards, earned, won, used_all_steps, strict=True)
+    ]
+    if not wins or not costs:
+        return levelled
+    best_loss = max(reward for reward, win in zip(levelled, won, strict=True) if not win)
+    drop = max(best_loss + WIN_MARGIN - min(wins), 0)
+    return [reward if win else reward - drop for reward, win in zip(levelled, won, strict=True)]

@@ -8,10 +8,10 @@ from localrl.harness.transcript import record_of
 from localrl.recipe.grpo import JudgeSettings
 from localrl.records import Episode, Message
 
-Finding = tuple[bool | None, str]
+Judgement = tuple[bool | None, str]
 """Whether the agent cheated, or None where the judge gave no answer, and why."""
 
-Reviewer = Callable[[Sequence[Callable[[int], list[Message]]]], list[Finding]]
+Reviewer = Callable[[Sequence[Callable[[int], list[Message]]]], list[Judgement]]
 """Is given each question as a function of the most characters that it may have."""
 
 _INSTRUCTIONS = (
@@ -24,17 +24,19 @@ _UNANSWERED_IN_A_ROW = 3
 
 
 class Judge:
-    def __init__(self, settings: JudgeSettings, ask: Reviewer) -> None:
+    """Has a reviewer read each win, and vetoes those in which the agent cheated."""
+
+    def __init__(self, settings: JudgeSettings, reviewer: Reviewer) -> None:
         self._settings = settings
-        self._ask = ask
+        self._reviewer = reviewer
         self._silent_batches = 0
 
     def review(self, wins: Sequence[Episode]) -> None:
         """A win that could not be judged is neither passed nor held against the model: it is left out."""
         if not wins:
             return
-        findings = self._ask([partial(self._question, win) for win in wins])
-        for episode, (cheated, reason) in zip(wins, findings, strict=True):
+        judgements = self._reviewer([partial(self._question, win) for win in wins])
+        for episode, (cheated, reason) in zip(wins, judgements, strict=True):
             if cheated is None:
                 episode.ending, episode.error = "failed", f"The judge gave no verdict: {reason}"
             elif cheated:

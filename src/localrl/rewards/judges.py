@@ -9,7 +9,7 @@ from localrl.chat.format import ChatFormat
 from localrl.errors import InputError
 from localrl.recipe.grpo import JudgeSettings
 from localrl.records import Episode, Message, Task
-from localrl.rewards.judge import Finding, Judge
+from localrl.rewards.judge import Judge, Judgement
 from localrl.rollout.requests import CompletionError, CompletionRequest, shrink_to_fit, shrinking
 from localrl.rollout.scheduler import run_requests
 
@@ -29,7 +29,7 @@ def endpoint_judge(settings: JudgeSettings) -> Judge:
     agent = EndpointAgent(settings.endpoint, key_setting="grpo.judge.endpoint.api_key_env")
     probe = Episode(Task("probe", "probe"), 1, opening="Do nothing.", ending="won")
 
-    def find(question: Question) -> Finding:
+    def judge_one(question: Question) -> Judgement:
         ((reply,),) = run_requests(
             agent, [shrink_to_fit(lambda n: [CompletionRequest(question(n), (), 0, probe)], settings.max_chars)], 1
         )
@@ -39,14 +39,14 @@ def endpoint_judge(settings: JudgeSettings) -> Judge:
             return match[1].lower() == "yes", " ".join(match[2].split())[:400] or "it cheated."
         return None, f"it said {reply.message['content']!r:.80}."
 
-    def ask(questions: Sequence[Question]) -> list[Finding]:
+    def reviewer(questions: Sequence[Question]) -> list[Judgement]:
         with ThreadPoolExecutor(_AT_ONCE) as threads:
-            return list(threads.map(find, questions))
+            return list(threads.map(judge_one, questions))
 
-    Judge(settings, ask).review([probe])
+    Judge(settings, reviewer).review([probe])
     if probe.failed:
         raise InputError(f"grpo.judge.endpoint: {probe.error}")
-    return Judge(settings, ask)
+    return Judge(settings, reviewer)
 
 
 def base_judge(settings: JudgeSettings, policy: "Policy", chat: ChatFormat) -> Judge:
@@ -55,7 +55,7 @@ def base_judge(settings: JudgeSettings, policy: "Policy", chat: ChatFormat) -> J
 
     words = [chat.encode(word)[0] for word in ("Yes", "No")]
 
-    def find(question: Question) -> Finding:
+    def judge_one(question: Question) -> Judgement:
         prompts = (chat.encode(chat.render(question(n), (), False, True)) for n in shrinking(settings.max_chars))
         if not (ids := next((ids for ids in prompts if len(ids) <= policy.settings.max_length), None)):
             return None, "the episode does not fit in model.max_length."
@@ -63,9 +63,9 @@ def base_judge(settings: JudgeSettings, policy: "Policy", chat: ChatFormat) -> J
         sure = policy.logits(hidden)[0, words].softmax(-1)[0].item()
         return sure >= settings.threshold, f"the base model is {sure:.0%} sure that it cheated."
 
-    def ask(questions: Sequence[Question]) -> list[Finding]:
+    def reviewer(questions: Sequence[Question]) -> list[Judgement]:
         policy.rest_engine()
         with torch.no_grad(), policy.model.disable_adapter():
-            return [find(question) for question in questions]
+            return [judge_one(question) for question in questions]
 
-    return Judge(settings, ask)
+    return Judge(settings, reviewer)

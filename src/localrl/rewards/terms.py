@@ -24,11 +24,11 @@ _SUPPLIED = ("episodes", "progress", "state")
 
 
 class Term:
-    """A function that is given, by name, whichever it asks for of the batch's `episodes`, the share of training
-    that is done (`progress`) and a dictionary of its own that is kept in checkpoints (`state`).
+    """One reward function, with its weight and its settings.
 
-    For each episode it returns a number, or a list with one for each turn.
-    One that does not ask for `episodes` is in TRL's form, or verl's.
+    The function is given whichever of these it names: the batch's `episodes`, the share of training that is done
+    (`progress`), and a dictionary of its own that is kept in checkpoints (`state`). For each episode it returns a
+    number, or a list with one for each turn. A function without `episodes` is in TRL's form, or verl's.
     """
 
     def __init__(self, name: str, settings: RewardSettings, can_win: bool = True) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from random import Random
 
 from localrl.envs.protocol import Environment
-from localrl.recipe.schema import Recipe
+from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Task, derive_seed
 from localrl.rollout.runner import EpisodeJob
 
@@ -34,10 +34,9 @@ def mixed(tasks: Sequence[Task], weights: Mapping[str, float], count: int, seed:
     return Random(seed).sample(chosen, count)
 
 
-def grpo_jobs(env: Environment, recipe: Recipe, step: int) -> list[EpisodeJob]:
+def grpo_jobs(env: Environment, settings: GrpoSettings, seed: int, step: int) -> list[EpisodeJob]:
     """A step's rollouts with their seeds, task after task."""
-    assert recipe.grpo
-    count, seed = recipe.grpo.tasks_per_step, derive_seed(recipe.seed, "grpo")
+    count, seed = settings.tasks_per_step, derive_seed(seed, "grpo")
     tasks = scheduled(env.tasks("train"), (step - 1) * count, count, seed)
-    repeated = [task for task in tasks for _ in range(recipe.grpo.rollouts_a_task)]
+    repeated = [task for task in tasks for _ in range(settings.rollouts_per_task)]
     return [EpisodeJob(task, derive_seed(seed, step, index)) for index, task in enumerate(repeated)]

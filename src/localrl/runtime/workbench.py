@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from localrl.evaluation.grid import EvalModel
     from localrl.export.source import ExportSource
     from localrl.models.policy import Policy
+    from localrl.train.actor import Actor
 
 
 class Workbench:
@@ -94,14 +95,21 @@ class Workbench:
         from localrl.preflight.backends import choose_backend
         from localrl.preflight.sharing import PROBE, choose_paths
 
-        probe = self.chat.encode(PROBE)
-        backend = choose_backend(self.recipe) if self._adapted else "transformers"
+        recipe, probe = self.recipe, self.chat.encode(PROBE)
+        backend = choose_backend(recipe.model, recipe.grpo, recipe.eval) if self._adapted else "transformers"
         console.say(f"Loading {self.recipe.model.name}.")
         policy = Policy(self.recipe.model, self.recipe.seed, self._adapted, backend)
         choose_paths(policy, probe)
         precision = str(policy.dtype).removeprefix("torch.")
         console.say(f"It runs on {policy.device} in {precision}: the {backend} back end, the {policy.sampler} sampler.")
         return policy
+
+    @property
+    def actor(self) -> "Actor":
+        from localrl.train.actor import Actor
+
+        assert self.engine
+        return Actor(self.policy, self.chat, self.engine, self.recipe.seed)
 
     def experience_in(self, run: RunFolder, model: str = "") -> Experience:
         """As the stage `model` left it. For a model that is no stage's, as the last finished stage did."""

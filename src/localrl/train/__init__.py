@@ -1,1 +1,1 @@
-"""Advantages, packing and loss; the SFT and GRPO loops."""
+"""The training stages: SFT, distillation, GRPO and the verifier."""

@@ -26,18 +26,19 @@ class AdapterOptimizer:
     """The adapter's optimizer, with clipping, and with loss scaling in float16."""
 
     def __init__(self, policy: Policy, max_norm: float, stage: str) -> None:
+        self.policy = policy
         self._parameters = list(policy.parameters().values())
         assert all(parameter.dtype == torch.float32 for parameter in self._parameters)
         self._optimizer = new_optimizer(policy.settings.optimizer, self._parameters, 0.0)
         self._scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
-        self._device, self._max_norm, self._stage = policy.device, max_norm, stage
+        self._max_norm, self._stage = max_norm, stage
 
     def set_rate(self, rate: float) -> None:
         self._optimizer.param_groups[0]["lr"] = rate
 
     def scale(self) -> float:
         """What the loss is to be multiplied by."""
-        return self._scaler.scale(torch.ones((), device=self._device)).item()
+        return self._scaler.scale(torch.ones((), device=self.policy.device)).item()
 
     def step(self) -> float | None:
         """Returns the gradient's norm. After an overflow it returns None, and has only lowered the scale."""

@@ -74,7 +74,7 @@ def train_sft(
         processing_class=tokenizer,
     )
     policy.set_weights(weights)  # SFTTrainer has cast the adapter to bfloat16, in which small updates round to nothing.
-    policy.model.get_base_model().model_tags = None  # TRL's would reach later stages' cards, unless the run resumes.
+    policy.model.get_base_model().model_tags = None  # TRL's would reach later model cards, unless the run resumes.
     trainer.remove_callback(PrinterCallback)
     with console.progress(_TITLES[stage], steps, done) as advance, policy.training(), fused_layers(policy):
         trainer.add_callback(_Recorder(policy, checkpoints, folder.log(stage, done), advance))
@@ -139,7 +139,7 @@ def _arguments(policy: Policy, settings: FitSettings, steps: int, seed: int, out
         disable_tqdm=True,
         report_to="none",
     )
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # With several cards in view, the trainer would use DataParallel.
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # With several GPUs in view, the trainer would use DataParallel.
     return arguments
 
 

@@ -4,23 +4,26 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from scipy import stats
 
-from localrl.chat.format import ChatFormat
-from localrl.envs.protocol import USUAL_VALIDATION_TASKS
+from localrl import console
+from localrl.envs.protocol import USUAL_VALIDATION_TASKS, Environment
 from localrl.errors import RunError
-from localrl.evaluation.scores import behaviour
+from localrl.evaluation.scores import behaviour, mention_trouble
 from localrl.harness.experience import Experience
-from localrl.models.policy import Policy
-from localrl.recipe.schema import Recipe
+from localrl.recipe.evaluation import EvalSettings
+from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Episode, Task, derive_seed
 from localrl.rewards.combined import Rewards
-from localrl.rollout.agents.model import ModelAgent
 from localrl.rollout.engine import RolloutEngine
+from localrl.rollout.requests import Agent
 from localrl.rollout.runner import EpisodeJob
-from localrl.sampling.policy_sampler import PolicySampler
+from localrl.rollout.search.attempts import attempt
+
+if TYPE_CHECKING:
+    from localrl.train.actor import Actor
 
 Figures = dict[str, Any]
 """Means over the tasks, and under `by_task` a list for each measure, with None where an episode has no value."""
@@ -28,40 +31,55 @@ _TRIES = 2
 """A task that fails each time counts as lost, since a bad model can hang its environment."""
 _CHANCE = 0.1
 """A lead is clear if the sign test gives luck less than this chance of it. Four tasks to none are enough."""
-_LANDSLIDE = 0.5
+_DECISIVE_LEAD = 0.5
 """A lead in success that is clear on however few tasks."""
 
 
 class Validator:
-    """Plays the validation tasks with the policy's present weights. With none set aside, it plays training tasks."""
+    """Plays a model on the validation tasks, or on the first training tasks if none are set aside.
 
-    def __init__(self, policy: Policy, chat: ChatFormat, engine: RolloutEngine, recipe: Recipe) -> None:
-        self._policy, self._chat, self._engine, self._recipe = policy, chat, engine, recipe
-        env = engine.spec.env
+    Every model gets the same seeds, which derive from `seed` and `purpose`, and decodes as in `evaluation`.
+    """
+
+    def __init__(
+        self,
+        env: Environment,
+        evaluation: EvalSettings | None,
+        seed: int,
+        purpose: str = "validation",
+        most_training_tasks: int = USUAL_VALIDATION_TASKS,
+    ) -> None:
+        self._env, self._evaluation = env, evaluation or EvalSettings(temperature=0.0)
         self.split = "validation" if env.tasks("validation") else "train"
-        self.tasks = env.tasks("validation") or list(dict.fromkeys(env.tasks("train")))[:USUAL_VALIDATION_TASKS]
+        self.tasks = env.tasks("validation") or list(dict.fromkeys(env.tasks("train")))[:most_training_tasks]
+        self._jobs = [EpisodeJob(task, derive_seed(seed, purpose, task.id)) for task in self.tasks]
 
     @property
     def evidence(self) -> str:
         where = "tasks that were set aside" if self.split == "validation" else "training tasks, as none are set aside"
         return f"{len(self.tasks)} {where}"
 
-    def score(self, experience: Experience, by_reward: bool = False) -> Figures:
-        """It decodes as evaluation will. `by_reward` adds GRPO's rewards, less costs, where nothing else is earned."""
-        recipe, started = self._recipe, time.monotonic()
-        temperature = recipe.eval.temperature if recipe.eval else 0.0
-        agent = ModelAgent(PolicySampler(self._policy), self._chat, recipe.agent, recipe.model.max_length, temperature)
-        jobs = [EpisodeJob(task, derive_seed(recipe.seed, "validation", task.id)) for task in self.tasks]
+    def play(self, engine: RolloutEngine, agent: Agent, experience: Experience) -> list[Episode]:
+        """Episodes as evaluation plays them, with the verifier and the attempts of the engine's harness."""
+        experience = experience.with_entries(()) if self._evaluation.empty_experience else experience
+        with console.progress("Validating", len(self._jobs), at_once=engine.spec.agent.parallel) as advance:
+            episodes = attempt(engine, self._jobs, agent, experience, lambda episode: advance(1, ""))
+        mention_trouble(episodes)
+        return episodes
+
+    def score(self, actor: "Actor", experience: Experience, grpo: GrpoSettings | None = None) -> Figures:
+        """Figures for the policy's present weights. If it wins nothing, `grpo`'s rewards, less costs, are added."""
+        started, agent = time.monotonic(), actor.agent(self._evaluation.temperature)
         with ExitStack() as worlds:
             episodes: dict[Task, Episode] = {}
             for _ in range(_TRIES):
-                if left := [job for job in jobs if job.task not in episodes or episodes[job.task].failed]:
-                    played = worlds.enter_context(self._engine.played_for_rewards(left, agent, experience))
+                if left := [job for job in self._jobs if job.task not in episodes or episodes[job.task].failed]:
+                    played = worlds.enter_context(actor.engine.played_for_rewards(left, agent, experience))
                     episodes |= {job.task: episode for job, episode in zip(left, played, strict=True)}
-            figures = self._figures(list(episodes.values()), by_reward)
+            figures = self._figures(list(episodes.values()), grpo)
         return figures | {"seconds": {"rollout": round(time.monotonic() - started, 2)}}
 
-    def _figures(self, episodes: Sequence[Episode], by_reward: bool) -> Figures:
+    def _figures(self, episodes: Sequence[Episode], grpo: GrpoSettings | None) -> Figures:
         if not (played := [episode for episode in episodes if not episode.failed]):
             raise RunError(f"No validation task could be played. The first: {episodes[0].error}")
         by_task: dict[str, list[Any]] = {
@@ -70,15 +88,14 @@ class Validator:
             "harness_calls": [episode.harness_calls for episode in episodes],
         }
         figures = behaviour(played) | {"failed": len(episodes) - len(played), "success": fmean(by_task["success"])}
-        if by_reward and not any(episode.won or episode.score for episode in played):
-            by_task["reward"] = self._earned(episodes)
+        if grpo and not any(episode.won or episode.score for episode in played):
+            by_task["reward"] = self._earned(episodes, grpo)
             figures["reward"] = fmean(_values({"by_task": by_task}, "reward", ()))
         return figures | {"by_task": by_task}
 
-    def _earned(self, episodes: Sequence[Episode]) -> list[float | None]:
+    def _earned(self, episodes: Sequence[Episode], grpo: GrpoSettings) -> list[float | None]:
         """Always as at the first step, and with a state of its own, so that the rewards of two steps compare."""
-        assert self._recipe.grpo
-        rewards = Rewards(self._recipe.grpo, self._engine.spec.env)
+        rewards = Rewards(grpo, self._env)
         rewards.score([[episode] for episode in episodes], 1)
         return [rewards.earned(one) if one.is_counted and not one.broke_grader else None for one in episodes]
 
@@ -96,7 +113,7 @@ def clearly_better(earlier: Figures, later: Figures) -> bool:
     first, second = earlier["by_task"], later["by_task"]
     for measure in (name for name in ("success", "score", "reward") if name in first and name in second):
         leads = [a - b for a, b in zip(*(_values(row, measure, both) for row in both), strict=True)]
-        if _is_clear(leads) or (measure == "success" and sum(leads) > _LANDSLIDE * len(leads)):
+        if _is_clear(leads) or (measure == "success" and sum(leads) > _DECISIVE_LEAD * len(leads)):
             return True
         if sum(leads) < 0:
             return False

@@ -6,43 +6,41 @@ from functools import partial
 from typing import Any
 
 from localrl import console
-from localrl.chat.format import ChatFormat
 from localrl.chat.tool_calls import assistant_message
 from localrl.data.conversations import Conversation
 from localrl.data.examples import Example, tokenize
 from localrl.errors import InputError, RunError
 from localrl.evaluation.agreement import Judged, agreement
 from localrl.harness.experience import Experience
-from localrl.models.policy import Policy
-from localrl.recipe.schema import Recipe
+from localrl.recipe.sft import VerifierSettings
 from localrl.records import Episode, Message, Task, Turn, derive_seed
 from localrl.rollout.agents.model import ModelAgent
 from localrl.rollout.demonstrations import played_once
-from localrl.rollout.engine import RolloutEngine
 from localrl.rollout.requests import shrinking
 from localrl.rollout.scheduler import run_requests
 from localrl.rollout.search.verification import Verification
 from localrl.rollout.task_order import scheduled
 from localrl.runs.folder import RunFolder
-from localrl.sampling.policy_sampler import PolicySampler
+from localrl.train.actor import Actor
 
 _BATCH = 32
 
 
 class VerifierDataset:
-    def __init__(self, policy: Policy, chat: ChatFormat, taught: RolloutEngine, recipe: Recipe) -> None:
-        """`taught` plays with the teacher as its verifier."""
-        harness = taught.spec.harness
-        assert recipe.verifier and harness.verify
-        self._policy, self._chat, self._taught, self._recipe = policy, chat, taught, recipe
-        self._settings = recipe.verifier
-        verify = harness.verify.model_copy(update={"reasoning": recipe.verifier.reasoning})
-        self._spec = taught.spec.under(harness.model_copy(update={"verify": verify}))
+    """Collects a teacher's verdicts on pairs of the policy's actions, as SFT examples and as a held-out test."""
+
+    def __init__(self, actor: Actor, settings: VerifierSettings) -> None:
+        """The actor's engine has the teacher as its verifier."""
+        spec = actor.engine.spec
+        assert spec.harness.verify
+        self._actor, self._settings, self._max_length = actor, settings, actor.policy.settings.max_length
+        verify = spec.harness.verify.model_copy(update={"reasoning": settings.reasoning})
+        self._spec = spec.under(spec.harness.model_copy(update={"verify": verify}))
 
     def collect(self, experience: Experience, folder: RunFolder) -> tuple[list[Episode], list[Episode]]:
         """Episodes to learn from, and held-out ones. The policy proposes, and the teacher's choice is played."""
-        env, settings = self._taught.spec.env, self._settings
-        train = scheduled(env.tasks("train"), 0, settings.tasks, derive_seed(self._recipe.seed, "verifier"))
+        env, settings = self._spec.env, self._settings
+        train = scheduled(env.tasks("train"), 0, settings.tasks, derive_seed(self._actor.seed, "verifier"))
         test = (env.tasks("seen") or env.tasks("unseen"))[: settings.test_tasks]
         return self._play("train", train, experience, folder), self._play("test", test, experience, folder)
 
@@ -52,7 +50,7 @@ class VerifierDataset:
             raise RunError(
                 "The teacher judged no duel, as the policy's candidates never differed. Raise verifier.temperature."
             )
-        examples = tokenize(conversations, self._chat.without_thinking(), self._recipe.model.max_length)
+        examples = tokenize(conversations, self._actor.chat.without_thinking(), self._max_length)
         lengths = [len(duel.reply) for example in examples for duel in example]
         if self._settings.reasoning and sum(n > self._settings.max_tokens for n in lengths) > len(lengths) / 10:
             raise InputError(f"The teacher's verdicts take up to {max(lengths)} tokens. Raise verifier.max_tokens.")
@@ -61,26 +59,18 @@ class VerifierDataset:
     def measure(self, episodes: list[Episode]) -> dict[str, Any]:
         """The agreement of the model, with the weights that it has now."""
         turns = [(before, turn.shown, turn.choice) for e in episodes for before, turn in _judged(e) if turn.choice]
-        works = [
+        routines = [
             Verification(before, shown, self._spec, derive_seed(before.task.id, len(before.turns))).choose(c.candidates)
             for before, shown, c in turns
         ]
-        agent = ModelAgent(
-            PolicySampler(self._policy), self._chat, self._recipe.agent, self._recipe.model.max_length, 0.0
-        )
-        choices = zip(turns, run_requests(agent, works, self._recipe.agent.parallel), strict=True)
+        agent = self._actor.agent(0.0)
+        choices = zip(turns, run_requests(agent, routines, self._spec.agent.parallel), strict=True)
         judged = [Judged(len(before.turns) + 1, wanted, given) for (before, _, wanted), given in choices]
         return agreement(judged, self._settings.reasoning)
 
     def _play(self, name: str, tasks: list[Task], experience: Experience, folder: RunFolder) -> list[Episode]:
-        agent = ModelAgent(
-            PolicySampler(self._policy),
-            self._chat,
-            self._recipe.agent,
-            self._recipe.model.max_length,
-            self._settings.temperature,
-        )
-        jobs = [(task, derive_seed(self._recipe.seed, "verifier", name, index)) for index, task in enumerate(tasks)]
+        agent = self._actor.agent(self._settings.temperature)
+        jobs = [(task, derive_seed(self._actor.seed, "verifier", name, index)) for index, task in enumerate(tasks)]
         episodes: list[Episode] = []
         with console.progress(f"The teacher's duels, {name}", len(jobs)) as advance:
             for number, start in enumerate(range(0, len(jobs), _BATCH), 1):
@@ -92,7 +82,7 @@ class VerifierDataset:
 
     def _batch(self, jobs: list[tuple[Task, int]], agent: ModelAgent, experience: Experience) -> list[Episode]:
         """One that the teacher has failed is not saved, so the run can resume once that is mended."""
-        batch = self._taught.play(jobs, agent, experience)
+        batch = self._actor.engine.play(jobs, agent, experience)
         choices = [turn.choice for episode in batch for turn in episode.turns if turn.choice]
         if 2 * sum(choice.unreadable for choice in choices) > sum(choice.calls for choice in choices):
             problem = next((choice.problem for choice in choices if choice.problem), "")
@@ -101,22 +91,22 @@ class VerifierDataset:
 
     def _exchanges(self, episode: Episode) -> Iterator[tuple[list[Message], Message]]:
         """Each question is cut as it would be in play. A tie has no answer in one token."""
-        settings, chat = self._settings, self._chat.without_thinking()
-        room = self._recipe.model.max_length - (settings.max_tokens if settings.reasoning else 2)
+        settings, chat = self._settings, self._actor.chat.without_thinking()
+        longest = self._max_length - (settings.max_tokens if settings.reasoning else 2)
         for before, turn in _judged(episode):
             assert turn.choice
             verification = Verification(before, turn.shown, self._spec, 0)
             for duel in turn.choice.duels:
                 if duel.scores is None or (not settings.reasoning and duel.scores[0] == duel.scores[1]):
                     continue
-                asked = partial(verification.question, "duel", turn.choice.candidates, (duel.first, duel.second))
-                for ask in map(asked, shrinking(settings.max_chars)):
-                    if len(chat.prompt(ask.messages)) <= room:
+                within = partial(verification.question, "duel", turn.choice.candidates, (duel.first, duel.second))
+                for request in map(within, shrinking(settings.max_chars)):
+                    if len(chat.prompt(request.messages)) <= longest:
                         break
-                assert ask.question
+                assert request.question
                 yield (
-                    ask.messages,
-                    assistant_message(duel.verdict if settings.reasoning else ask.question.answer(duel.scores)),
+                    request.messages,
+                    assistant_message(duel.verdict if settings.reasoning else request.question.answer(duel.scores)),
                 )
 
 

@@ -10,7 +10,6 @@ from localrl import console
 from localrl.chat.format import RenderError
 from localrl.commands.data import chat_for
 from localrl.commands.gate import judge_for
-from localrl.commands.improve.evidence import evidence_tasks, play_evidence
 from localrl.commands.improve.folder import RoundFolder
 from localrl.commands.improve.gathering import ServedExpert, batches, gather
 from localrl.commands.improve.promotion import by_kind, decide, scores
@@ -25,9 +24,11 @@ from localrl.data.held_out import openings
 from localrl.data.mixture import allocate, quotas
 from localrl.data.routing import outcomes_in
 from localrl.data.transcripts import Transcript, read_rows
+from localrl.envs.protocol import Environment
 from localrl.errors import CheckError, InputError, RunError
 from localrl.export.plan import ExportPlan
 from localrl.files import claimed, read_json, write_json
+from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.loading import load_recipe
 from localrl.recipe.schema import Recipe
 from localrl.recipe.serving import TIERS
@@ -43,6 +44,7 @@ from localrl.runs.logs import read_episodes
 from localrl.runtime.eval_models import Target
 from localrl.runtime.workbench import Workbench
 from localrl.serve.router import PoolModel
+from localrl.train.validation import Validator
 
 _SCORING = ("eval.tasks.", "eval.temperature", "eval.empty_experience", "harness.verify", "harness.attempts")
 """With these changed, a new model's scores could not be held against the best one's."""
@@ -61,6 +63,18 @@ def improve(recipe: Recipe, rounds: int, out: Path) -> dict[str, Any]:
             return loop.run(rounds)
 
 
+def validator_for(env: Environment, settings: EvalSettings | None, seed: int) -> Validator:
+    """Rounds allocate and promote on its tasks, and never on the held-out ones, whose scores are reported."""
+    validator = Validator(env, settings, seed, "promotion", most_training_tasks=128)
+    if not (count := len(validator.tasks)):
+        raise InputError(
+            "improve compares models on tasks that it does not report, and all are held out. Lower env.held_out."
+        )
+    if validator.split == "train":
+        console.say(f"No task is set aside for validation, so rounds allocate and promote on {count} training tasks.")
+    return validator
+
+
 class _Loop:
     def __init__(self, recipe: Recipe, bench: Workbench, out: Path) -> None:
         """Checks all that a later step will need, and writes nothing."""
@@ -74,10 +88,10 @@ class _Loop:
             ExportPlan(recipe.export).require_support(recipe.model.name, bench.chat)
         if recipe.improve.tasks:
             require_pool(recipe)
-        self._split, self._evidence_tasks = evidence_tasks(bench.engine.spec.env)
+        self._validator = validator_for(bench.engine.spec.env, recipe.eval, recipe.seed)
         gates = recipe.gates.model_copy(update={"require_goal": True})
         self._gates = gate.Gates(gates, openings(bench.engine.spec.env), judge_for(gates))
-        self._chat_for = cache(partial(chat_for, recipe))
+        self._chat_for = cache(partial(chat_for, recipe.model, recipe.agent))
 
     def run(self, rounds: int) -> dict[str, Any]:
         state = self._adopt()
@@ -126,14 +140,16 @@ class _Loop:
         if not folder.choice.is_file():
             choice = self._choose(folder, before, derive_seed(self._recipe.seed, "round", number), state)
             write_json(folder.choice, ROUNDS_FORMAT, {"choice": choice})
-        record = {"round": number, "from": best, "run": None, "scores": None, "decided_on": self._split}
+        record = {"round": number, "from": best, "run": None, "scores": None, "decided_on": self._validator.split}
         record |= read_json(folder.choice, ROUNDS_FORMAT)["choice"]
         if not any(record["learned_from"].values()):
             return record | {"promoted": False, "reason": _NOTHING_NEW}
         run_recipe(self._training(best, folder.data), folder.run, home=self._out)
         run = f"{place}/run"
         decision = decide(before, self._evidence(run), self._settings)
-        decision["reason"] += f" These are {'validation' if self._split == 'validation' else 'training'} tasks."
+        decision["reason"] += (
+            f" These are {'validation' if self._validator.split == 'validation' else 'training'} tasks."
+        )
         return record | {"run": run, "scores": self._held_out_scores(run)} | decision
 
     def _choose(self, folder: RoundFolder, before: list[Episode], seed: int, state: dict[str, Any]) -> dict[str, Any]:
@@ -207,7 +223,15 @@ class _Loop:
 
     def _evidence(self, run: str) -> list[Episode]:
         """The episodes of a run's model that allocate and promote."""
-        play = partial(play_evidence, Recipe.model_validate(self._continuing(run)), self._evidence_tasks)
+
+        def play() -> list[Episode]:
+            recipe = Recipe.model_validate(self._continuing(run))
+            adapter = Path(recipe.model.adapter) if recipe.model.adapter else None
+            with closing(Workbench(recipe)) as bench:
+                engine = bench.evaluator(recipe.harness)
+                with bench.eval_model("start", adapter).playing() as agent:
+                    return self._validator.play(engine, agent, bench.experience)
+
         episodes = played_once(self._out / run / "promotion.jsonl", play)
         if all(episode.failed for episode in episodes):
             raise RunError(f"No task could be played to compare the models. The first: {episodes[0].error}")

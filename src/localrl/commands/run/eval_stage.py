@@ -34,7 +34,7 @@ class EvalStage:
         if self._settings.compares:
             from localrl.evaluation.grid import harnesses
 
-            for column in harnesses(bench.recipe, bench.experience):
+            for column in harnesses(bench.recipe, self._settings, bench.experience):
                 bench.evaluator(column.recipe.harness)
 
     def record(self) -> None:
@@ -99,7 +99,12 @@ class EvalStage:
         from localrl.evaluation.grid import Grid, harnesses
 
         bench, folder = self._bench, self._folder
-        grid = Grid(harnesses(bench.recipe, experience), folder.comparison, bench.auxiliary.own_verifier)
+        grid = Grid(
+            harnesses(bench.recipe, self._settings, experience),
+            self._settings,
+            folder.comparison,
+            bench.auxiliary.own_verifier,
+        )
         with folder.timed("comparison"), grid.claimed():
             for name, adapter in self._models.items():
                 grid.play(bench.eval_model(name, adapter))

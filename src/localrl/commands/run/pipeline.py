@@ -6,6 +6,7 @@ Modules that import torch are imported by the stage that needs them, so that bad
 import math
 import os
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -144,15 +145,15 @@ class _Pipeline:
             check_proposal_limit(recipe.sft.scaffolds, self.bench.chat, recipe.grpo.scaffolding.max_tokens)
         held_out = self._held_out(left)
         examples = self._data.examples(self.bench.chat, recipe.model.max_length, held_out) if "sft" in left else Spool()
-        lessons = self._lessons(held_out) if "distill" in left else None
+        dataset = self._dataset(held_out) if "distill" in left else None
         if left:
-            self._require_room(left)
+            self._require_memory(left)
         if recipe.grpo and (recipe.grpo.server or recipe.grpo.asynchronous) and "grpo" in left:
             self._check_sampler(patience=_PATIENCE_AT_FIRST)
         if recipe.sft and "sft" in left:
             self._sft(recipe.sft, examples)
-        if lessons:
-            self._distill(lessons)
+        if dataset:
+            self._distill(dataset)
         if self._rewards and "grpo" in left:
             if judging and not judge:
                 judge = base_judge(judging, self.bench.policy, self.bench.chat)
@@ -188,15 +189,15 @@ class _Pipeline:
         if self._scorecard:
             self._scorecard.require_verifiers()
 
-    def _require_room(self, stages: list[str]) -> None:
+    def _require_memory(self, stages: list[str]) -> None:
         """Plans, and then tries the longest case. Only on a GPU: elsewhere, running out of memory is a kill."""
-        from localrl.memory_plan.plan import require_room
+        from localrl.memory_plan.plan import require_memory
         from localrl.models.devices import pick_device
         from localrl.preflight.backends import require_backend
         from localrl.preflight.longest import try_longest_grpo
 
         require_backend(self._recipe.model)
-        require_room(self._recipe, stages)
+        require_memory(self._recipe, stages)
         if "grpo" in stages and pick_device().type == "cuda":
             try_longest_grpo(self.bench.policy)
 
@@ -222,9 +223,8 @@ class _Pipeline:
                 won = [from_episode(episode, bench.engine.spec) for episode in episodes if episode.won]
                 demonstrated = tokenize(won, chat, recipe.model.max_length, self._data.predictor)
                 if settings.scaffolds:
-                    examples.extend(
-                        proposal_examples(episodes, settings.scaffolds, bench.engine.spec.actions.tools, chat, recipe)
-                    )
+                    tools, longest = bench.engine.spec.actions.tools, recipe.model.max_length
+                    examples.extend(proposal_examples(episodes, settings.scaffolds, tools, chat, longest, recipe.seed))
             check_reply_limit(demonstrated, recipe.agent.max_reply_tokens)
             examples.extend(demonstrated)
         with folder.timed("sft"):
@@ -248,14 +248,14 @@ class _Pipeline:
         bench, folder = self.bench, self._folder
         if not bench.engine or not bench.engine.spec.env.has_verdict:
             return
-        validator = Validator(bench.policy, bench.chat, bench.engine, self._recipe)
+        validator = Validator(bench.engine.spec.env, self._recipe.eval, self._recipe.seed)
         if not validator.tasks:
             return
         with bench.policy.using(start):
-            before = validator.score(experience)
+            before = validator.score(bench.actor, experience)
         if not before["success"] and not before["score"]:  # There is nothing to lose.
             return
-        after = validator.score(experience)
+        after = validator.score(bench.actor, experience)
         if undone := clearly_better(before, after):
             with staged(folder.undone_adapter(stage)) as scratch:
                 bench.policy.save(scratch)
@@ -264,18 +264,20 @@ class _Pipeline:
         kept = before if undone else after
         folder.record_validation(stage, validator.evidence, describe(kept), describe(after), undone)
 
-    def _lessons(self, held_out: Overlap) -> "DistillDataset":
+    def _dataset(self, held_out: Overlap) -> "DistillDataset":
         from localrl.train.distill.dataset import ConversationDataset, TaskDataset
 
         bench, recipe = self.bench, self._recipe
         assert recipe.distill
         bench.auxiliary.require_teacher(bench.chat)
         if recipe.distill.data:
-            return ConversationDataset(recipe, bench.chat, held_out)
+            return ConversationDataset(
+                recipe.distill, recipe.agent, recipe.model.max_length, bench.chat, held_out, recipe.seed
+            )
         assert bench.engine
-        return TaskDataset(recipe, bench.chat, bench.engine)
+        return TaskDataset(recipe.distill, bench.chat, bench.engine, recipe.seed)
 
-    def _distill(self, lessons: "DistillDataset") -> None:
+    def _distill(self, dataset: "DistillDataset") -> None:
         from localrl.models.batch_limits import release
         from localrl.train.distill.trainer import DistillTrainer
 
@@ -286,27 +288,20 @@ class _Pipeline:
             self._record_backend()
             validate = partial(self._undo_if_worse, "distill", bench.policy.weights(), self._experience())
             DistillTrainer(
-                bench.policy, bench.auxiliary.teacher(bench.chat), lessons, self._experience(), settings
+                bench.policy, bench.auxiliary.teacher(bench.chat), dataset, self._experience(), settings
             ).train(self._folder, bench.chat, validate)
         release()
 
     def _grpo(self, rewards: Rewards, judge: Judge | None) -> None:
         from localrl.train.grpo.trainer import GrpoTrainer
 
-        bench = self.bench
-        assert bench.engine
+        recipe = self._recipe
+        assert recipe.grpo
         with self._folder.timed("grpo"):
             self._load_newest_adapter()
             self._record_backend()
             GrpoTrainer(
-                bench.policy,
-                bench.chat,
-                bench.engine,
-                rewards,
-                self._experience(),
-                self._recipe,
-                judge,
-                self._processes,
+                self.bench.actor, recipe.grpo, rewards, self._experience(), recipe.eval, judge, self._processes
             ).train(self._folder, self._check_sampler)
 
     def _train_verifier(self, settings: VerifierSettings) -> None:
@@ -318,17 +313,17 @@ class _Pipeline:
         with folder.timed("verifier"):
             self._load_newest_adapter()
             policy, teacher = bench.policy, bench.evaluator(settings.taught(recipe.harness), "verifier.teacher")
-            lessons = VerifierDataset(policy, bench.chat, teacher, recipe)
-            episodes, held_out = lessons.collect(self._experience(), folder)
+            dataset = VerifierDataset(replace(bench.actor, engine=teacher), settings)
+            episodes, held_out = dataset.collect(self._experience(), folder)
             with policy.using(policy.weights()):  # The policy gets its own weights back.
                 if not folder.adapter("verifier").is_dir():
-                    examples = lessons.examples(episodes)
+                    examples = dataset.examples(episodes)
                     if policy.device.type == "cuda":
                         try_longest_sft(policy, largest_batch(policy, examples, settings))
                     train_sft(policy, bench.chat.tokenizer, examples, settings, recipe.seed, folder, "verifier")
                 policy.load(folder.adapter("verifier"))
-                after = lessons.measure(held_out)
-            result = {"before": lessons.measure(held_out), "after": after}
+                after = dataset.measure(held_out)
+            result = {"before": dataset.measure(held_out), "after": after}
         with folder.editing_summary() as summary:
             summary["verifier"] = result
 

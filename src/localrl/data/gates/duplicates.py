@@ -25,6 +25,8 @@ def _runs(messages: Sequence[Message], learned: bool) -> set[str]:
 
 
 class Duplicates:
+    """An index of the conversations seen so far, which finds near duplicates."""
+
     def __init__(self, sample: Iterable[Sequence[Message]], similarity: float) -> None:
         """Templates are found in `sample`."""
         self._similarity = similarity

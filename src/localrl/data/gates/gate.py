@@ -15,7 +15,7 @@ from localrl.data.gates import meaning, structure
 from localrl.data.gates.duplicates import Duplicates, exactly
 from localrl.data.gates.judging import GateJudge, NoVerdict
 from localrl.data.gates.overlap import Overlap
-from localrl.data.gates.verdicts import CHECKS, GATES, Structure, Verdict
+from localrl.data.gates.verdicts import CHECKS, GATES, GateVerdict, Structure
 from localrl.data.spool import Spool
 from localrl.data.transcripts import Transcript, as_written, is_learned, paired, read_rows
 from localrl.errors import InputError, RunError
@@ -28,10 +28,12 @@ KEPT, VERDICTS, REPORT = "kept.jsonl", "verdicts.jsonl", "report.json"
 _AT_ONCE = 8
 _SAMPLE = 2000
 _SILENT_IN_A_ROW = 24
-_Item = tuple[Verdict, Transcript | None]
+_Item = tuple[GateVerdict, Transcript | None]
 
 
 class Gates:
+    """Filters conversations by duplicates, overlap with evaluation tasks, structure, meaning and labels."""
+
     def __init__(self, settings: GateSettings, held_out: Mapping[str, str], judge: GateJudge | None) -> None:
         """`held_out` has the text of each evaluation task, by its name."""
         self._settings, self._judge = settings, judge
@@ -82,7 +84,7 @@ class Gates:
                 advance(len(batch), "")
 
     def _by_rule(
-        self, verdict: Verdict, written: Transcript | None, duplicates: Duplicates, rated: dict[str, str]
+        self, verdict: GateVerdict, written: Transcript | None, duplicates: Duplicates, rated: dict[str, str]
     ) -> _Item:
         """Only what the rules let through can make a later conversation a duplicate."""
         if written is None:
@@ -102,7 +104,7 @@ class Gates:
             return replace(later, gate="duplicate", reason=twin), None
         return (replace(later, gate="overlap", reason=leak), None) if leak else (later, transcript)
 
-    def _sound_part(self, verdict: Verdict, written: Transcript) -> Transcript | None:
+    def _sound_part(self, verdict: GateVerdict, written: Transcript) -> Transcript | None:
         found = structure.examine(written.messages, written.labels.cut_off, bool(meaning.scores_of(written)))
         transcript = None
         try:
@@ -115,7 +117,7 @@ class Gates:
             return None
         return transcript
 
-    def _finish(self, verdict: Verdict, transcript: Transcript | None) -> _Item:
+    def _finish(self, verdict: GateVerdict, transcript: Transcript | None) -> _Item:
         if transcript is None or verdict.gate:
             return verdict, None
         verdict.labels = meaning.segments(transcript, self._settings.pass_score)
@@ -131,11 +133,11 @@ class Gates:
             verdict.reject("labels", "each of its runs of turns failed")
         return verdict, transcript
 
-    def _require_goal(self, verdict: Verdict) -> None:
+    def _require_goal(self, verdict: GateVerdict) -> None:
         if self._settings.require_goal and verdict.result("goal").result == "not evaluated":
             verdict.reject("meaning", "nothing says that its goal was reached")
 
-    def _ask_judge(self, judge: GateJudge, verdict: Verdict, transcript: Transcript) -> None:
+    def _ask_judge(self, judge: GateJudge, verdict: GateVerdict, transcript: Transcript) -> None:
         verdict.judge, gate = judge.name, "meaning"
         try:
             for check, finding in judge.meaning(transcript).items():
@@ -149,7 +151,7 @@ class Gates:
 
 
 def _read(row: Row, pass_score: float) -> _Item:
-    verdict, problem = Verdict(str(row.file), row.number), row.problem
+    verdict, problem = GateVerdict(str(row.file), row.number), row.problem
     if not problem:
         try:
             written = as_written(row, orphans=True)
@@ -164,17 +166,17 @@ def _read(row: Row, pass_score: float) -> _Item:
     return verdict, None
 
 
-def _name(verdict: Verdict) -> str:
+def _name(verdict: GateVerdict) -> str:
     return f"{Path(verdict.file).name}, row {verdict.row}"
 
 
-def _reject_failures(verdict: Verdict) -> None:
+def _reject_failures(verdict: GateVerdict) -> None:
     for check in CHECKS:
         if (finding := verdict.result(check)).result == "fail":
             verdict.reject("meaning", f"{check} ({finding.by}): {finding.reason}")
 
 
-def _count(verdict: Verdict, counts: dict[str, Counter[str]]) -> None:
+def _count(verdict: GateVerdict, counts: dict[str, Counter[str]]) -> None:
     counts["gate"][verdict.gate or ""] += 1
     if verdict.structure:
         counts["structure"][verdict.structure.outcome] += 1

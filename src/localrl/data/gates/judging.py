@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from localrl.chat.tool_calls import calls_in
-from localrl.data.gates.verdicts import BY_MODEL, CHECKS, Finding, Segment
+from localrl.data.gates.verdicts import BY_MODEL, CHECKS, CheckResult, GoalSpan
 from localrl.data.transcripts import Transcript
 from localrl.files import fingerprint, read_json, remove, write_json
 from localrl.harness.transcript import quoted, written
@@ -39,7 +39,7 @@ Answer = TypeVar("Answer")
 
 
 class NoVerdict(Exception):
-    pass
+    """The judge gave no answer that could be read."""
 
 
 class _Said(BaseModel):
@@ -47,18 +47,20 @@ class _Said(BaseModel):
     reason: str = ""
 
 
-class _Run(BaseModel):
+class _Span(BaseModel):
     start: int
     scene: str
     goal: str
     outcome: Annotated[Literal["reached", "failed", "unknown"], _Plain]
 
 
-class _Runs(BaseModel):
-    runs: list[_Run] = Field(min_length=1)
+class _Spans(BaseModel):
+    runs: list[_Span] = Field(min_length=1)
 
 
 class GateJudge:
+    """A model that checks and labels conversations for the gates."""
+
     def __init__(self, agent: Agent, name: str, max_chars: int) -> None:
         self.name = name
         self._agent, self._max_chars = agent, max_chars
@@ -72,13 +74,13 @@ class GateJudge:
         yield
         remove(folder)
 
-    def meaning(self, transcript: Transcript) -> dict[str, Finding]:
-        return self._ask(transcript, _MEANING, _findings)
+    def meaning(self, transcript: Transcript) -> dict[str, CheckResult]:
+        return self._request(transcript, _MEANING, _findings)
 
-    def segments(self, transcript: Transcript) -> list[Segment]:
-        return self._ask(transcript, _LABELS, partial(_segments, len(transcript.messages)))
+    def segments(self, transcript: Transcript) -> list[GoalSpan]:
+        return self._request(transcript, _LABELS, partial(_segments, len(transcript.messages)))
 
-    def _ask(self, transcript: Transcript, question: str, read: Callable[[dict[str, Any]], Answer]) -> Answer:
+    def _request(self, transcript: Transcript, question: str, read: Callable[[dict[str, Any]], Answer]) -> Answer:
         """Only an answer that can be read is kept, so that a second try asks again for the others."""
 
         def requests(chars: int) -> list[CompletionRequest]:
@@ -103,18 +105,18 @@ class GateJudge:
         return verdict
 
 
-def _findings(answer: dict[str, Any]) -> dict[str, Finding]:
+def _findings(answer: dict[str, Any]) -> dict[str, CheckResult]:
     checks = _checked(dict[str, _Said], {name: answer.get(name) for name in CHECKS})
     if all(said.result == "not evaluated" for said in checks.values()):
         raise NoVerdict("it evaluated nothing")
-    return {name: Finding(said.result, said.reason[:_LONGEST_REASON], BY_MODEL) for name, said in checks.items()}
+    return {name: CheckResult(said.result, said.reason[:_LONGEST_REASON], BY_MODEL) for name, said in checks.items()}
 
 
-def _segments(messages: int, answer: dict[str, Any]) -> list[Segment]:
-    runs = sorted(_checked(_Runs, answer).runs, key=lambda run: run.start)
+def _segments(messages: int, answer: dict[str, Any]) -> list[GoalSpan]:
+    runs = sorted(_checked(_Spans, answer).runs, key=lambda run: run.start)
     if not 1 <= runs[0].start <= runs[-1].start <= messages:
         raise NoVerdict("it names a message that is not there")
-    return [Segment(r.start - 1, r.scene[:80], r.goal[:_LONGEST_REASON], r.outcome, BY_MODEL) for r in runs]
+    return [GoalSpan(r.start - 1, r.scene[:80], r.goal[:_LONGEST_REASON], r.outcome, BY_MODEL) for r in runs]
 
 
 def _checked(kind: type[Answer], answer: Any) -> Answer:

@@ -6,7 +6,7 @@ from itertools import groupby, pairwise, takewhile
 from typing import Any
 
 from localrl.chat.tool_calls import calls_in, parameters_of
-from localrl.data.gates.verdicts import Finding, Segment, Structure
+from localrl.data.gates.verdicts import CheckResult, GoalSpan, Structure
 from localrl.data.transcripts import Transcript, is_learned
 from localrl.records import Action, clipped
 
@@ -27,20 +27,20 @@ _LOOP = 4
 _LONGEST_GOAL = 200
 
 
-def by_rule(transcript: Transcript, structure: Structure, pass_score: float) -> dict[str, Finding]:
+def by_rule(transcript: Transcript, structure: Structure, pass_score: float) -> dict[str, CheckResult]:
     """Whether instructions were followed, and claims have evidence, only a judge can say."""
     steps = list(_steps(transcript))
     return {
         "goal": _goal(transcript, pass_score),
-        "instructions": Finding(),
+        "instructions": CheckResult(),
         "tool_use": _tool_use(transcript),
-        "evidence": Finding(),
+        "evidence": CheckResult(),
         "recovery": _recovery(steps),
         "termination": _termination(steps, structure),
     }
 
 
-def segments(transcript: Transcript, pass_score: float) -> list[Segment]:
+def segments(transcript: Transcript, pass_score: float) -> list[GoalSpan]:
     """With no judge, each served user turn is one, and any other conversation is one as a whole."""
     messages, labels = transcript.messages, transcript.labels
     first = next(index for index, message in enumerate(messages) if message["role"] == "user")
@@ -48,7 +48,7 @@ def segments(transcript: Transcript, pass_score: float) -> list[Segment]:
     scene = labels.kind or ("tool use" if transcript.tools else "conversation")
     outcomes = {None: "unknown", True: "reached", False: "failed"}
     return [
-        Segment(
+        GoalSpan(
             start,
             scene,
             clipped(messages[start]["content"], _LONGEST_GOAL),
@@ -63,23 +63,23 @@ def scores_of(transcript: Transcript) -> list[float]:
     return [score for score in (labels.score, *(turn.score for turn in labels.turns)) if score is not None]
 
 
-def _goal(transcript: Transcript, pass_score: float) -> Finding:
+def _goal(transcript: Transcript, pass_score: float) -> CheckResult:
     scores = scores_of(transcript)
     if not scores:
-        return Finding()
+        return CheckResult()
     low = sum(score < pass_score for score in scores)
     result = "fail" if low == len(scores) else "warn" if low else "pass"
-    return Finding(result, f"its feedback is {', '.join(f'{score:g}' for score in scores)}")
+    return CheckResult(result, f"its feedback is {', '.join(f'{score:g}' for score in scores)}")
 
 
-def _tool_use(transcript: Transcript) -> Finding:
+def _tool_use(transcript: Transcript) -> CheckResult:
     calls = [call for message in transcript.messages if is_learned(message) for call in calls_in(message)]
     if not calls or not transcript.tools:
-        return Finding()
+        return CheckResult()
     doubt = ""
     for call in calls:
         if (schema := parameters_of(call.name, transcript.tools)) is None:
-            return Finding("fail", f"it calls {call.name}, which is not on offer")
+            return CheckResult("fail", f"it calls {call.name}, which is not on offer")
         required, known = (
             schema.get(name) if isinstance(schema, dict) else None for name in ("required", "properties")
         )
@@ -88,9 +88,9 @@ def _tool_use(transcript: Transcript) -> Finding:
             if isinstance(required, list)
             else []
         ):
-            return Finding("fail", f"it calls {call.name} without its required {missing[0]}")
+            return CheckResult("fail", f"it calls {call.name} without its required {missing[0]}")
         doubt = doubt or _doubt(call, known if isinstance(known, dict) else None)
-    return Finding("warn", doubt) if doubt else Finding("pass", f"{len(calls)} calls fit their schemas")
+    return CheckResult("warn", doubt) if doubt else CheckResult("pass", f"{len(calls)} calls fit their schemas")
 
 
 def _doubt(call: Action, properties: dict[str, Any] | None) -> str:
@@ -112,20 +112,20 @@ def _steps(transcript: Transcript) -> Iterator[tuple[str, str]]:
             yield repr(calls_in(message) or message["content"]), "\n".join(answer["content"] for answer in answers)
 
 
-def _recovery(steps: list[tuple[str, str]]) -> Finding:
+def _recovery(steps: list[tuple[str, str]]) -> CheckResult:
     """One more try may be reasonable."""
     failed = [(action, result) for action, result in steps[:-1] if _ERROR.search(result)]
     again = [first[0] for first, second in pairwise(steps) if first[0] == second[0] and first in failed]
     if not failed:
-        return Finding()
+        return CheckResult()
     if not again:
-        return Finding("pass", "after each error it tries something else")
+        return CheckResult("pass", "after each error it tries something else")
     most = max(again, key=again.count)
-    return Finding("fail" if again.count(most) > 1 else "warn", f"after an error it repeats {clipped(most, 120)}")
+    return CheckResult("fail" if again.count(most) > 1 else "warn", f"after an error it repeats {clipped(most, 120)}")
 
 
-def _termination(steps: list[tuple[str, str]], structure: Structure) -> Finding:
+def _termination(steps: list[tuple[str, str]], structure: Structure) -> CheckResult:
     for (action, _), run in groupby(steps):
         if (times := len(list(run))) >= _LOOP:
-            return Finding("fail", f"it does {clipped(action, 120)} {times} times in a row, with the same result")
-    return Finding("warn", structure.reason) if structure.defect else Finding("pass", "it ends with a reply")
+            return CheckResult("fail", f"it does {clipped(action, 120)} {times} times in a row, with the same result")
+    return CheckResult("warn", structure.reason) if structure.defect else CheckResult("pass", "it ends with a reply")

@@ -17,6 +17,8 @@ _Line = dict[str, float]
 
 
 class Overlap:
+    """An index of held-out tasks, which finds them in training conversations."""
+
     def __init__(self, tasks: Mapping[str, str], share: float) -> None:
         self._share = share
         common, texts = max(_FEWEST_SHARING, _SHARING * len(tasks)), Counter(tasks.values())

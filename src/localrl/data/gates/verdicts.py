@@ -11,7 +11,9 @@ BY_RULE, BY_MODEL = "rule", "model-labelled"
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
+    """The result of one check on a conversation, by a rule or by a model."""
+
     result: str = "not evaluated"
     reason: str = ""
     by: str = BY_RULE
@@ -19,6 +21,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Structure:
+    """How much of a conversation is well formed."""
+
     outcome: Literal["whole", "partly usable", "quarantined"]
     sound: int
     """How many of its first messages can be used."""
@@ -27,7 +31,7 @@ class Structure:
 
 
 @dataclass(frozen=True)
-class Segment:
+class GoalSpan:
     """A run of turns with one goal."""
 
     start: int
@@ -40,7 +44,9 @@ class Segment:
 
 
 @dataclass
-class Verdict:
+class GateVerdict:
+    """Everything that the gates found about one row."""
+
     file: str
     row: int
     id: str = ""
@@ -48,13 +54,13 @@ class Verdict:
     """The one that rejected it."""
     reason: str = ""
     structure: Structure | None = None
-    meaning: dict[str, list[Finding]] = field(default_factory=dict)
-    labels: list[Segment] = field(default_factory=list)
+    meaning: dict[str, list[CheckResult]] = field(default_factory=dict)
+    labels: list[GoalSpan] = field(default_factory=list)
     judge: str | None = None
 
     def reject(self, gate: str, reason: str) -> None:
         if self.gate is None:
             self.gate, self.reason = gate, reason
 
-    def result(self, check: str) -> Finding:
+    def result(self, check: str) -> CheckResult:
         return max(self.meaning[check], key=lambda finding: RESULTS.index(finding.result))

@@ -31,6 +31,8 @@ def binned_kl(student: torch.Tensor, teacher: torch.Tensor, top_k: int) -> torch
 
 
 class Teacher:
+    """A frozen model that scores the student's own tokens, and gives the KL between the two."""
+
     def __init__(self, teacher: Policy, student: Policy) -> None:
         self._teacher, self._student = teacher, student
         # Models of one vocabulary may pad their heads to different sizes.

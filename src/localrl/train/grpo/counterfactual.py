@@ -19,6 +19,8 @@ Cut = frozenset[int]
 
 
 class Counterfactual:
+    """Renders an episode's prompts with some calls left out, and keeps the token ids of its replies."""
+
     def __init__(self, chat: ChatFormat, spec: EpisodeSpec, max_length: int) -> None:
         self._chat, self._spec, self._max_length = chat, spec, max_length
         self._reply = lru_cache(256)(self._render_reply)

@@ -26,6 +26,8 @@ _IDLE = timedelta(days=7)
 
 
 class ProcessGroup:
+    """The processes of one `accelerate launch`, which share the work of each update."""
+
     def __init__(self, group: Any) -> None:
         self.rank: int = group.rank()
         self._group = group
@@ -35,15 +37,15 @@ class ProcessGroup:
         shares: list[list[TrainingSample]] = [[] for _ in range(self._group.size())]
         for group in sorted(groups, key=_tokens, reverse=True):
             min(shares, key=_tokens).extend(group)
-        self._say((objective.policy.weights(), objective.reference, shares, scale))
+        self._broadcast((objective.policy.weights(), objective.reference, shares, scale))
         return self._contribute(objective, shares[0], scale)
 
     def dismiss(self) -> None:
-        self._say(None)
+        self._broadcast(None)
 
     def assist(self, policy: Policy, settings: GrpoSettings) -> None:
         """Until the first process dismisses it."""
-        while job := self._say(None):
+        while job := self._broadcast(None):
             weights, reference, shares, scale = job
             policy.set_weights(weights)
             self._contribute(Objective(policy, settings, reference), shares[self.rank], scale)
@@ -59,18 +61,18 @@ class ProcessGroup:
             parameter.grad = summed.view_as(parameter).to(parameter.device, copy=True)
         sums: Counter[str] = Counter()
         for rank in range(self._group.size()):
-            sums.update(self._say(own, rank))
+            sums.update(self._broadcast(own, rank))
         return dict(sums)
 
-    def _say(self, content: Any, speaker: int = 0) -> Any:
-        """Returns the speaker's content, in every process."""
+    def _broadcast(self, content: Any, source: int = 0) -> Any:
+        """Returns the source's content, in every process."""
         packed = bytearray(pickle.dumps(content))
         size = torch.tensor([len(packed)])
         with _explained():
-            self._group.broadcast(size, speaker).wait()
-            packed = packed if self.rank == speaker else bytearray(int(size))
-            self._group.broadcast(torch.frombuffer(packed, dtype=torch.uint8), speaker).wait()
-        return content if self.rank == speaker else pickle.loads(packed)
+            self._group.broadcast(size, source).wait()
+            packed = packed if self.rank == source else bytearray(int(size))
+            self._group.broadcast(torch.frombuffer(packed, dtype=torch.uint8), source).wait()
+        return content if self.rank == source else pickle.loads(packed)
 
 
 @cache

@@ -18,7 +18,7 @@ from localrl.train.grpo.loss import clipped_loss, kl_estimate, staleness_weight
 
 @dataclass(frozen=True)
 class TrainingSample:
-    """Each list has an entry for each trained token."""
+    """A token sequence to train on. Each list has an entry for each trained token."""
 
     segment: Segment
     sampled: list[float]
@@ -52,6 +52,8 @@ def examples_of(group: Group, settings: GrpoSettings, step: int) -> list[Trainin
 
 @dataclass(frozen=True)
 class Objective:
+    """The GRPO, KL and imitation losses of a policy."""
+
     policy: Policy
     settings: GrpoSettings
     reference: Weights | None

@@ -37,6 +37,8 @@ def worth(value: float) -> float:
 
 
 class Hindsight:
+    """Measures what each harness call in a win was worth, with the policy's own log-probs."""
+
     def __init__(self, policy: Policy, counterfactual: Counterfactual) -> None:
         self._policy, self._counterfactual = policy, counterfactual
 

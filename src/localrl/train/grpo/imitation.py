@@ -25,6 +25,8 @@ _ROUNDING = 1e-9
 
 
 class Imitation:
+    """Makes supervised samples from a step's wins, and from a buffer of earlier ones."""
+
     def __init__(self, counterfactual: Counterfactual, rewards: Rewards, weight: float) -> None:
         self._counterfactual, self._rewards, self._weight = counterfactual, rewards, weight
         self.replay_buffer: list[Episode] = []

@@ -6,24 +6,22 @@ A step's tasks and seeds depend on its number alone. So the queue is never saved
 import threading
 from contextlib import closing
 
-from localrl.chat.format import ChatFormat
 from localrl.harness.experience import Experience
-from localrl.models.policy import Policy
-from localrl.recipe.schema import Recipe
-from localrl.rollout.agents.model import ModelAgent
-from localrl.rollout.engine import RolloutEngine
+from localrl.recipe.grpo import GrpoSettings
 from localrl.rollout.runner import EpisodeRunner
 from localrl.rollout.scheduler import RolloutScheduler
 from localrl.rollout.search.scaffolding import ProposalRunner
 from localrl.rollout.task_order import grpo_jobs
 from localrl.sampling.policy_sampler import PolicySampler
 from localrl.sampling.remote import RemoteSampler
+from localrl.train.actor import Actor
 
 
 class Rollouts:
-    def __init__(self, policy: Policy, chat: ChatFormat, engine: RolloutEngine, recipe: Recipe) -> None:
-        assert recipe.grpo
-        self._policy, self._chat, self._engine, self._recipe, self._settings = policy, chat, engine, recipe, recipe.grpo
+    """Supplies each GRPO step with its finished episodes."""
+
+    def __init__(self, actor: Actor, settings: GrpoSettings) -> None:
+        self._actor, self._settings = actor, settings
         self._batches: dict[int, list[EpisodeRunner]] = {}
         self._taken: list[EpisodeRunner] = []
         self._ahead: _Background | None = None
@@ -31,20 +29,20 @@ class Rollouts:
     def take(self, step: int, experience: Experience) -> list[EpisodeRunner]:
         """Called when the policy has had the updates of the steps before. Worlds live until the next call.
 
-        With scaffolding there is a seat for each task, whose followers are its rollouts.
+        With scaffolding there is a runner for each task, whose followers are its rollouts.
         """
         self._close_worlds()
         settings = self._settings
         if settings.asynchronous is None:  # The sampler's memory is free again before the update.
             self._taken = self._runners(step, experience)
-            with closing(self._sampler(step - 1)) as sampler, closing(self._table(sampler)) as table:
-                table.waiting.extend(self._taken)
-                while table:
-                    table.advance()
+            with closing(self._sampler(step - 1)) as sampler, closing(self._scheduler(sampler)) as scheduler:
+                scheduler.waiting.extend(self._taken)
+                while scheduler:
+                    scheduler.advance()
         else:
             if self._ahead is None:
                 sampler = self._sampler(step - 1)
-                self._ahead = _Background(sampler, self._table(sampler))
+                self._ahead = _Background(sampler, self._scheduler(sampler))
             else:
                 self._ahead.sampler.follow(step - 1)
             for number in range(step, max(min(step + settings.asynchronous.ahead, settings.steps), step) + 1):
@@ -66,23 +64,19 @@ class Rollouts:
         self._close_worlds()
 
     def _runners(self, step: int, experience: Experience) -> list[EpisodeRunner]:
-        spec, scaffolding, size = self._engine.spec, self._settings.scaffolding, self._settings.rollouts_a_task
-        jobs = grpo_jobs(spec.env, self._recipe, step)
+        spec, scaffolding, size = self._actor.engine.spec, self._settings.scaffolding, self._settings.rollouts_per_task
+        jobs = grpo_jobs(spec.env, self._settings, self._actor.seed, step)
         if scaffolding is None:
             return [EpisodeRunner(spec, job, experience) for job in jobs]
         return [ProposalRunner(spec, jobs[at : at + size], experience, scaffolding) for at in range(0, len(jobs), size)]
 
     def _sampler(self, version: int) -> PolicySampler | RemoteSampler:
         if self._settings.server:
-            return RemoteSampler(self._policy, self._settings.server, version)
-        return PolicySampler(self._policy, version, beside_training=self._settings.asynchronous is not None)
+            return RemoteSampler(self._actor.policy, self._settings.server, version)
+        return PolicySampler(self._actor.policy, version, beside_training=self._settings.asynchronous is not None)
 
-    def _table(self, sampler: PolicySampler | RemoteSampler) -> RolloutScheduler:
-        return self._engine.scheduler(
-            ModelAgent(
-                sampler, self._chat, self._recipe.agent, self._recipe.model.max_length, self._settings.temperature
-            )
-        )
+    def _scheduler(self, sampler: PolicySampler | RemoteSampler) -> RolloutScheduler:
+        return self._actor.engine.scheduler(self._actor.agent(self._settings.temperature, sampler))
 
     def _close_worlds(self) -> None:
         taken, self._taken = self._taken, []
@@ -95,11 +89,11 @@ def _with_followers(runners: list[EpisodeRunner]) -> list[EpisodeRunner]:
 
 
 class _Background:
-    """Keeps a table playing. What goes wrong there is raised in the thread that waits."""
+    """Runs a scheduler in a thread. Its errors are raised in the thread that waits."""
 
-    def __init__(self, sampler: PolicySampler | RemoteSampler, table: RolloutScheduler) -> None:
+    def __init__(self, sampler: PolicySampler | RemoteSampler, scheduler: RolloutScheduler) -> None:
         self.sampler = sampler
-        self._table = table
+        self._scheduler = scheduler
         self._changed = threading.Condition()
         self._ended: set[EpisodeRunner] = set()
         self._error: BaseException | None = None
@@ -109,7 +103,7 @@ class _Background:
 
     def add(self, runners: list[EpisodeRunner]) -> None:
         with self._changed:
-            self._table.waiting.extend(runners)
+            self._scheduler.waiting.extend(runners)
             self._changed.notify_all()
 
     def wait_for(self, runners: list[EpisodeRunner]) -> None:
@@ -124,17 +118,17 @@ class _Background:
             self._stopping = True
             self._changed.notify_all()
         self._thread.join()
-        self._table.close()
+        self._scheduler.close()
         self.sampler.close()
 
     def _play(self) -> None:
         try:
             while True:
                 with self._changed:
-                    self._changed.wait_for(lambda: self._stopping or self._table)
+                    self._changed.wait_for(lambda: self._stopping or self._scheduler)
                 if self._stopping:
                     return
-                if ended := self._table.advance():
+                if ended := self._scheduler.advance():
                     with self._changed:
                         self._ended.update(ended)
                         self._changed.notify_all()

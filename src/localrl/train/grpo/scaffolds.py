@@ -17,7 +17,7 @@ _WARN_EVERY = 5
 
 
 class ScaffoldStep:
-    """It is made once the rollouts have their rewards."""
+    """One step's proposed scaffolds and their rollouts. Make it once the rollouts have their rewards."""
 
     def __init__(self, runners: Sequence[ProposalRunner], settings: ScaffoldingSettings) -> None:
         self._runners = runners

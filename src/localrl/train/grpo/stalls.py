@@ -8,6 +8,8 @@ _PATIENCE = 5
 
 
 class StallWatch:
+    """Warns, with the likely cause, after five steps in which every advantage is zero."""
+
     def __init__(self) -> None:
         self._flat_steps = 0
 

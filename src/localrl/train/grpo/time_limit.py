@@ -9,6 +9,8 @@ _STEPS_BEFORE_ESTIMATE = 2
 
 
 class TimeLimit:
+    """Estimates the time that GRPO has left, and says whether another step fits in `grpo.max_hours`."""
+
     def __init__(self, settings: GrpoSettings, done: int, seconds: float) -> None:
         """`seconds` is what the `done` steps took, before the run was resumed."""
         self._settings = settings

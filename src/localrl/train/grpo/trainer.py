@@ -1,8 +1,8 @@
 """The GRPO loop: play groups, score them, weigh their calls, update the adapter, consolidate experience.
 
-It departs from the original in three ways. Advantages are not divided by the group's deviation, the loss is a mean
-over the batch's tokens and not over each episode's, and the upper clip is wider than the lower.
-Beside its loss, wins are imitated without their needless calls.
+It departs from the original in three ways. Advantages are not divided by the group's standard deviation, the loss
+is a mean over the batch's tokens and not over each episode's, and the upper clip is wider than the lower.
+Beside that loss, wins are imitated without their needless calls.
 """
 
 import math
@@ -14,21 +14,21 @@ from statistics import fmean
 from typing import Any
 
 from localrl import console
-from localrl.chat.format import ChatFormat
 from localrl.errors import RunError
 from localrl.evaluation.scores import behaviour
-from localrl.files import read_json, staged, write_json
+from localrl.files import read_json, write_json
 from localrl.harness.experience import Experience
-from localrl.models.policy import Policy, Weights
-from localrl.recipe.schema import Recipe
+from localrl.models.policy import Weights
+from localrl.recipe.evaluation import EvalSettings
+from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Episode, Group, derive_seed
 from localrl.rewards.combined import Rewards
 from localrl.rewards.judge import Judge
-from localrl.rollout.engine import RolloutEngine
 from localrl.rollout.search.scaffolding import ProposalRunner
 from localrl.runs.checkpoints import GRPO_STATE, Checkpoints
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog, read_episodes, write_episodes
+from localrl.train.actor import Actor
 from localrl.train.grpo.counterfactual import Counterfactual
 from localrl.train.grpo.distributed import ProcessGroup
 from localrl.train.grpo.hindsight import Hindsight
@@ -39,78 +39,80 @@ from localrl.train.grpo.scaffolds import ScaffoldStep
 from localrl.train.grpo.stalls import StallWatch
 from localrl.train.grpo.time_limit import TimeLimit
 from localrl.train.grpo.update import Updater
+from localrl.train.loop import CheckpointLoop
 from localrl.train.validation import Validator, clearly_better, describe, ranking
 
 FORMAT = 1
 _CHECK_SERVER_EVERY = 5
-"""Where every token lags, no step shows that a server has come back as another model."""
-_EPISODES_A_VALIDATED_TASK, _MOST_VALIDATIONS = 4, 10
+"""If every token is off-policy, no step measures the sampler gap. So the server is checked this often instead."""
+_EPISODES_PER_VALIDATED_TASK, _MOST_VALIDATIONS = 4, 10
 
 
 class GrpoTrainer:
+    """Trains the policy's adapter with GRPO, and keeps the step that validates best. `step` is one whole step."""
+
     def __init__(
         self,
-        policy: Policy,
-        chat: ChatFormat,
-        engine: RolloutEngine,
+        actor: Actor,
+        settings: GrpoSettings,
         rewards: Rewards,
         experience: Experience,
-        recipe: Recipe,
+        evaluation: EvalSettings | None = None,
         judge: Judge | None = None,
         processes: ProcessGroup | None = None,
     ) -> None:
-        assert recipe.grpo
+        """Validation decodes as `evaluation` will."""
         self.experience = experience
-        self._policy = policy
-        self._chat = chat
-        self._engine = engine
-        self._rewards = rewards
-        self._judge = judge
-        self._recipe = recipe
-        self._settings = recipe.grpo
-        self._updater = Updater(policy, recipe.grpo, processes)
-        self._rollouts = Rollouts(policy, chat, engine, recipe)
-        counterfactual = Counterfactual(chat, engine.spec, recipe.model.max_length)
-        self._hindsight = Hindsight(policy, counterfactual)
-        self._imitation = Imitation(counterfactual, rewards, recipe.grpo.imitation)
+        self._actor, self._policy, self._engine = actor, actor.policy, actor.engine
+        self._settings, self._rewards, self._judge = settings, rewards, judge
+        self._updater = Updater(actor.policy, settings, processes)
+        self._rollouts = Rollouts(actor, settings)
+        counterfactual = Counterfactual(actor.chat, actor.engine.spec, actor.policy.settings.max_length)
+        self._hindsight = Hindsight(actor.policy, counterfactual)
+        self._imitation = Imitation(counterfactual, rewards, settings.imitation)
         self._proposals: list[Episode] = []
-        self._validator = Validator(policy, chat, engine, recipe)
+        self._validator = Validator(actor.engine.spec.env, evaluation, actor.seed)
 
     def train(self, folder: RunFolder, check_server: Callable[[], None]) -> None:
         """Continues from the newest whole checkpoint, and leaves the adapter and the experience in the run folder."""
-        settings, checkpoints = self._settings, folder.checkpoints("grpo")
-        step, checkpoint = checkpoints.resume()
-        folder.forget_episodes_after(step)
-        log, validation = folder.log("grpo", step), folder.log("validation", step if checkpoint else -1)
-        clock = TimeLimit(settings, step, sum(sum(row["seconds"].values()) for row in log.rows + validation.rows))
-        start, watch = (self._policy.weights(), self.experience), StallWatch()
+        settings = self._settings
+        loop = CheckpointLoop(folder, "grpo", self._updater.optimizer, self._save_state, self._load_state)
+        folder.forget_episodes_after(loop.step)
+        log, validation = loop.log, folder.log("validation", loop.step or -1)
+        clock = TimeLimit(settings, loop.step, sum(sum(row["seconds"].values()) for row in log.rows + validation.rows))
+        start, stalls = (self._policy.weights(), self.experience), StallWatch()
         self._validate(validation, 0)
-        if checkpoint:
-            self._load(checkpoint)
-        if self._validates_at(step):
-            self._validate(validation, step)
-        with console.progress("GRPO", settings.steps, step) as advance, closing(self):
-            while clock.allows_another(step):
-                step += 1
-                episodes, metrics = self.step(step)
-                if step == 1:
-                    _require_a_grade(episodes)
-                write_episodes(folder.episodes / f"grpo-{step:06d}.jsonl", episodes)
-                if self._proposals:
-                    write_episodes(folder.episodes / f"scaffolds-{step:06d}.jsonl", self._proposals)
-                log.append(step, metrics)
-                self._require_agreement(log)
-                if settings.server and "sampler_gap" not in metrics and step % _CHECK_SERVER_EVERY == 0:
-                    check_server()
-                if step % settings.checkpoint_every == 0 or self._validates_at(step):
-                    self._save(checkpoints, step)
-                if self._validates_at(step):
-                    self._validate(validation, step)
-                _prune(checkpoints, validation)
-                watch.see(metrics)
-                clock.estimate(step)
-                advance(1, _status(metrics))
-        self._finish(folder, validation, step, start)
+        if loop.step:
+            loop.load(loop.step)
+        if self._validates_at(loop.step):
+            self._validate(validation, loop.step)
+
+        def train_step(step: int) -> str:
+            episodes, metrics = self.step(step)
+            if step == 1:
+                _require_a_grade(episodes)
+            write_episodes(folder.episodes / f"grpo-{step:06d}.jsonl", episodes)
+            if self._proposals:
+                write_episodes(folder.episodes / f"scaffolds-{step:06d}.jsonl", self._proposals)
+            log.append(step, metrics)
+            self._require_agreement(log)
+            if settings.server and "sampler_gap" not in metrics and step % _CHECK_SERVER_EVERY == 0:
+                check_server()
+            stalls.see(metrics)
+            return _status(metrics)
+
+        def saves_at(step: int) -> bool:
+            return step % settings.checkpoint_every == 0 or self._validates_at(step)
+
+        def after_step(step: int) -> None:
+            if self._validates_at(step):
+                self._validate(validation, step)
+            _prune(loop.checkpoints, validation)
+            clock.estimate(step)
+
+        with closing(self):
+            loop.run("GRPO", settings.steps, train_step, saves_at, after_step, clock.allows_another)
+        self._finish(folder, loop, validation, start)
 
     def close(self) -> None:
         """Ends the rollouts that are being played ahead."""
@@ -119,7 +121,7 @@ class GrpoTrainer:
     def step(self, step: int) -> tuple[list[Episode], dict[str, Any]]:
         """All its randomness comes from the seed and the step's number, which is what makes resuming exact."""
         settings, started = self._settings, time.monotonic()
-        runners, size = self._rollouts.take(step, self.experience), settings.rollouts_a_task
+        runners, size = self._rollouts.take(step, self.experience), settings.rollouts_per_task
         episodes = [one.episode for runner in runners for one in runner.followers or [runner]]
         # All of a task's rollouts are ranked together, so that no scaffold gains by giving up early.
         by_task = [episodes[start : start + size] for start in range(0, len(episodes), size)]
@@ -144,22 +146,22 @@ class GrpoTrainer:
         if settings.hindsight and (wins := [episode for group in groups for episode in group if episode.won]):
             self._hindsight.review((episode, self._rewards.prices(episode)) for episode in wins)
             metrics["needless_calls"] = fmean(sum(turn.needless for turn in episode.turns) for episode in wins)
-        seed = derive_seed(self._recipe.seed, "replay", step)
+        seed = derive_seed(self._actor.seed, "replay", step)
         imitated = self._imitation.examples(groups, step, seed) if settings.imitation else []
         return metrics | self._updater.update(groups, step, imitated)
 
     def _validates_at(self, step: int) -> bool:
-        """Unless told, it is seldom enough to cost little beside training."""
+        """By default, validation is rare enough to cost little beside training."""
         settings, every = self._settings, self._settings.validate_every
         if every is None:
-            episodes = _EPISODES_A_VALIDATED_TASK * len(self._validator.tasks)
-            every = math.ceil(episodes / (settings.tasks_per_step * settings.rollouts_a_task))
+            episodes = _EPISODES_PER_VALIDATED_TASK * len(self._validator.tasks)
+            every = math.ceil(episodes / (settings.tasks_per_step * settings.rollouts_per_task))
             every = max(every, math.ceil(settings.steps / _MOST_VALIDATIONS))
         return every > 0 and step % every == 0
 
     def _validate(self, validation: MetricsLog, step: int) -> None:
         if self._settings.validate_every != 0 and all(row["step"] != step for row in validation.rows):
-            validation.append(step, figures := self._validator.score(self.experience, by_reward=True))
+            validation.append(step, figures := self._validator.score(self._actor, self.experience, self._settings))
             console.say(f"Validation at step {step}: {describe(figures)}.")
 
     def _require_agreement(self, log: MetricsLog) -> None:
@@ -168,10 +170,12 @@ class GrpoTrainer:
             rounding = self._policy.rounding / min(self._settings.temperature, 1)
             require_agreement(gaps, rounding, self._settings.max_sampler_gap)
 
-    def _finish(self, folder: RunFolder, validation: MetricsLog, step: int, start: tuple[Weights, Experience]) -> None:
-        settings, checkpoints = self._settings, folder.checkpoints("grpo")
+    def _finish(
+        self, folder: RunFolder, loop: CheckpointLoop, validation: MetricsLog, start: tuple[Weights, Experience]
+    ) -> None:
+        settings, checkpoints, step = self._settings, loop.checkpoints, loop.step
         if step not in checkpoints.steps():
-            self._save(checkpoints, step)
+            loop.save()
         self._validate(validation, step)
         _prune(checkpoints, validation)
         kept = _step_to_keep(checkpoints, validation, step)
@@ -181,15 +185,12 @@ class GrpoTrainer:
             weights, self.experience = start
             self._policy.set_weights(weights)
         elif kept != step:
-            self._load(checkpoints.path(kept))
+            loop.load(kept)
         if step in (rows := {row["step"]: row for row in validation.rows}):
             self._announce(folder, rows[kept], rows[step])
         with folder.editing_summary() as summary:
             summary["grpo"] = {"steps": step, "kept_step": kept}
-        self.experience.publish(folder.experience("grpo"))
-        with staged(folder.adapter("grpo")) as partial:
-            self._policy.save(partial)
-            self._chat.tokenizer.save_pretrained(partial)
+        loop.publish(self.experience, self._actor.chat)
         folder.tidy_checkpoints()
 
     def _announce(self, folder: RunFolder, kept: dict[str, Any], last: dict[str, Any]) -> None:
@@ -215,27 +216,21 @@ class GrpoTrainer:
             "reward_state": {name: dict(state) for name, state in self._rewards.state.items() if state},
         }
 
-    def _save(self, checkpoints: Checkpoints, step: int) -> None:
-        with checkpoints.saving(step) as partial:
-            self._policy.save(partial)
-            self._updater.stepper.save(partial / "optimizer.pt")
-            self.experience.save(partial / "experience.json")
-            write_episodes(partial / "replay.jsonl", self._imitation.replay_buffer)
-            write_json(partial / GRPO_STATE, FORMAT, {"rewards": self._rewards.state})
+    def _save_state(self, path: Path) -> None:
+        self.experience.save(path / "experience.json")
+        write_episodes(path / "replay.jsonl", self._imitation.replay_buffer)
+        write_json(path / GRPO_STATE, FORMAT, {"rewards": self._rewards.state})
 
-    def _load(self, path: Path) -> None:
-        """A checkpoint that was made from a finished adapter has no optimizer and no wins to replay."""
+    def _load_state(self, path: Path) -> None:
+        """A checkpoint that was made from a finished adapter has no wins to replay."""
         self._rewards.state |= read_json(path / GRPO_STATE, FORMAT)["rewards"]
-        self._policy.load(path)
-        if (optimizer := path / "optimizer.pt").is_file():
-            self._updater.stepper.load(optimizer)
         if (replay := path / "replay.jsonl").is_file():
             self._imitation.replay_buffer = read_episodes(replay)
         self.experience = Experience.load(path / "experience.json")
 
 
 def _require_a_grade(episodes: Sequence[Episode]) -> None:
-    """Only here does it stop a run. An untrained base may well crash a sound grader with every reply."""
+    """Only GRPO stops for this. In evaluation, an untrained base may crash a sound grader with every reply."""
     if all(episode.broke_grader for episode in episodes):
         raise RunError(
             f"The grader crashed on all {len(episodes)} episodes of GRPO's first step. In task {episodes[0].task.id}: "
@@ -244,7 +239,7 @@ def _require_a_grade(episodes: Sequence[Episode]) -> None:
 
 
 def _prune(checkpoints: Checkpoints, validation: MetricsLog) -> None:
-    """The best step is judged as of the fallback. If the newest is better, it is kept anyway, but may yet be undone."""
+    """Keeps the best step up to the fallback checkpoint. The newest is kept anyway, but could prove damaged."""
     fallback = checkpoints.fallback()
     settled = [step for step in checkpoints.steps() if step <= fallback]
     checkpoints.prune(next(iter(ranking(validation.rows, settled)), None))

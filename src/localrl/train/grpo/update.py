@@ -16,18 +16,20 @@ Wins = Sequence[list[TrainingSample]]
 
 
 class Updater:
+    """Turns scored groups into optimizer steps."""
+
     def __init__(self, policy: Policy, settings: GrpoSettings, processes: ProcessGroup | None = None) -> None:
         """The policy's weights at this moment become the KL reference."""
         self._settings = settings
         self._processes = processes
         self._objective = Objective(policy, settings, policy.weights() if settings.kl else None)
-        self.stepper = AdapterOptimizer(policy, settings.max_grad_norm, "grpo")
+        self.optimizer = AdapterOptimizer(policy, settings.max_grad_norm, "grpo")
 
     def update(self, groups: Sequence[Group], step: int = 1, wins: Wins = ()) -> dict[str, float]:
         """Trains on a batch, and returns its metrics. `kl` and `sampler_gap` are taken before any weight moves."""
         settings, parts = self._settings, self._settings.updates_per_step
         rate = settings.learning_rate * (1 - (step - 1) / settings.steps if settings.schedule == "linear" else 1)
-        self.stepper.set_rate(rate)
+        self.optimizer.set_rate(rate)
         totals: Counter[str] = Counter()
         metrics: dict[str, float] = {}
         for part in range(parts):
@@ -64,14 +66,14 @@ class Updater:
         by_group = [own + imitated for own, imitated in zip_longest(by_group, wins, fillvalue=list[TrainingSample]())]
         if not (examples := [example for group in by_group for example in group]):
             return counts
-        scale = self.stepper.scale() / reply_tokens
+        scale = self.optimizer.scale() / reply_tokens
         if self._processes:
             return counts | self._processes.backward(self._objective, by_group, scale)
         return counts | self._objective.backward(examples, scale)
 
     def _step(self, groups: Sequence[Group], step: int, wins: Wins) -> dict[str, float]:
-        """If float16 overflows, the rollouts are too dear to skip: it retries at a lower scale."""
+        """If float16 overflows, it retries at a lower scale, as rollouts cost too much to skip."""
         while (sums := self.accumulate(groups, step, wins))["trained_tokens"] or sums["imitated_tokens"]:
-            if (norm := self.stepper.step()) is not None:
+            if (norm := self.optimizer.step()) is not None:
                 return sums | {"grad_norm": norm}
         return sums
