@@ -15,12 +15,12 @@ import localrl
 from localrl.commands.improve import rounds
 from localrl.commands.improve.promotion import by_kind, decide
 from localrl.commands.improve.rounds import validator_for
-from localrl.data.mixture import allocate, quotas
 from localrl.files import digest
 from localrl.harness.experience import Experience
 from localrl.recipe.improving import ImproveSettings
 from localrl.records import Task
 from localrl.rollout.agents.expert import ExpertAgent
+from localrl.rollout.task_order import allocate, quotas
 from localrl.runs.logs import read_episodes
 from tests.support import commands
 from tests.support.playing import episode, household_driver

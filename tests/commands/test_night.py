@@ -15,8 +15,8 @@ from localrl.recipe.loading import load_recipe
 from localrl.recipe.smoke import rehearsal
 from localrl.runs.logs import read_metrics
 from localrl.sampling.shared import SharedSampler
-from localrl.train.grpo import time_limit as clock
-from localrl.train.grpo.sampler_gap import require_agreement
+from localrl.train.grpo import monitors as clock
+from localrl.train.grpo.monitors import require_agreement
 from tests.support.commands import in_new_process
 from tests.support.servers import mock_server
 from tests.support.validation import script_validation

@@ -14,9 +14,8 @@ from localrl.chat.format import ChatFormat
 from localrl.chat.tool_calls import assistant_message, calls_in
 from localrl.data.conversations import from_transcript
 from localrl.data.corpus import Corpus
-from localrl.data.examples import Tokenizer
+from localrl.data.examples import Tokenizer, expendable, without
 from localrl.data.labels import Labels
-from localrl.data.shortening import expendable, without
 from localrl.data.statistics import DataStatistics
 from localrl.data.transcripts import transcript_of
 from localrl.recipe.sft import SftSettings

@@ -11,7 +11,7 @@ from localrl.harness.experience import Experience
 from localrl.harness.transcript import record_of
 from localrl.recipe.grpo import GrpoSettings, JudgeSettings
 from localrl.rewards.combined import Rewards
-from localrl.rewards.judges import base_judge, endpoint_judge
+from localrl.rewards.judge import base_judge, endpoint_judge
 from localrl.runs.logs import read_episodes, read_metrics
 from localrl.train.grpo.advantages import turn_advantages
 from tests.support.models import perturb, small_tokenizer, tuned_policy

@@ -13,7 +13,7 @@ from localrl.recipe.environments import PromptsSettings, ToolsSettings
 from localrl.recipe.schema import Recipe
 from localrl.records import Action, Message, Tool, Turn, titled
 from localrl.rewards.combined import CRASH, PROTECTION, VETO, Rewards
-from localrl.rewards.judges import endpoint_judge
+from localrl.rewards.judge import endpoint_judge
 from localrl.rollout.requests import Completion, CompletionError
 from localrl.rollout.runner import EpisodeJob, EpisodeRunner
 from localrl.runtime.workbench import Workbench

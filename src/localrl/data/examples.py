@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from random import Random
 
 from localrl import console
@@ -11,7 +12,6 @@ from localrl.chat.tool_calls import assistant_message
 from localrl.data.conversations import Conversation, from_transcript
 from localrl.data.curriculum import demand_of
 from localrl.data.demand import Predictor
-from localrl.data.shortening import expendable, without
 from localrl.data.statistics import DataStatistics
 from localrl.errors import InputError
 from localrl.harness.prompts import proposal_question
@@ -157,3 +157,29 @@ def check_reply_limit(demonstrations: Sequence[Example], limit: int) -> None:
         if over > len(lengths) / 10:
             raise InputError(problem)
         console.warn(problem)
+
+
+def expendable(messages: Sequence[Message]) -> list[range]:
+    """Runs of messages, oldest first, such that what is left after dropping the first few is still a conversation.
+
+    These stay: the system prompt, the first question with its answer, the latest question, and the latest calls with
+    their results. A call is never parted from its results.
+    """
+    questions = [
+        index
+        for index, message in enumerate(messages)
+        if message["role"] == "user" and (not index or messages[index - 1]["role"] != "user")
+    ]
+    runs: list[range] = []
+    for start, end in pairwise([*questions, len(messages)]):
+        if start not in (questions[0], questions[-1]):
+            runs += [] if any(m["role"] == "system" for m in messages[start:end]) else [range(start, end)]
+            continue
+        replies = [index for index in range(start, end) if messages[index]["role"] == "assistant"]
+        runs += [range(first, after) for first, after in pairwise(replies) if "tool_calls" in messages[first]]
+    return runs
+
+
+def without(messages: Sequence[Message], runs: Sequence[range]) -> list[Message]:
+    dropped = {index for run in runs for index in run}
+    return [message for index, message in enumerate(messages) if index not in dropped]

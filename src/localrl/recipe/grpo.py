@@ -116,7 +116,7 @@ class GrpoSettings(Section):
     )
 
     @property
-    def rollouts_per_task(self) -> int:
+    def rollouts_a_task(self) -> int:
         return self.group_size * (self.scaffolding.proposals + 1 if self.scaffolding else 1)
 
     @field_validator("rewards", mode="before")

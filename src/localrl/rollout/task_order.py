@@ -1,4 +1,4 @@
-"""The order of training tasks."""
+"""The order of training tasks, and how many there are of each kind."""
 
 from collections.abc import Mapping, Sequence
 from random import Random
@@ -38,5 +38,24 @@ def grpo_jobs(env: Environment, settings: GrpoSettings, seed: int, step: int) ->
     """A step's rollouts with their seeds, task after task."""
     count, seed = settings.tasks_per_step, derive_seed(seed, "grpo")
     tasks = scheduled(env.tasks("train"), (step - 1) * count, count, seed)
-    repeated = [task for task in tasks for _ in range(settings.rollouts_per_task)]
+    repeated = [task for task in tasks for _ in range(settings.rollouts_a_task)]
     return [EpisodeJob(task, derive_seed(seed, step, index)) for index, task in enumerate(repeated)]
+
+
+def allocate(results: Mapping[str, tuple[int, int]], floor: float) -> dict[str, float]:
+    """From wins and tasks. Each gets `floor` of an even share, and the rest goes by the rate of failure.
+
+    That rate is Laplace's, so a capability that was never scored counts as half failed, and none as perfect.
+    """
+    needs = {name: (tasks - wins + 1) / (tasks + 2) for name, (wins, tasks) in results.items()}
+    return {name: floor / len(needs) + (1 - floor) * need / sum(needs.values()) for name, need in needs.items()}
+
+
+def quotas(shares: Mapping[str, float], budget: int) -> dict[str, int]:
+    """Whole numbers, with at least one for each while the budget lasts."""
+    counts = apportioned(shares, budget)
+    for name in sorted(counts, key=lambda name: -shares[name]):
+        richest = max(counts, key=counts.__getitem__)
+        if not counts[name] and counts[richest] > 1:
+            counts[name], counts[richest] = 1, counts[richest] - 1
+    return counts

@@ -21,7 +21,6 @@ from localrl.data.demand import Predictor
 from localrl.data.examples import Tokenizer
 from localrl.data.gates import gate
 from localrl.data.held_out import openings
-from localrl.data.mixture import allocate, quotas
 from localrl.data.routing import outcomes_in
 from localrl.data.transcripts import Transcript, read_rows
 from localrl.envs.protocol import Environment
@@ -37,7 +36,7 @@ from localrl.recipe.stages import NO_TRAINING, POLICY_STAGES
 from localrl.records import Episode, Task, derive_seed
 from localrl.report.writing import write_or_warn
 from localrl.rollout.demonstrations import played_once
-from localrl.rollout.task_order import mixed
+from localrl.rollout.task_order import allocate, mixed, quotas
 from localrl.runs.folder import ROUNDS, ROUNDS_FORMAT, RunFolder
 from localrl.runs.identity import affects_training, changed_keys, completed, identity, is_pacing
 from localrl.runs.logs import read_episodes

@@ -11,9 +11,9 @@ from typing import Any
 from localrl.data.demand import Predictor, words
 from localrl.data.gates.meaning import scores_of
 from localrl.data.labels import Labels
-from localrl.data.mixture import quotas
 from localrl.data.transcripts import Transcript, is_learned, masked, read_transcripts
 from localrl.files import staged
+from localrl.rollout.task_order import quotas
 
 UNLABELLED = "other"
 """The capability of a conversation that has none of the environment's kinds."""

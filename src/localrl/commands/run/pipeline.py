@@ -30,8 +30,7 @@ from localrl.recipe.smoke import rehearsal
 from localrl.recipe.stages import POLICY_STAGES
 from localrl.report.writing import write_or_warn
 from localrl.rewards.combined import Rewards
-from localrl.rewards.judge import Judge
-from localrl.rewards.judges import base_judge, endpoint_judge
+from localrl.rewards.judge import Judge, base_judge, endpoint_judge
 from localrl.rollout.agents.expert import ExpertAgent
 from localrl.rollout.demonstrations import demonstrate
 from localrl.rollout.requests import Agent

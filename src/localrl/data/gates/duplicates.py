@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from datasketch import LeanMinHash, MinHash, MinHashLSH
 
-from localrl.data.gates.wording import runs_of, text_of
+from localrl.data.gates.overlap import runs_of, text_of
 from localrl.data.transcripts import is_learned
 from localrl.files import fingerprint
 from localrl.records import Message

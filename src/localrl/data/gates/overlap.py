@@ -4,16 +4,21 @@ By lines, because tasks in one room differ in a single one. "Most" is by count a
 words weighs the less the more tasks have it, because tasks of one form differ in a few words.
 """
 
+import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from localrl.data.gates.wording import RUN, runs_of, text_of
+from localrl.chat.tool_calls import calls_in
 from localrl.records import Message
 
 _FEWEST_SHARING, _SHARING = 5, 0.1
 """What this many tasks have, and this share of them, tells none apart."""
 _Line = dict[str, float]
 """Weights of runs, which add up to 1."""
+RUN = 3
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|[-+*/<>=]")
+"""Chinese and Japanese have no spaces, so each character is one."""
 
 
 class Overlap:
@@ -66,3 +71,14 @@ class Overlap:
 def _weighted(runs: set[str], tasks_with: Counter[str]) -> _Line:
     total = sum(1 / tasks_with[run] for run in runs)
     return {run: 1 / tasks_with[run] / total for run in runs}
+
+
+def runs_of(text: str, size: int = RUN) -> set[str]:
+    """A text's word n-grams, which ignore case, spacing and most punctuation. A shorter text is one."""
+    words = _WORD.findall(text.lower())
+    return {" ".join(words[start : start + size]) for start in range(max(len(words) - size + 1, bool(words)))}
+
+
+def text_of(message: Message) -> str:
+    calls = (f"{c.name} {json.dumps(c.arguments, sort_keys=True, ensure_ascii=False)}" for c in calls_in(message))
+    return "\n".join([message["content"], *calls])
