@@ -1,11 +1,9 @@
 import copy
 import json
-from functools import cache
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
 
 from localrl.chat.actions import ActionFormat, InvalidAction
 from localrl.chat.format import ChatFormat
@@ -17,25 +15,15 @@ from localrl.records import Action
 from localrl.rollout.agents.model import ModelAgent
 from localrl.runtime.workbench import Workbench
 from localrl.sampling.protocol import Sample, Sampler
-from tests.support.models import SMOL, family_tokenizer, random_model
+from tests.support.chats import FAMILIES, chat_of, tokenizer_of
+from tests.support.models import random_model
 from tests.support.playing import household_driver, play_one
 
-FAMILIES = ["qwen3", "qwen3.5", "llama3.1", "smollm2"]
 MODES = [(family, False) for family in FAMILIES] + [("qwen3", True), ("qwen3.5", True)]
 TYPES = {"text": "string", "count": "integer", "flag": "boolean", "items": "array", "options": "object"}
 SCHEMA = {"type": "object", "properties": {name: {"type": kind} for name, kind in TYPES.items()}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "run", "description": "Runs it.", "parameters": SCHEMA}}]
 OPENING = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Go."}]
-
-
-@cache
-def tokenizer_of(family):
-    return AutoTokenizer.from_pretrained(SMOL) if family == "smollm2" else family_tokenizer(family)
-
-
-@cache
-def chat_of(family, thinking=False):
-    return ChatFormat(copy.copy(tokenizer_of(family)), thinking, tools=True)
 
 
 class Parrot(Sampler):

@@ -18,9 +18,9 @@ from localrl.sampling.shared import SharedSampler
 from localrl.train.grpo import monitors as clock
 from localrl.train.grpo.monitors import require_agreement
 from tests.support.commands import in_new_process
+from tests.support.grpo_runs import from_sft, grpo_steps
 from tests.support.servers import mock_server
 from tests.support.validation import script_validation
-from tests.train.test_training import from_sft, grpo_steps
 
 
 def weights(run):

@@ -8,21 +8,7 @@ from localrl.files import staged
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog, read_metrics
 from tests.support.commands import in_new_process, localrl
-
-SABOTAGE = """
-import errno, os, signal
-import localrl.files
-
-def sabotaged(item, sync=localrl.files._sync):
-    if {where!r} in str(item):
-        {how}
-    sync(item)
-
-localrl.files._sync = sabotaged
-"""
-KILL = "os.kill(os.getpid(), signal.SIGKILL)"
-CTRL_C = "signal.signal(signal.SIGINT, signal.default_int_handler); signal.raise_signal(signal.SIGINT)"
-DISK_FULL = "raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))"
+from tests.support.sabotage import CTRL_C, DISK_FULL, KILL, SABOTAGE
 
 
 def results(folder):

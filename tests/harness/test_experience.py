@@ -19,9 +19,9 @@ from localrl.recipe.scaffold import Scaffold
 from localrl.rollout.agents.expert import ExpertAgent
 from localrl.rollout.requests import Completion, CompletionError
 from localrl.runs.logs import read_metrics
+from tests.support.grpo_runs import from_sft
 from tests.support.playing import Answering, Script, episode, household_driver, play_one
 from tests.support.servers import completion, mock_server
-from tests.train.test_training import from_sft
 
 NOTES = Experience([Entry.note("", f"wash advice {word}") for word in ("one", "two", "three", "four")])
 

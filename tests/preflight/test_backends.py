@@ -23,8 +23,8 @@ from localrl.train import sft
 from scripts import check_signatures
 from tests.support.commands import in_new_process
 from tests.support.commands import localrl as command
+from tests.support.grpo_runs import from_sft, grpo_steps
 from tests.support.models import reference_logprobs, tuned_policy
-from tests.train.test_training import from_sft, grpo_steps
 
 PROBE = list(range(10, 35))
 needs_unsloth = pytest.mark.skipif(not find_spec("unsloth"), reason="Unsloth is not installed")

@@ -28,11 +28,11 @@ from localrl.rollout.search.scaffolding import ProposalRunner
 from localrl.runs.logs import read_episodes
 from localrl.runtime.workbench import Workbench
 from localrl.train.grpo.scaffolds import ScaffoldStep
+from tests.support.grpo_runs import grpo_steps
 from tests.support.models import reference_logprobs
 from tests.support.playing import Answering, Script, episode, household_driver, play_one
 from tests.support.riddles import NUMBERS, question, write_recipe
 from tests.support.servers import completion, mock_server
-from tests.train.test_training import grpo_steps
 
 GOOD, BAD = Scaffold(strategy="think"), Scaffold(strategy="guess")
 

@@ -12,8 +12,8 @@ from localrl.runs.logs import read_episodes, read_metrics
 from localrl.train.grpo.trainer import GrpoTrainer
 from tests.commands.test_night import weights
 from tests.support.damage import DAMAGES, flip
+from tests.support.grpo_runs import from_sft
 from tests.support.validation import script_validation
-from tests.train.test_training import from_sft
 
 
 def saved(folder, steps):

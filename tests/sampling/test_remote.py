@@ -13,10 +13,10 @@ from localrl.recipe.endpoints import ServerSettings
 from localrl.recipe.loading import load_recipe
 from localrl.sampling.protocol import Decoding, Prompt, complete
 from localrl.sampling.remote import RemoteSampler
+from tests.support.grpo_runs import from_sft, grpo_steps
 from tests.support.models import perturb, reference_logprobs, tuned_policy
 from tests.support.servers import mock_server
 from tests.support.vllm_server import VllmServer
-from tests.train.test_training import from_sft, grpo_steps
 
 PROBE, DECODING = list(range(10, 35)), Decoding(0.8, 4, frozenset())
 

@@ -22,12 +22,12 @@ from localrl.sampling.policy_sampler import PolicySampler
 from localrl.train.grpo import rollouts
 from localrl.train.grpo.loss import staleness_weight
 from localrl.train.grpo.update import Updater
-from tests.commands.test_resume import KILL, SABOTAGE
 from tests.support.commands import in_new_process
+from tests.support.groups import branching_groups
+from tests.support.grpo_runs import from_sft, grpo_steps
 from tests.support.models import gradient, relative_error, tuned_policy
+from tests.support.sabotage import KILL, SABOTAGE
 from tests.support.turns import TakingTurns
-from tests.train.test_gradients import branching_groups
-from tests.train.test_training import from_sft, grpo_steps
 
 
 def adapter(run):

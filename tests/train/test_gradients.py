@@ -12,35 +12,11 @@ from trl import GRPOConfig, GRPOTrainer
 from localrl.models import logprobs
 from localrl.models.packing import pack, segments
 from localrl.recipe.grpo import GrpoSettings
-from localrl.records import Episode, Task, Tokens, Turn
+from localrl.records import Tokens
 from localrl.train.grpo.loss import clipped_loss
 from localrl.train.grpo.update import Updater
+from tests.support.groups import branching_groups, rollout
 from tests.support.models import gradient, perturb, reference_logprobs, relative_error, tuned_policy
-
-
-def rollout(turns, reward):
-    return Episode(Task("t", "t"), 9, turns=[Turn({}, None, "", tokens=t) for t in turns], rewards={"r": reward})
-
-
-def branching_groups(policy):
-    """Groups with shared openings, shared and distinct replies, and turns that rewrite their history."""
-    rng = random.Random(0)
-
-    def noise(length, kinds=250):
-        return [rng.randrange(kinds) for _ in range(length)]
-
-    def member(opening):
-        turns, history = [], []
-        for turn in range(3):
-            prompt = (history[: rng.choice([None, None, -9])] if turn else opening) + noise(turn * 20)
-            reply = noise(rng.randint(1, 4), kinds=2)
-            turns.append(Tokens.after(history, prompt, reply))
-            turns[-1].logprobs = reference_logprobs(policy, prompt, reply).tolist()
-            history = prompt + reply
-        return rollout(turns, rng.random())
-
-    system = noise(90)
-    return [[member(opening) for _ in range(4)] for opening in (system + noise(30), system + noise(12))]
 
 
 @pytest.mark.parametrize(("scale", "kl", "temperature"), [(False, 0.0, 1.0), (True, 0.0, 0.7), (False, 0.1, 0.7)])

@@ -11,8 +11,8 @@ from localrl.rollout.agents.model import ModelAgent
 from localrl.runtime.workbench import Workbench
 from localrl.sampling.policy_sampler import PolicySampler
 from localrl.train.grpo.update import Updater
+from tests.support.groups import branching_groups
 from tests.support.models import gradient, relative_error, tuned_policy
-from tests.train.test_gradients import branching_groups
 
 
 def run_out(policy, when):

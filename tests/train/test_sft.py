@@ -15,7 +15,7 @@ from localrl.rollout.requests import Completion
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_metrics
 from localrl.train.sft import train_sft
-from tests.chat.test_chat import FAMILIES, chat_of
+from tests.support.chats import FAMILIES, chat_of
 from tests.support.models import reference_logprobs, small_tokenizer, tuned_policy
 from tests.support.playing import Script, household_driver, play_one
 

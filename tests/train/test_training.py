@@ -13,17 +13,10 @@ from localrl.evaluation.intervals import paired_difference, success_interval
 from localrl.harness.experience import Experience
 from localrl.recipe.loading import load_recipe
 from localrl.rewards.combined import Rewards
-from localrl.runs.logs import read_episodes, read_metrics
+from localrl.runs.logs import read_episodes
 from localrl.runtime.workbench import Workbench
 from localrl.train.grpo.trainer import GrpoTrainer
-
-
-def grpo_steps(folder):
-    return [row for row in read_metrics(folder / "metrics.jsonl") if row["stage"] == "grpo"]
-
-
-def from_sft(run):
-    return ["sft=null", f"model.adapter={run}/sft/adapter", f"harness.experience_file={run}/sft/experience.json"]
+from tests.support.grpo_runs import from_sft, grpo_steps
 
 
 def test_reward_rises_and_it_is_the_price_that_lowers_calls(tiny_recipe, tiny_run, tmp_path):

@@ -18,8 +18,8 @@ from localrl.runs.logs import read_metrics
 from localrl.runtime.workbench import Workbench
 from localrl.train.validation import Validator, clearly_better, ranking
 from tests.support import commands
+from tests.support.grpo_runs import from_sft
 from tests.support.validation import figures, script_validation
-from tests.train.test_training import from_sft
 
 WORLD = '''
 class Environment:

@@ -18,10 +18,10 @@ from localrl.runtime.workbench import Workbench
 from localrl.sampling.policy_sampler import OtherAdapterSampler, PolicySampler
 from localrl.sampling.protocol import Decoding, Prompt, complete
 from tests.support.commands import localrl as command
+from tests.support.grpo_runs import from_sft
 from tests.support.models import perturb, reference_logprobs, tuned_policy
 from tests.support.riddles import NUMBERS, question, write_recipe
 from tests.support.servers import completion, mock_server
-from tests.train.test_training import from_sft
 
 VERIFY = "harness.verify={by: adapter, max_tokens: 8}"
 ANSWERS = ("yes", "no")
