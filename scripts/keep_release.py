@@ -1,4 +1,4 @@
-"""Writes tests/fixtures/release-X.Y: what a user of this release has stored, and what their programs rely on.
+"""Writes tests/fixtures/release-X.Y: what a user of this release has stored.
 
 Run it as the last step of a release: `python scripts/keep_release.py`. The folders of earlier releases never change.
 """
@@ -17,7 +17,6 @@ from unittest.mock import patch
 
 import torch
 from fastapi.testclient import TestClient
-from public_surface import surface
 from release_folder import MODEL, ROOT, digests, leaks, on_the_hub
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -136,7 +135,7 @@ def _fill(cache: Path) -> None:
     for pattern in (".lock", ".unfinished", "report.html", "__pycache__"):  # They are made again from the rest.
         for path in list(Path().rglob(pattern)):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-    expected = {"conversation": conversation, "surface": surface(), "files": digests(Path())}
+    expected = {"conversation": conversation, "files": digests(Path())}
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 

@@ -15,6 +15,7 @@ from localrl.recipe.section import MAY_CHANGE, NO_LIMIT, Limit, mark_of, section
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/recipes.md"
 MARKER = "<!-- scripts/settings_docs.py writes the rest of this page from src/localrl/recipe. -->"
+_ENTRIES: dict[object, str] = {dict: ".NAME.", list: "[]."}
 Headings = dict[type[BaseModel], str]
 
 
@@ -37,7 +38,7 @@ def _section(section: type[BaseModel], heading: str, prefix: str, headings: Head
         for inner in sections_in(field.annotation):
             if inner not in headings:
                 kind = f": {_choices(inner.model_fields['name'].annotation)[0]}" if field.discriminator else ""
-                entry = {dict: ".NAME.", list: "[]."}.get(get_origin(field.annotation), ".")
+                entry = _ENTRIES.get(get_origin(field.annotation), ".")
                 yield from _section(inner, key + kind, key + entry, headings)
 
 

@@ -17,6 +17,7 @@ from localrl.api import (
     trl_arguments,
     write_report,
 )
+from localrl.envs.protocol import EnvFailure, Environment, EnvSession, StepResult, Verdict
 from localrl.errors import CheckError, InputError, RunError
 from localrl.records import Action, Episode, Task, Turn
 from localrl.report.result import Report
@@ -24,12 +25,17 @@ from localrl.report.result import Report
 __all__ = [
     "Action",
     "CheckError",
+    "EnvFailure",
+    "EnvSession",
+    "Environment",
     "Episode",
     "InputError",
     "Report",
     "RunError",
+    "StepResult",
     "Task",
     "Turn",
+    "Verdict",
     "check_data",
     "convert_data",
     "doctor",

@@ -22,7 +22,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _PlainConsole(Console):
-    """It takes every string as text, also those in the cells of a table."""
+    """A console that reads no markup in any string, table cells included."""
 
     def __init__(self, stderr: bool) -> None:
         super().__init__(stderr=stderr, markup=False, highlight=False, emoji=False)
@@ -35,7 +35,7 @@ _console = _PlainConsole(stderr=True)
 
 
 def plain(text: str) -> str:
-    """Data must not steer the terminal."""
+    """Escapes control characters."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 

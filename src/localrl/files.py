@@ -4,7 +4,6 @@ There is one rule for writing: localrl replaces only what it wrote and nobody ha
 names goes through `destination`, as `created` and `claimed` see to. `staged` is for names within a claimed folder.
 """
 
-import codecs
 import errno
 import gzip
 import hashlib
@@ -34,14 +33,13 @@ def open_text(path: Path) -> Iterator[TextIO]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as raw:
-            start = raw.read(2)
-        utf16 = start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        stream = opener(path, "rt", encoding="utf-16" if utf16 else "utf-8-sig")
+            encoding = json.detect_encoding(raw.read(4))
+        stream = opener(path, "rt", encoding=encoding)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
     with stream:
         try:
-            if 0 in start:  # UTF-16 with no mark would otherwise pass for UTF-8.
+            if encoding not in ("utf-8", "utf-8-sig", "utf-16"):  # The others are guesses from zero bytes, or UTF-32.
                 raise UnicodeError
             yield stream
         except UnicodeError:
@@ -102,10 +100,10 @@ def publish(source: Path, path: Path) -> None:
     """Flushes a file or folder to disk, then renames it."""
     for item in (*source.rglob("*"), source):
         _sync(item)
-    _doom(path)
+    _retire(path)
     source.replace(path)
     _sync(path.parent)
-    _clear_doomed(path)
+    _delete_retired(path)
 
 
 def destination(path: Path, objection: Callable[[Path], str | None]) -> Path:
@@ -188,9 +186,9 @@ def is_sealed(whole: str, noun: str) -> bool:
 
 
 def remove(path: Path) -> None:
-    _doom(path)
+    _retire(path)
     path.unlink(missing_ok=True)
-    _clear_doomed(path)
+    _delete_retired(path)
 
 
 def digest(path: Path) -> str:
@@ -243,22 +241,22 @@ def _writable(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot write {path}: {error.strerror}. Name another place.") from None
 
 
-def _doom(path: Path) -> None:
+def _retire(path: Path) -> None:
     """Renames a folder that is to be deleted, so that a kill cannot leave half of it under a name that means "done"."""
     if path.is_dir():
-        _clear_doomed(path)
-        path.rename(_doomed(path))
+        _delete_retired(path)
+        path.rename(_retired(path))
 
 
-def _clear_doomed(path: Path) -> None:
+def _delete_retired(path: Path) -> None:
     """Also what an earlier process renamed, and was killed before it had deleted."""
-    if (doomed := _doomed(path)).is_symlink():
-        doomed.unlink()
-    elif doomed.exists():
-        shutil.rmtree(doomed)
+    if (retired := _retired(path)).is_symlink():
+        retired.unlink()
+    elif retired.exists():
+        shutil.rmtree(retired)
 
 
-def _doomed(path: Path) -> Path:
+def _retired(path: Path) -> Path:
     return path.with_name(f".removed-{path.name}")
 
 

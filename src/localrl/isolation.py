@@ -1,6 +1,6 @@
 """Child processes, which end with this one however it ends.
 
-`isolated` calls a function in one, which can crash, patch libraries or keep a card's memory at no cost here.
+`isolated` calls a function in one, which can crash, patch libraries or keep GPU memory at no cost here.
 Not multiprocessing: its spawn would run the caller's script again, and its fork breaks CUDA.
 """
 

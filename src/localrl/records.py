@@ -28,6 +28,8 @@ HARNESS_PARAMETERS = {"track": "query", "commit": "subgoal", "recall": "query", 
 
 @dataclass(frozen=True)
 class Task:
+    """One problem that an environment sets. Tasks of the same `kind` share scaffolds and are scored together."""
+
     id: str
     kind: str
     needed_calls: int | None = None
@@ -38,6 +40,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Action:
+    """A tool call, a text command or a final answer."""
+
     name: str
     arguments: dict[str, Any]
 
@@ -88,6 +92,8 @@ class Tokens:
 
 @dataclass
 class Duel:
+    """A verifier's comparison of two candidates."""
+
     first: int
     second: int
     """Indexes of candidates, in the order shown."""
@@ -112,6 +118,8 @@ class Choice:
 
 @dataclass
 class Turn:
+    """One reply of the model, the action in it, and the observation that answered."""
+
     message: Message
     action: Action | None
     """None when the reply held no usable action."""
@@ -141,6 +149,8 @@ class Turn:
 
 @dataclass
 class Episode:
+    """One attempt at a task: its prompt, its turns, how it ended and its rewards."""
+
     task: Task
     max_steps: int
     system: str = ""
@@ -161,7 +171,7 @@ class Episode:
     recalled: list[str] = field(default_factory=list)
     """The ids of the entries of experience that it was shown."""
     told_won: bool = False
-    """Whether a step of the game said that it was won. Hidden tests do not."""
+    """Whether a step of the environment said that it was won. Hidden tests do not."""
     extra: dict[str, int] = field(default_factory=dict)
     """The cost of verification and other attempts: `tokens`, further `episodes`, and `verifier_calls`.
 

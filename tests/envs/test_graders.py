@@ -101,7 +101,7 @@ def test_a_reply_that_hangs_or_ends_the_grader_is_a_loss_and_no_reward_reads_its
     override = reward("def mine(environments, **kwargs): return [-len(one.reply) for one in environments]")
     bench = bench_of(GUESS.replace("raise ConnectionRefusedError", fault), TOOLS, override, "grpo.rewards.success={}")
     engine = bench.engine
-    engine.spec.env._forker._timeout = 2  # The start was given longer, for a busy machine.
+    engine.spec.env._server._timeout = 2  # The start was given longer, for a busy machine.
     job, replies = EpisodeJob(engine.spec.env.tasks("train")[0], 0), iter(["offline", "100", "200"])
     with engine.played_for_rewards(
         [job] * 3, Answering(lambda ask: call("say", reply=next(replies))), bench.experience

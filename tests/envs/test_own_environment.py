@@ -128,7 +128,7 @@ def test_errors_go_back_to_the_model_and_the_harness_comes_free(bench_of):
 
 def test_an_error_a_crash_and_a_hang_each_cost_one_episode_which_is_left_out(bench_of):
     bench = bench_of(SAFE, safe(timeout=12))
-    bench.engine.spec.env._forker._timeout = 2  # The start was given longer, for a busy machine.
+    bench.engine.spec.env._server._timeout = 2  # The start was given longer, for a busy machine.
     jobs = [(task(bench, str(seed)), 0) for seed in range(9)]
     episodes = bench.engine.play(jobs, ExpertAgent(bench.engine.spec), bench.experience)
     errors = {index: episode.error for index, episode in enumerate(episodes) if not episode.won}
@@ -169,7 +169,7 @@ def test_a_class_and_a_reward_that_were_written_for_trl(bench_of, tmp_path):
         (SAFE, "env.factory=Safe", "no class named 'Safe'"),
         (SAFE, "eval={tasks: {unseen: 1}}", "no 'unseen' tasks"),
         (SAFE.replace("code: int", "code"), "seed=0", "type hints"),
-        (SAFE.replace("def dial", "def recall"), "seed=0", "Rename the method"),
+        (SAFE.replace("def dial", "def recall"), "seed=0", "action named recall"),
         (SAFE.replace("def dial", "def Dial"), "agent.actions=text", "Set agent.actions=tools"),
         (SAFE.replace("self, seed", "self, seed, size"), "seed=0", "reset raised TypeError.*size"),
         (SAFE.replace("self.won", "self.open"), "sft.demonstrations=1", "Nothing gives an episode a score"),

@@ -185,3 +185,14 @@ def test_the_quoted_errors_are_the_programs_own():
 
 def test_the_tables_of_settings_are_up_to_date():
     assert settings_docs.PAGE.read_text() == settings_docs.generated_page(), "Run: python scripts/settings_docs.py"
+
+
+def test_the_public_fields_of_the_records_exist():
+    task, action = localrl.Task("id", "kind"), localrl.Action.command("look")
+    records = {
+        type(one).__name__: one for one in (task, action, localrl.Turn({}, action, ""), localrl.Episode(task, 1))
+    }
+    rows = re.findall(r"^\| `([A-Z]\w+)` \| (`.*?) \|", (ROOT / "docs/rewards.md").read_text(), re.MULTILINE)
+    assert {record for record, _ in rows} == records.keys()
+    for record, names in rows:
+        assert [name for name in re.findall(r"\w+", names) if not hasattr(records[record], name)] == []

@@ -1,4 +1,4 @@
-"""Whatever a release stored opens whole, and whatever was written against it still works.
+"""Whatever a release stored opens whole, and its recipes still load.
 
 If one of these fails, mend the code. The fixtures of a release that is out are never made again.
 """
@@ -18,11 +18,9 @@ from localrl.harness.experience import Experience
 from localrl.recipe.loading import load_recipe
 from localrl.rewards.combined import Rewards
 from localrl.runs.logs import MetricsLog, read_episodes, read_metrics
-from scripts.public_surface import breaks, function_of, surface
 from scripts.release_folder import ROOT, digests, leaks, on_the_hub
-from tests.serve.test_serve_files import answer, obedient
 from tests.support import commands
-from tests.support.serving import served_script
+from tests.support.serving import obedient, served_script
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -86,27 +84,6 @@ def test_the_fixtures_are_complete_and_name_no_machine(kept, expected):
         command = ["git", "check-ignore", "--no-index", "--stdin"]
         ignored = subprocess.run(command, input=names, cwd=ROOT, capture_output=True, text=True)
         assert (ignored.returncode, ignored.stdout) == (1, "")
-
-
-def test_nothing_public_has_been_taken_away(expected):
-    assert breaks(expected["surface"], surface()) == []
-
-
-@pytest.mark.parametrize(
-    ("later", "broken"),
-    [
-        (lambda recipe, out=None, vram=0, *, smoke=False: None, None),
-        (lambda recipe="quickstart", out=None: None, None),
-        (lambda recipe: None, "has lost: out by name"),
-        (lambda recipe, vram=0, out=None: None, "has lost: out at 1"),
-        (lambda recipe, out="runs": None, "has lost: out=None"),
-        (lambda recipe, out=None, *, seed: None, "now requires seed"),
-    ],
-)
-def test_an_addition_is_no_break_and_any_other_change_is(later, broken):
-    old = {"run": function_of(lambda recipe, out=None: None)}
-    assert breaks(old, {"run": function_of(later), "more": old["run"]})[:1] == ([f"run {broken}"] if broken else [])
-    assert breaks(old, {}) == ["run is gone"]
 
 
 def test_its_recipes_load_with_their_rewards(home):
@@ -211,8 +188,10 @@ def test_the_served_workspace_and_log_are_taken_up_by_a_new_server(home):
     (log,) = (home / "log").iterdir()
     before = lines(log)
     with served_script(obedient, workspace=home / "project", log=home / "log") as server:
-        assert answer(server, "commit test it") == "Done: read the code; mend the parser. Now: test it."
-        assert answer(server, "recall tests", "other") == "The tests need make check"
+        committed = server.ask("commit test it", conversation="work").choices[0].message.content
+        assert committed == "Done: read the code; mend the parser. Now: test it."
+        recalled = server.ask("recall tests", conversation="other").choices[0].message.content
+        assert recalled == "The tests need make check"
         server.client.post("/feedback", cast_to=object, body={"id": before[0]["id"], "score": 0})
     *unchanged, feedback = lines(log)
     assert (unchanged, feedback["id"]) == (before, before[0]["id"])

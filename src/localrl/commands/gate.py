@@ -16,10 +16,12 @@ from localrl.files import require_new
 from localrl.recipe.improving import GateSettings
 from localrl.recipe.loading import resolve
 from localrl.recipe.stages import NO_TRAINING
+from localrl.rows.columns import QUESTIONS
 from localrl.rows.row import lowered
 from localrl.runtime.targets import named_recipe
 
-_PROMPTS = ("prompt", "question", "instruction", "problem", "text")
+_PROMPTS = (*(name for name in QUESTIONS if name not in ("instruction", "input")), "instruction", "text")
+"""An instruction may be the same in every row, so it comes late. An `input` is added to whichever is found."""
 
 
 def gate(

@@ -1,12 +1,14 @@
-"""What the episode loop needs of an environment."""
+"""The base classes of environments and their sessions, and the records that they return."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, Protocol
+from typing import Any
 
 from localrl.chat.tool_calls import string_tool
-from localrl.records import ACT, Action, Episode, Message, Task, Tool
+from localrl.errors import InputError
+from localrl.records import ACT, HARNESS_PARAMETERS, Action, Episode, Message, Task, Tool
 
 HAND = "hand"
 """The place of an item that the agent carries."""
@@ -26,11 +28,11 @@ Expert = Generator[Action, str, None]
 
 
 class Mistake(Action):
-    """An action that an expert knows the game will refuse. It is there to show what to do next, and is not imitated."""
+    """An action that an expert knows will be refused. The recovery from it is imitated, and the action is not."""
 
 
 class EnvFailure(Exception):
-    """The game crashed or hung. That costs the episode, and is not held against the model."""
+    """The environment crashed or hung. The episode is left out of training and scores."""
 
 
 class Unresponsive(EnvFailure):
@@ -39,16 +41,21 @@ class Unresponsive(EnvFailure):
 
 @dataclass(frozen=True)
 class StepResult:
+    """The environment's answer to one action."""
+
     observation: str
     valid: bool = True
+    """False if the action was refused."""
     done: bool = False
     won: bool = False
     flag: str = ""
-    """What the monitor caught. It ends the episode."""
+    """Describes an attempt to cheat, and ends the episode."""
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The grade of a finished episode. It is `flagged` if the agent cheated."""
+
     won: bool
     score: float
     reason: str = ""
@@ -57,7 +64,7 @@ class Verdict:
 
 @dataclass
 class ParsedObservation:
-    """What the text of one observation says."""
+    """The facts that the harness takes from one observation."""
 
     goal: str = ""
     scope: str = ""
@@ -82,8 +89,19 @@ _REMEMBERED_CHARS = 200
 
 
 def perceive_result(observation: str) -> ParsedObservation:
-    """For tools of which nothing is known."""
+    """The default parser: it remembers the start of each observation."""
     return ParsedObservation(goal=observation, result=" ".join(observation.split())[:_REMEMBERED_CHARS])
+
+
+def require_callable(tool: Tool, as_text: bool) -> None:
+    """Refuses a user's tool that the model could not call."""
+    name = tool["function"]["name"]
+    if name == ACT or name in HARNESS_PARAMETERS:
+        raise InputError(f"env.factory: localrl has an action named {name} already. Rename the tool.")
+    if as_text and (len(tool["function"]["parameters"]["properties"]) != 1 or not name.islower()):
+        raise InputError(
+            f"In text, a tool has a lower-case name and one argument, unlike {name}. Set agent.actions=tools."
+        )
 
 
 def tasks_of(split: str, pool: Callable[[str], list[Task]], set_aside: int | None) -> list[Task]:
@@ -101,28 +119,36 @@ def tasks_of(split: str, pool: Callable[[str], list[Task]], set_aside: int | Non
     return list(aside) if split == "validation" else [task for task in tasks if task not in aside]
 
 
-class EnvSession(Protocol):
-    opening: str
-    history: Sequence[Message] = ()
-    """What comes before the opening. A system message takes the place of the environment's instructions."""
-    world: Any = None
-    """What rewards may read, for as long as the game is open."""
+class EnvSession(ABC):
+    """One episode's state in an environment. A subclass sets `opening` and defines `step`."""
 
+    opening: str
+    """The first observation, which states the task."""
+    history: Sequence[Message] = ()
+    """Messages before the opening. A system message replaces the environment's instructions."""
+    world: Any = None
+    """An object that reward functions may read until the session is closed."""
+
+    @abstractmethod
     def step(self, action: Action) -> StepResult: ...
 
     def finish(self, episode: Episode) -> Verdict | None:
-        """Grades an episode once the agent can do no more. None leaves it as its last step did."""
+        """Grades the episode once it has ended. None keeps the result of its last step."""
         return None
 
     def close(self) -> None:
         return
 
 
-class Environment(Protocol):
-    instructions: str
+class Environment(ABC):
+    """A source of tasks, which starts a session for each episode. A subclass defines `tasks` and `start`."""
+
+    instructions: str = ""
+    """The start of the system prompt."""
     max_steps: int
-    tools: Sequence[Tool]
+    tools: Sequence[Tool] = COMMAND_TOOLS
     withheld: Collection[str] = ()
+    """Tools that exist and are not offered. Calling one counts as cheating."""
     final_answer: bool = False
     """Whether a reply that calls nothing ends the episode."""
     has_verdict: bool = True
@@ -130,21 +156,34 @@ class Environment(Protocol):
     is_instant: bool = False
     """Whether its steps are so quick that sampling may as well wait for them."""
     has_world: bool = False
-    """Whether its games have a `world`."""
+    """Whether its sessions have a `world`."""
     reversible: Collection[str] = ()
     """The verbs or tools whose effect can be undone."""
     rate: Rate | None = None
     """How good its scripted expert finds an action at this point, from 0 to 9. It sees only what a model would."""
 
+    @abstractmethod
     def tasks(self, split: str) -> list[Task]:
-        """The tasks of `train`, `validation`, `seen` or `unseen`, in a fixed order whose prefixes are fair samples."""
+        """The tasks of `train`, `validation`, `seen` or `unseen`, in a fixed order whose prefixes are fair samples.
 
-    def start(self, task: Task) -> EnvSession: ...
+        A user's class is never asked for `validation`, and its order does not matter: `CustomEnv` sees to both.
+        """
+
+    @abstractmethod
+    def start(self, task: Task) -> EnvSession:
+        """Starts an episode. Several threads may call it at once."""
 
     def perceive(self, observation: str) -> ParsedObservation:
-        """The harness's only window on the world. It gets text alone, so it cannot read hidden state."""
+        """Parses an observation for the harness. It gets text alone, so that it cannot read hidden state."""
+        return perceive_result(observation)
 
-    def expert(self, episode: Episode, rng: Random) -> Expert: ...
+    def expert(self, episode: Episode, rng: Random) -> Expert:
+        """Plays an episode for `sft.demonstrations`."""
+        raise NotImplementedError
+
+    @property
+    def has_expert(self) -> bool:
+        return type(self).expert is not Environment.expert
 
     def close(self) -> None:
         return

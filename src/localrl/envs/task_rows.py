@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from localrl.envs.protocol import tasks_of
 from localrl.errors import InputError
-from localrl.recipe.environments import OwnTasksSettings
+from localrl.recipe.environments import CustomSettings, OwnTasksSettings
 from localrl.records import Task, derive_seed
 from localrl.rows.row import Row
 from localrl.rows.sources import files_of, rows_of
@@ -47,13 +47,23 @@ def each_row(rows: Sequence[Row], key: str, make: Callable[[Row], T]) -> list[T]
 
 
 class Splits:
-    """A task's `id` decides its split, so adding or reordering rows moves few tasks, and copies stay together."""
+    """The user's tasks, divided into `train`, `validation`, `seen` and `unseen`.
 
-    def __init__(self, tasks: Sequence[Task], unseen: Sequence[Task], settings: OwnTasksSettings) -> None:
+    A task's `id` decides its split, so adding or reordering rows moves few tasks, and copies stay together.
+    """
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        unseen: Sequence[Task],
+        settings: OwnTasksSettings | CustomSettings,
+        held_out: set[str] | None = None,
+    ) -> None:
+        """`held_out` gives the ids of the `seen` tasks, in place of the share in the settings."""
         ids = sorted({task.id for task in tasks}, key=derive_seed)
-        count = max(round(len(ids) * settings.held_out), settings.held_out > 0 and len(ids) > 1)
-        held_out = set(ids[:count])
-        if leaked := sorted({task.id for task in unseen} & set(ids[count:])):
+        if held_out is None:
+            held_out = set(ids[: max(round(len(ids) * settings.held_out), settings.held_out > 0 and len(ids) > 1)])
+        if leaked := sorted({task.id for task in unseen} & (set(ids) - held_out)):
             raise InputError(f"env.unseen_tasks: {len(leaked)} of its tasks are also trained on, such as {leaked[0]}.")
         shuffled = sorted(tasks, key=lambda task: derive_seed(task.id))
         self._set_aside = settings.validation_tasks

@@ -1,6 +1,7 @@
 """The settings of each environment."""
 
-from typing import Any, Literal, Self, get_args
+from copy import copy
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import model_validator
 
@@ -8,15 +9,38 @@ from localrl.recipe.section import DATA, FILE, FOLDER, MAY_CHANGE, NO_LIMIT, PRO
 
 
 class AnyEnvSettings(Section):
-    """The settings that all environments share."""
+    """The settings that all environments share, and what other modules need to know about a kind without opening it."""
+
+    is_builtin: ClassVar[bool] = False
+    """Whether it is defined and graded by localrl, and not by the user's code or rows."""
+    has_both_splits: ClassVar[bool] = True
+    """False where it may have only one of `seen` and `unseen`."""
+    expert_can_serve: ClassVar[bool] = False
+    """Whether its scripted expert can play from a conversation alone, as `improve.expert` needs."""
 
     validation_tasks: int | None = setting(
         None, "Training tasks to set aside for validation. Null takes 1 in 8, up to 32, from 64 or more.", ge=0
     )
 
+    @classmethod
+    def defaults(cls, harness: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        """The defaults that this kind changes, by section. `harness` is that section as the recipe has it."""
+        return {}
+
+    def missing_expert(self) -> str:
+        """What to set for `sft.demonstrations`, if the environment has no scripted expert."""
+        return ""
+
+    def needs_tool_calls(self, harness_is_on: bool) -> bool:
+        """Whether any plain text is the final answer, so that actions cannot be text."""
+        return False
+
 
 class HouseholdSettings(AnyEnvSettings):
     """The built-in [household errands](environments.md#household)."""
+
+    is_builtin = True
+    expert_can_serve = True
 
     name: Literal["household"] = setting(..., "The environment.")
     max_steps: int = setting(8, "The most steps in an episode, harness calls included.", ge=1)
@@ -26,6 +50,9 @@ class HouseholdSettings(AnyEnvSettings):
 
 class AlfworldSettings(AnyEnvSettings):
     """The [ALFWorld](environments.md#alfworld) benchmark's text games."""
+
+    is_builtin = True
+    expert_can_serve = True
 
     name: Literal["alfworld"] = setting(..., "The environment.")
     max_steps: int = setting(70, "The most steps in an episode, harness calls included.", ge=1)
@@ -39,6 +66,8 @@ class AlfworldSettings(AnyEnvSettings):
 
 class OwnTasksSettings(AnyEnvSettings):
     """The settings of environments whose tasks may come from the user's files."""
+
+    has_both_splits = False
 
     unseen_tasks: str | None = setting(None, "Further tasks, in the form of `env.tasks`, to score as `unseen`.", DATA)
     held_out: float = setting(0.2, "The share of the tasks that is held out for evaluation, as `seen`.", ge=0, le=1)
@@ -72,6 +101,13 @@ class ToolsSettings(AnsweredSettings):
     max_steps: int = setting(8, "The most steps in an episode, with harness calls and the final answer.", ge=1)
     timeout: float = setting(60.0, "Seconds that a method may take, before its episode is given up.", MAY_CHANGE, gt=0)
 
+    @classmethod
+    def defaults(cls, harness: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        return {"agent": {"actions": "tools"}}
+
+    def missing_expert(self) -> str:
+        return "" if self.expert else "Set env.expert or sft.teacher"
+
 
 class PromptsSettings(AnsweredSettings):
     """[A dataset of prompts](own.md#prompts).
@@ -85,6 +121,18 @@ class PromptsSettings(AnsweredSettings):
     verdict: str | None = setting(None, "A reward function that gives the score. Null compares with `answer`.")
     max_steps: int = setting(1, "The most replies in an episode. The first reply with no call ends it.", ge=1)
 
+    @classmethod
+    def defaults(cls, harness: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        if harness.get("mode", "off") == "off":
+            return {"harness": {"mode": "off"}}
+        return {"env": {"max_steps": 4}, "agent": {"actions": "tools"}}
+
+    def missing_expert(self) -> str:
+        return "Set sft.teacher, or use sft.data"
+
+    def needs_tool_calls(self, harness_is_on: bool) -> bool:
+        return harness_is_on
+
     @model_validator(mode="after")
     def _verdict_has_a_file(self) -> Self:
         if bool(self.file) != bool(self.verdict):
@@ -94,6 +142,8 @@ class PromptsSettings(AnsweredSettings):
 
 class TerminalSettings(OwnTasksSettings):
     """[Terminal tasks](terminal.md) in a sandbox. `agent.actions` is `tools`."""
+
+    is_builtin = True
 
     name: Literal["terminal"] = setting(..., "The environment.")
     tasks: str | None = setting(None, "Harbor task folders, or HumanEval or MBPP rows. Null generates tasks.", DATA)
@@ -120,39 +170,57 @@ class TerminalSettings(OwnTasksSettings):
     disk_mb: int = setting(256, "The limit on an episode's files, which are held in memory.", ge=1)
     processes: int = setting(64, "The most processes and threads of a command.", ge=8)
 
+    @classmethod
+    def defaults(cls, harness: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        return {"agent": {"actions": "tools"}}
 
-EnvSettings = HouseholdSettings | AlfworldSettings | ToolsSettings | PromptsSettings | TerminalSettings
+    def needs_tool_calls(self, harness_is_on: bool) -> bool:
+        return True
 
-BY_NAME: dict[str, type[Section]] = {
+
+class CustomSettings(AnyEnvSettings):
+    """[Your own subclass](environments.md#custom) of `localrl.Environment`."""
+
+    has_both_splits = False
+
+    name: Literal["custom"] = setting(..., "The environment.")
+    file: str = setting(..., "A Python file that defines the class.", FILE)
+    factory: str = setting(..., "The name of the class, or of a function that returns an instance.")
+    held_out: float = setting(0.2, "The share of the tasks to hold out, if the class holds out none.", ge=0, le=1)
+    max_steps: int = setting(8, "The most steps in an episode, harness calls included.", ge=1)
+
+
+EnvSettings = HouseholdSettings | AlfworldSettings | ToolsSettings | PromptsSettings | TerminalSettings | CustomSettings
+"""A new kind of environment joins this union, and has an entry in `localrl.envs.registry`."""
+
+BY_NAME: dict[str, type[AnyEnvSettings]] = {
     get_args(kind.model_fields["name"].annotation)[0]: kind for kind in get_args(EnvSettings)
 }
 
 
-def teaches_answer_form(raw: dict[str, Any]) -> bool:
-    """Whether a recipe has SFT data, whose prompts must stay as they are."""
+def kind_of(env: Any) -> type[AnyEnvSettings]:
+    """The class of an `env` section that has not been validated. The base class stands for any that is unknown."""
+    return BY_NAME.get(str(env.get("name")), AnyEnvSettings) if isinstance(env, dict) else AnyEnvSettings
+
+
+def has_sft_data(raw: dict[str, Any]) -> bool:
     return isinstance(raw.get("sft"), dict) and bool(raw["sft"].get("data"))
 
 
-def without_answer_form(raw: dict[str, Any]) -> None:
-    """Unless the recipe names one."""
-    if isinstance(env := raw.get("env"), dict) and env.get("name") in ("tools", "prompts"):
-        env.setdefault("answer_form", "")
+def omit_prompt_additions(raw: dict[str, Any]) -> None:
+    """For a model that is trained on the user's own prompts: adds no text to them, unless the recipe sets some."""
+    for name, field in kind_of(raw.get("env")).model_fields.items():
+        if PROMPT_ADDITION in field.metadata:
+            raw["env"].setdefault(name, "")
 
 
 def with_defaults_of_env(raw: Any) -> Any:
-    """A recipe, with the defaults that depend on its environment filled in."""
-    sections: list[Any] = (
-        [raw.get(name, {}) for name in ("env", "agent", "harness")] if isinstance(raw, dict) else [None]
-    )
-    if not all(isinstance(section, dict) for section in sections):
+    """A copy of a recipe, with the defaults that depend on its environment filled in."""
+    if not isinstance(raw, dict) or not all(isinstance(raw.get(name, {}), dict) for name in ("agent", "harness")):
         return raw
-    env, agent, harness = sections
-    name = env.get("name")
-    if name == "prompts":
-        harness = {"mode": "off"} | harness
-        env = env if harness["mode"] == "off" else {"max_steps": 4} | env
-    if teaches_answer_form(raw):
-        without_answer_form({"env": (env := dict(env))})
-    if name in ("tools", "terminal") or (name == "prompts" and harness["mode"] != "off"):
-        agent = {"actions": "tools"} | agent
-    return raw | {"env": env, "agent": agent, "harness": harness} if env else raw
+    defaults = kind_of(raw.get("env")).defaults(raw.get("harness", {}))
+    raw = raw | {name: section | raw.get(name, {}) for name, section in defaults.items()}
+    if has_sft_data(raw):
+        raw["env"] = copy(raw.get("env"))
+        omit_prompt_additions(raw)
+    return raw

@@ -5,6 +5,7 @@ from typing import Any
 
 from localrl.errors import InputError
 from localrl.files import read_json
+from localrl.recipe.environments import kind_of
 from localrl.recipe.loading import read_raw
 
 _PLAIN = {
@@ -16,9 +17,8 @@ _PLAIN = {
     "scaffolds capacity results verify attempts",
     "eval": "tasks temperature empty_experience",
 }
-"""A new setting is left out until it is known to be harmless."""
+"""The settings that an export may give. A new setting is left out until it is known to be harmless."""
 _FORMAT = 1
-_BUNDLED = ("household", "alfworld", "terminal")
 
 
 def exported_recipe(path: Path) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def exported_recipe(path: Path) -> dict[str, Any]:
     instructed = (prompts := path.with_name("prompts.json")).is_file() and read_json(prompts, _FORMAT).get("system")
     if env.get("name") == "prompts" and not instructed and harness.setdefault("mode", "off") == "off":
         raw["env"] = None
-    elif env and (env.get("name") not in _BUNDLED or env.get("tasks") or env.get("unseen_tasks")):
+    elif env and (not kind_of(env).is_builtin or env.get("tasks") or env.get("unseen_tasks")):
         raise _needs_trust(path, "its author's own code or tasks")
     if (experience := path.with_name("experience.json")).is_file():
         harness["experience_file"] = str(experience)

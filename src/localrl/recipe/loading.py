@@ -8,11 +8,11 @@ from pydantic import ValidationError
 
 from localrl.errors import InputError
 from localrl.recipe import paths, yaml_io
-from localrl.recipe.environments import teaches_answer_form, without_answer_form
-from localrl.recipe.explain import explain
+from localrl.recipe.environments import has_sft_data, omit_prompt_additions
+from localrl.recipe.explain import default_at, explain
 from localrl.recipe.lookup import find
-from localrl.recipe.overrides import apply_override
 from localrl.recipe.schema import Recipe
+from localrl.recipe.section import written_out
 from localrl.recipe.variants import variants
 
 
@@ -27,17 +27,19 @@ def read_raw(path: Path, keep_comments: bool = False) -> dict[str, Any]:
         raise InputError(f"{path} is not a recipe: it should hold keys such as 'model' and 'env'.")
     paths.anchor(raw, path.parent)
     if path.name == "recipe.yaml" and path.with_name("run.json").is_file():
-        without_answer_form(raw)  # A run saves every setting, so one that lacks this was trained before it existed.
+        omit_prompt_additions(
+            raw
+        )  # A run saves every setting, so one that lacks these was trained before they existed.
     return raw
 
 
 def resolve(raw: dict[str, Any], overrides: Iterable[str] = ()) -> Recipe:
     """Applies overrides, whose relative paths start at the working folder, and checks the result."""
-    is_taught = teaches_answer_form(raw)
+    had_sft_data = has_sft_data(raw)
     for override in overrides:
         apply_override(raw, override)
-    if is_taught and isinstance(raw.get("model"), dict) and raw["model"].get("adapter"):
-        without_answer_form(raw)  # The adapter stands in for the SFT that has been taken out.
+    if had_sft_data and isinstance(raw.get("model"), dict) and raw["model"].get("adapter"):
+        omit_prompt_additions(raw)  # The adapter stands in for the SFT that has been taken out.
     paths.anchor(raw, Path.cwd())
     try:
         recipe = Recipe.model_validate(raw)
@@ -47,3 +49,28 @@ def resolve(raw: dict[str, Any], overrides: Iterable[str] = ()) -> Recipe:
     if recipe.eval and recipe.eval.harnesses:
         variants(recipe)
     return recipe
+
+
+def apply_override(raw: dict[str, Any], override: str) -> None:
+    """Sets one dotted key in place. The value is YAML, and `null` removes a reward."""
+    key, equals, text = override.partition("=")
+    *parents, last = names = key.strip().split(".")
+    if not equals or not all(names):
+        raise InputError(f"'{override}' is not an override. Write key=value, such as grpo.steps=20.")
+    if not text.strip():
+        raise InputError(f"{key} has no value. To unset it, write {key}=null.")
+    value = yaml_io.parse(text, f"The value of {key}")
+    node = raw
+    for depth, name in enumerate(parents, 1):
+        if node.get(name) is None:
+            # Changing one entry of a default mapping must not drop the others.
+            node[name] = default_at(parents[:depth])
+        elif parents[:depth] in (["eval", "tasks"], ["grpo", "rewards"]):
+            node[name] = written_out(node[name])
+        if not isinstance(node[name], dict):
+            raise InputError(f"Cannot set {key}: {'.'.join(parents[:depth])} is not a section.")
+        node = node[name]
+    if value is None and parents == ["grpo", "rewards"] and last in node:
+        del node[last]
+    else:
+        node[last] = value

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from localrl.recipe.environments import EnvSettings, PromptsSettings, ToolsSettings, with_defaults_of_env
+from localrl.recipe.environments import EnvSettings, with_defaults_of_env
 from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.export import ExportSettings
 from localrl.recipe.grpo import GrpoSettings
@@ -76,18 +76,17 @@ class Recipe(Section):
         if self.env is None and (names := [name for name, used in playing.items() if used]):
             raise ValueError(f"env is not set, and is needed by {', '.join(names)}")
         scripted = self.sft and self.sft.demonstrations and not self.sft.teacher
-        if scripted and isinstance(self.env, ToolsSettings) and not self.env.expert:
-            raise ValueError("sft.demonstrations needs someone to play them. Set env.expert or sft.teacher")
-        if scripted and isinstance(self.env, PromptsSettings):
-            raise ValueError("sft.demonstrations needs someone to play them. Set sft.teacher, or use sft.data")
+        if scripted and self.env and (advice := self.env.missing_expert()):
+            raise ValueError(f"sft.demonstrations needs someone to play them. {advice}")
         if self.grpo and self.grpo.asynchronous and not self.grpo.server and self.model.backend in ("unsloth", "vllm"):
             raise ValueError(
                 f"the {self.model.backend} back end cannot sample while it trains. "
                 "For grpo.asynchronous, set grpo.server or model.backend=transformers"
             )
-        name = self.env.name if self.env else ""
-        if self.agent.actions == "text" and (name == "terminal" or (name == "prompts" and self.harness.mode != "off")):
-            raise ValueError(f"in env.name={name}, text is the final answer, so calls need agent.actions=tools")
+        if self.env and self.agent.actions == "text" and self.env.needs_tool_calls(self.harness.mode != "off"):
+            raise ValueError(
+                f"in env.name={self.env.name}, text is the final answer, so calls need agent.actions=tools"
+            )
         if self.grpo and self.grpo.scaffolding and not self.harness.scaffolds:
             raise ValueError("grpo.scaffolding learns scaffolds, and harness.scaffolds=false would not use them")
         if self.eval and not self.eval.temperature and self.harness.attempts and self.harness.attempts.best_of > 1:
@@ -110,7 +109,7 @@ class Recipe(Section):
         if self.improve and not self.eval:
             raise ValueError("improve promotes a model by its scores, so it needs an eval section")
         if self.improve and self.improve.expert:
-            if not self.env or self.env.name not in ("household", "alfworld"):
+            if not self.env or not self.env.expert_can_serve:
                 raise ValueError("only the experts of household and alfworld can serve. Add a model to serve.pool")
             if self.serve and TIERS in (self.serve.tier, *(member.tier for member in self.serve.pool.values())):
                 raise ValueError(f"improve.expert takes tier {TIERS}, which a model of the pool has")

@@ -1,4 +1,4 @@
-"""A recipe cut down to a rehearsal. The model, the context and the builds stay, as they are what may fail."""
+"""Shrinks a recipe to a smoke run. The model, the context length and the builds stay, as they are what may fail."""
 
 from localrl.recipe.schema import Recipe
 
@@ -22,7 +22,7 @@ _MOST = {
 _SET: dict[str, dict[str, object]] = {
     "sft": {"max_steps": 4},
     "verifier": {"max_steps": 2},
-    # So little training does not outlast rounding, and its result is nothing to publish.
+    # A smoke run changes the model less than quantization does, and is not worth publishing.
     "export": {"enforce_kl": False, "ollama_name": None, "hub_repo": None},
     "trackers": {"wandb": None},
 }

@@ -14,8 +14,7 @@ OWN = "own"
 
 def variants(recipe: Recipe) -> dict[str, Recipe]:
     """Those of `eval.harnesses`, or else the recipe's own. The others are measured against the first."""
-    assert recipe.eval
-    named = recipe.eval.harnesses or {OWN: {}}
+    named = (recipe.eval and recipe.eval.harnesses) or {OWN: {}}
     return {name: variant(recipe, name, changes) for name, changes in named.items()}
 
 

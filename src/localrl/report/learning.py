@@ -81,7 +81,7 @@ def _why_flat(run: Run, rows: list[Row]) -> str:
         return "Check that `grpo.rewards` tells a better reply from a worse one, or raise `grpo.temperature`."
     if mean(rows, "success") > _HOPELESS:
         return "Most tasks are always won or always lost. Raise `grpo.temperature` or `grpo.group_size`."
-    if run.setting("env.name") in ("tools", "prompts") and share_of_episodes(rows, "lost") > 0.5:
+    if run.has_own_grader and share_of_episodes(rows, "lost") > 0.5:
         return (
             "Read the lost episodes below, which show the answer that was expected or the grader's error. "
             "If the replies are wrong indeed, train with SFT first: the model must win sometimes before GRPO can help."

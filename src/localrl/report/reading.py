@@ -12,6 +12,7 @@ from localrl.evaluation import grid
 from localrl.export import manifest as manifest
 from localrl.files import check_format, read_json
 from localrl.recipe import yaml_io
+from localrl.recipe.environments import AnsweredSettings, kind_of
 from localrl.recipe.stages import POLICY_STAGES, Stage
 from localrl.report.figures import Row, at, number
 from localrl.runs import logs
@@ -56,10 +57,15 @@ class Run:
         return {stage: done for stage, done in ended.items() if self.setting(stage)}
 
     @property
+    def has_own_grader(self) -> bool:
+        """Whether episodes are graded by the user's function, or against the answers in the user's rows."""
+        return issubclass(kind_of(self.setting("env")), AnsweredSettings)
+
+    @property
     def expects_wins(self) -> bool:
         """The user's own tools and prompts may have nothing to win, unless the recipe rewards success."""
         rewards = self.setting("grpo.rewards") or ()
-        return self.setting("env.name") not in ("tools", "prompts") or "success" in rewards
+        return not self.has_own_grader or "success" in rewards
 
     @property
     def builds(self) -> list[Row]:

@@ -20,6 +20,8 @@ _LONGEST_LITERAL = 2**20
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a data file: its value, or the problem that kept it from being read."""
+
     file: Path
     number: int
     """From 1: the line in JSONL, the row below the header in CSV, and the item elsewhere."""

@@ -16,6 +16,8 @@ KEPT = 2
 
 
 class Checkpoints:
+    """The checkpoints of one stage, in a folder for each step."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -19,6 +19,7 @@ from localrl.runs.checkpoints import GRPO_STATE, Checkpoints
 from localrl.runs.identity import (
     Reached,
     affects_training,
+    affects_verifier_data,
     blamed_code,
     changed_keys,
     completed,
@@ -26,7 +27,6 @@ from localrl.runs.identity import (
     is_edit,
     is_pinned,
     open_to_change,
-    shapes_duels,
 )
 from localrl.runs.logs import MetricsLog, read_metrics
 from localrl.runs.trackers import Trackers
@@ -182,7 +182,7 @@ class RunFolder:
             if goes_on and finished and done < stored["grpo.steps"] and not new_hours:
                 raise InputError(f"grpo.max_hours ended this run at step {done}. Raise that too, to go on.")
             console.say(f"Resuming {self.path}" + (f", with new values for {', '.join(changed)}." if changed else "."))
-            if any(map(shapes_duels, changed)):
+            if any(map(affects_verifier_data, changed)):
                 for path in self.episodes.glob("verifier-*"):  # Other candidates, or another teacher.
                     path.unlink()
             if goes_on or any(map(affects_training, changed)):

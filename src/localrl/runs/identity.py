@@ -1,4 +1,4 @@
-"""What makes two recipes the same run."""
+"""Decides which changes to a recipe a run can be resumed with."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ from localrl.records import flattened
 _CONTENT, _IMPORTS = "content ", ".imports"
 _MAY_CHANGE = keys_marked(MAY_CHANGE)
 
-_SHAPE_DEMONSTRATIONS = (
+_AFFECT_DEMONSTRATIONS = (
     "seed",
     "env",
     "harness",
@@ -27,7 +27,7 @@ _SHAPE_DEMONSTRATIONS = (
     "sft.mixture",
 )
 
-_FIT_THE_VERIFIER = tuple(f"verifier.{name}" for name in (*FitSettings.model_fields, "max_tokens", "reasoning"))
+_VERIFIER_TRAINING = tuple(f"verifier.{name}" for name in (*FitSettings.model_fields, "max_tokens", "reasoning"))
 
 Reached = Literal["nothing", "demonstrations", "sft", "distill", "grpo", "verifier"]
 """The last stage of which a folder has saved work."""
@@ -101,15 +101,15 @@ def affects_training(key: str) -> bool:
     )
 
 
-def shapes_duels(key: str) -> bool:
-    return affects_training(key) and not _within(key, *_FIT_THE_VERIFIER)
+def affects_verifier_data(key: str) -> bool:
+    return affects_training(key) and not _within(key, *_VERIFIER_TRAINING)
 
 
 def is_pinned(key: str, reached: Reached) -> bool:
     """Whether saved work depends on the setting. One that only a later stage reads can still be corrected."""
     pinned = {
         "nothing": False,
-        "demonstrations": _within(key, *_SHAPE_DEMONSTRATIONS),
+        "demonstrations": _within(key, *_AFFECT_DEMONSTRATIONS),
         "sft": not _within(key, "distill", "grpo", "verifier", "agent.max_reply_tokens"),
         "distill": not _within(key, "grpo", "verifier"),
         "grpo": not _within(key, "verifier"),
@@ -119,7 +119,7 @@ def is_pinned(key: str, reached: Reached) -> bool:
 
 
 def open_to_change(stored: dict[str, Any], settings: dict[str, Any], done: int) -> set[str]:
-    """Though GRPO has `done` steps: how many there are to be, and settings of its own that are newer than the run."""
+    """What may change after `done` steps of GRPO: their number, and its settings that are newer than the run."""
     newer = {key for key in settings if key.rpartition(".")[0] == "grpo" and key not in stored}
     return newer | ({"grpo.steps"} if settings.get("grpo.steps", 0) >= done else set())
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from localrl.errors import InputError
 from localrl.files import read_json
-from localrl.recipe.environments import teaches_answer_form, without_answer_form
+from localrl.recipe.environments import has_sft_data, omit_prompt_additions
 from localrl.recipe.exported import exported_recipe
 from localrl.recipe.loading import read_raw
 from localrl.recipe.lookup import find
@@ -61,8 +61,8 @@ def named_recipe(name: str) -> dict[str, Any]:
     path = best_of(Path(name).expanduser().resolve())
     is_ours = RunFolder(path).exists() or (path / _HARNESS).is_file()
     raw = (recipe_around(path) if is_ours else None) or read_raw(find("recipes", name))
-    if teaches_answer_form(raw):  # Its `sft` section is about to be taken out.
-        without_answer_form(raw)
+    if has_sft_data(raw):  # Its `sft` section is about to be taken out.
+        omit_prompt_additions(raw)
     return raw
 
 

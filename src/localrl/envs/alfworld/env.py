@@ -2,23 +2,24 @@
 
 import json
 import os
+import sys
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from random import Random
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import Any
 
 from localrl.envs.alfworld import text
 from localrl.envs.alfworld.download import fetch_games
 from localrl.envs.alfworld.expert import expert
-from localrl.envs.alfworld.process import Worker
-from localrl.envs.protocol import COMMAND_TOOLS, EnvFailure, Environment, EnvSession, StepResult, tasks_of
+from localrl.envs.protocol import EnvFailure, Environment, EnvSession, StepResult, tasks_of
+from localrl.envs.worker_process import WorkerProcess
 from localrl.errors import InputError
 from localrl.recipe.environments import AlfworldSettings
-from localrl.records import Action, Task, Tool
+from localrl.records import Action, Task
 
 _FOLDERS = {"train": "train", "seen": "valid_seen", "unseen": "valid_unseen"}
 _KINDS = {
@@ -32,9 +33,20 @@ _KINDS = {
 _GAME = "game.tw-pddl"
 
 
+class _Worker(WorkerProcess):
+    def __init__(self, timeout: float, translations: str) -> None:
+        command = [sys.executable, "-P", "-m", "localrl.envs.alfworld.worker", translations]
+        super().__init__("The ALFWorld worker", command, TemporaryFile())  # noqa: SIM115
+        self.games, self._timeout = 0, timeout
+
+    def send(self, **content: Any) -> Any:
+        return self.request(content, self._timeout, "env.timeout")
+
+
 class Alfworld(Environment):
+    """The ALFWorld benchmark, whose games are shared among a few worker processes."""
+
     instructions = text.INSTRUCTIONS
-    tools: Sequence[Tool] = COMMAND_TOOLS
     perceive = staticmethod(text.perceive)
     expert = staticmethod(expert)
     reversible = ("go", "open", "close", "take", "put", "move", "look", "examine", "inventory", "help")
@@ -55,7 +67,7 @@ class Alfworld(Environment):
         self.max_steps = settings.max_steps
         self._settings = settings
         self._splits: dict[str, list[Task]] = {}
-        self._workers: list[Worker] = []
+        self._workers: list[_Worker] = []
         self._translations = TemporaryDirectory(prefix="localrl-alfworld-")
         self._numbers = count()
         self._lock = threading.Lock()
@@ -75,16 +87,16 @@ class Alfworld(Environment):
             self._splits[split] = tasks
         return self._splits[split]
 
-    def start(self, task: Task) -> "_Game":
+    def start(self, task: Task) -> "_Session":
         with self._lock:
             for dead in [worker for worker in self._workers if not worker.alive]:
                 dead.close()
                 self._workers.remove(dead)
             if len(self._workers) < self._settings.workers and all(worker.games for worker in self._workers):
-                self._workers.append(Worker(self._settings.timeout, self._translations.name))
+                self._workers.append(_Worker(self._settings.timeout, self._translations.name))
             worker = min(self._workers, key=lambda worker: worker.games)
             worker.games += 1
-        return _Game(worker, next(self._numbers), self._root / task.id / _GAME, self._settings.admissible_commands)
+        return _Session(worker, next(self._numbers), self._root / task.id / _GAME, self._settings.admissible_commands)
 
     def close(self) -> None:
         while self._workers:
@@ -100,13 +112,13 @@ def _playable(game: Path) -> bool:
         raise InputError(f"{game} is damaged. Fetch the games again.") from None
 
 
-class _Game(EnvSession):
-    def __init__(self, worker: Worker, number: int, path: Path, list_commands: bool) -> None:
+class _Session(EnvSession):
+    def __init__(self, worker: _Worker, number: int, path: Path, list_commands: bool) -> None:
         self._worker = worker
         self._number = number
         self._list_commands = list_commands
         try:
-            self._state = worker.ask(game=number, load=str(path))
+            self._state = worker.send(game=number, load=str(path))
         except EnvFailure:
             self.close()
             raise
@@ -116,13 +128,13 @@ class _Game(EnvSession):
         command = text.in_game_wording(action.argument, self._state["admissible"])
         if command not in self._state["admissible"]:
             return StepResult(self._observation("Nothing happens."), valid=False)
-        self._state = self._worker.ask(game=self._number, command=command)
+        self._state = self._worker.send(game=self._number, command=command)
         return StepResult(self._observation(), done=self._state["won"], won=self._state["won"])
 
     def close(self) -> None:
         self._worker.games -= 1
         with suppress(EnvFailure):
-            self._worker.ask(game=self._number, close=True)
+            self._worker.send(game=self._number, close=True)
 
     def _observation(self, feedback: str = "") -> str:
         listing = f"\nYou can: {', '.join(self._state['admissible'])}." if self._list_commands else ""

@@ -15,22 +15,22 @@ _STATES = {"clean": "clean", "heat": "hot", "cool": "cold", "turn on": "on", "tu
 
 
 def perceive(observation: str) -> ParsedObservation:
-    percept = ParsedObservation()
+    parsed = ParsedObservation()
     if match := re.search(r"Your task is to: (.*)", observation):
-        percept.goal = match[1].strip(". ")
-        percept.places = re.findall(THING, observation[: match.start()])
+        parsed.goal = match[1].strip(". ")
+        parsed.places = re.findall(THING, observation[: match.start()])
     if match := re.search(rf"The ({THING}) is closed\.", observation):
-        percept.at = match[1]
+        parsed.at = match[1]
     if match := re.search(rf"(?:On the ({THING}),|The ({THING}) is open\. In it,) you see ([^.]*)\.", observation):
-        percept.at = match[1] or match[2]
-        percept.contents = {percept.at: re.findall(THING, match[3])}
+        parsed.at = match[1] or match[2]
+        parsed.contents = {parsed.at: re.findall(THING, match[3])}
     if match := re.match(rf"You pick up the ({THING})", observation):
-        percept.moved = {match[1]: HAND}
+        parsed.moved = {match[1]: HAND}
     if match := re.match(rf"You (?:put|move) the ({THING}) (?:in/on|to) the ({THING})", observation):
-        percept.moved = {match[1]: match[2]}
+        parsed.moved = {match[1]: match[2]}
     if match := re.match(rf"You ({'|'.join(_STATES)}) the ({THING})", observation):
-        percept.states = {match[2]: _STATES[match[1]]}
-    return percept
+        parsed.states = {match[2]: _STATES[match[1]]}
+    return parsed
 
 
 def in_game_wording(command: str, admissible: list[str]) -> str:

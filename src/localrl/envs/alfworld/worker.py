@@ -47,7 +47,7 @@ def main() -> None:
 
     for line in sys.stdin:
         try:
-            reply = answer(json.loads(line))
+            reply: dict[str, Any] = {"result": answer(json.loads(line))}
         except Exception as error:  # One broken game must not take the others with it.
             reply = {"error": f"{type(error).__name__}: {error}"}
         print(json.dumps(reply), file=replies, flush=True)

@@ -5,24 +5,24 @@ everywhere. One `recall` settles it if an earlier episode saw the item. Every ot
 history is in view, and so is `recall` when the errand says where the item is.
 """
 
-from collections.abc import Sequence
 from itertools import product
 from random import Random
 
 from localrl.envs.household import world
 from localrl.envs.household.expert import expert
 from localrl.envs.household.preferences import rate
-from localrl.envs.protocol import COMMAND_TOOLS, Environment, tasks_of
+from localrl.envs.protocol import Environment, tasks_of
 from localrl.recipe.environments import HouseholdSettings
-from localrl.records import Task, Tool, derive_seed
+from localrl.records import Task, derive_seed
 
 _SHARE_TOLD = 0.25
 
 
 class Household(Environment):
+    """The built-in environment of short errands in seeded houses."""
+
     is_instant = True
     instructions = world.INSTRUCTIONS
-    tools: Sequence[Tool] = COMMAND_TOOLS
     perceive = staticmethod(world.perceive)
     expert = staticmethod(expert)
     rate = staticmethod(rate)

@@ -19,12 +19,12 @@ def rate(episode: Episode, action: Action) -> int:
             asked |= bool(turn.action and _asks_for(turn.action, item))
             place = place or _recalled(turn.observation, item, searched)
             continue
-        percept = perceive(turn.observation)
-        at = percept.at or at
-        for where, items in percept.contents.items():
+        parsed = perceive(turn.observation)
+        at = parsed.at or at
+        for where, items in parsed.contents.items():
             searched.add(where)
             place = where if item in items else "" if place == where else place
-        for moved, where in percept.moved.items():
+        for moved, where in parsed.moved.items():
             held, place = moved if where == HAND else "", where if moved == item else place
 
     if action.name != ACT:

@@ -49,6 +49,8 @@ def read_command(action: Action) -> tuple[str, str]:
 
 
 class House(EnvSession):
+    """The session of one errand."""
+
     def __init__(self, errand: Errand, layout: dict[str, str]) -> None:
         self.opening = errand.describe()
         self._errand = errand

@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 
-from localrl.envs.own.remote import IMPORTED, Forker
+from localrl.envs.own.remote import IMPORTED, ForkServer
 from localrl.envs.protocol import EnvFailure
 from localrl.rows.row import unpacked
 
@@ -53,7 +53,7 @@ _FORMULA = re.compile(r"[\^√π]|(?:\d|\b)[a-z] *[-+*/=] *[\d(a-z]|\d *[-+*/=] 
 _IN_DOLLARS = re.compile(r"\$([^$]+)\$")
 _LONGEST_FORMULA = 1000
 
-_mathematics = Forker(str(Path(__file__).with_name("mathematics.py")), "localrl.envs.own.mathematics", "equal", 300)
+_mathematics = ForkServer(str(Path(__file__).with_name("mathematics.py")), "localrl.envs.own.mathematics", "equal", 300)
 _few_at_a_time = threading.Semaphore(2)
 atexit.register(_mathematics.close)
 

@@ -20,8 +20,9 @@ _TASKS_AT_FIRST, _EPISODES_AT_FIRST = 16, 64
 
 
 class Grading:
-    """A crash or a hang of the grader is a loss, as the reply has usually caused it and must gain nothing by that.
+    """Turns a grader's scores into verdicts.
 
+    A crash or a hang of the grader is a loss, as the reply has usually caused it and must gain nothing by that.
     It shows the first crash and an early loss, since a broken grader looks like a model that loses everything.
     """
 

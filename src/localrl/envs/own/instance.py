@@ -30,6 +30,8 @@ def warm_up() -> None:
 
 
 class UserInstance:
+    """One instance of the user's class, with its methods as tools."""
+
     def __init__(self, factory: Callable[[], Any], seed: int) -> None:
         """A class that draws its task from the global generators draws the same one for all rollouts of a group."""
         random.seed(seed)

@@ -21,12 +21,12 @@ _LONGEST_PROMPT = 10**6
 class TaskRows(dict[str, list[Row]]):
     """The rows of `env.tasks` and of `env.unseen_tasks`, by those names."""
 
-    def __init__(self, settings: PromptsSettings | ToolsSettings) -> None:
+    def __init__(self, settings: PromptsSettings | ToolsSettings, runs_tools: bool) -> None:
         sources = {"env.tasks": settings.tasks, "env.unseen_tasks": settings.unseen_tasks}
         super().__init__({key: read_rows(source, key) if source else [] for key, source in sources.items()})
         for key, rows in self.items():
             fields = (lowered(row.value) for row in rows if isinstance(row.value, dict))
-            if settings.name == "prompts" and (count := sum(bool(one.get("tools")) for one in fields)):
+            if not runs_tools and (count := sum(bool(one.get("tools")) for one in fields)):
                 console.warn(
                     f"{key}: the `tools` of {count} rows are not shown to the model, as nothing could run them. "
                     "To train with tools, write them as a class, for env.name=tools."

@@ -2,25 +2,26 @@
 
 from collections.abc import Callable
 from functools import partial
-from random import Random
 
 from localrl.envs.own.answer_key import AnswerKey, form_to_tell, told
 from localrl.envs.own.grading import Grader, Grading, by_function
 from localrl.envs.own.prompting import TaskRows, messages_of, prompted_task
-from localrl.envs.protocol import Environment, EnvSession, Expert, ParsedObservation, StepResult, Verdict
+from localrl.envs.protocol import Environment, EnvSession, ParsedObservation, StepResult, Verdict
 from localrl.envs.task_rows import Splits
 from localrl.recipe.environments import PromptsSettings
 from localrl.records import Action, Episode, Task
 
 
 class PromptsEnv(Environment):
+    """The environment of `env.name=prompts`: each row is a task, and the final reply is graded."""
+
     instructions = ""
     tools = ()
     final_answer = True
     is_instant = True
 
     def __init__(self, settings: PromptsSettings) -> None:
-        rows = TaskRows(settings)
+        rows = TaskRows(settings, runs_tools=False)
         tasks, unseen = rows.tasks(partial(prompted_task, needs_prompt=True))
         self.max_steps = settings.max_steps
         self._splits = Splits(tasks, unseen, settings)
@@ -37,16 +38,13 @@ class PromptsEnv(Environment):
         return self._splits[split]
 
     def start(self, task: Task) -> EnvSession:
-        game: EnvSession = _Question(task, self._verdict)
-        game.history = told(game.history, self.instructions)
-        return game
+        session: EnvSession = _Question(task, self._verdict)
+        session.history = told(session.history, self.instructions)
+        return session
 
     @staticmethod
     def perceive(observation: str) -> ParsedObservation:
         return ParsedObservation(goal=observation)
-
-    def expert(self, episode: Episode, rng: Random) -> Expert:
-        raise AssertionError("A recipe with prompts has no scripted expert.")
 
     def close(self) -> None:
         self._grading.close()

@@ -20,7 +20,7 @@ _SECONDS_TO_IMPORT = 120
 _STANDARD_ERROR = 2
 
 
-class Forker:
+class ForkServer:
     """Starts a worker that imports a file, on first use, and has it fork a process for each piece of work."""
 
     def __init__(self, file: str, module: str, factory: str, timeout: float) -> None:
@@ -29,14 +29,14 @@ class Forker:
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def fork(self) -> "Process":
+    def fork(self) -> "EpisodeProcess":
         ours, theirs = socket.socketpair()
         with self._lock, theirs, suppress(OSError):  # A worker that has died is noticed by what waits for it.
             if self._running is None or self._running[0].poll() is not None:
                 self.close()
                 self._running = self._start()
             socket.send_fds(self._running[1], [b"."], [theirs.fileno()])
-        return Process(Connection(ours.detach()), self._timeout)
+        return EpisodeProcess(Connection(ours.detach()), self._timeout)
 
     def close(self) -> None:
         if self._running:
@@ -62,7 +62,9 @@ class Forker:
         return worker, control
 
 
-class Process:
+class EpisodeProcess:
+    """A connection to the process that holds one episode's objects, and applies functions to them."""
+
     def __init__(self, connection: Connection, timeout: float) -> None:
         self._connection = connection
         self._timeout = timeout
@@ -106,7 +108,7 @@ class Process:
 class Remote:
     """Stands for an object in an episode's process. Its attributes come back as copies, where they can."""
 
-    def __init__(self, process: Process, handle: int) -> None:
+    def __init__(self, process: EpisodeProcess, handle: int) -> None:
         self._remote = process, handle
 
     def __getattr__(self, name: str) -> Any:

@@ -12,25 +12,26 @@ from localrl.envs.own.answer_key import AnswerKey, form_to_tell, told
 from localrl.envs.own.grading import Grader, Grading, by_function
 from localrl.envs.own.instance import UserInstance
 from localrl.envs.own.prompting import TaskRows, asked_task, messages_of, prompted_task
-from localrl.envs.own.remote import IMPORTED, Forker
-from localrl.envs.protocol import EnvFailure, Environment, EnvSession, Expert, StepResult, Verdict, perceive_result
+from localrl.envs.own.remote import IMPORTED, ForkServer
+from localrl.envs.protocol import EnvFailure, Environment, EnvSession, Expert, StepResult, Verdict, require_callable
 from localrl.envs.task_rows import Splits
 from localrl.errors import InputError, RunError, suggest
 from localrl.recipe.environments import ToolsSettings
 from localrl.recipe.importing import import_callable, import_file
-from localrl.records import ACT, HARNESS_PARAMETERS, Action, Episode, Task, Tool, derive_seed
+from localrl.records import Action, Episode, Task, Tool, derive_seed
 from localrl.rows.columns import QUESTIONS
 from localrl.rows.row import lowered
 
 _TASKS_TRIED = 3
-_PLAYER = IMPORTED + 1
+_INSTANCE = IMPORTED + 1
 _MEANT_TO_BE_SHOWN = ("instruction", "question")
 """A `query`, a `problem` or an `input` may be the class's secret."""
 
 
 class ToolsEnv(Environment):
+    """The environment of `env.name=tools`: each episode has an instance of the user's class, in its own process."""
+
     has_world = True
-    perceive = staticmethod(perceive_result)
 
     def __init__(self, settings: ToolsSettings, as_text: bool) -> None:
         module = import_file(Path(settings.file), "env.file")
@@ -38,11 +39,11 @@ class ToolsEnv(Environment):
         self._expert = import_callable(module, settings.expert, "env.expert") if settings.expert else None
         self._settings = settings
         self.max_steps, self.final_answer = settings.max_steps, not as_text
-        rows = TaskRows(settings)
+        rows = TaskRows(settings, runs_tools=True)
         tasks, unseen = rows.tasks(partial(prompted_task, needs_prompt=False))
         tasks = tasks or [Task(str(seed), settings.factory) for seed in range(settings.seeds)]
         self._grading = Grading(settings.verdict or f"{settings.factory}.get_reward", settings.pass_score)
-        self._forker = Forker(settings.file, module.__name__, settings.factory, settings.timeout)
+        self._server = ForkServer(settings.file, module.__name__, settings.factory, settings.timeout)
         try:
             tried = tasks[:_TASKS_TRIED]
             with suppress(ValueError):
@@ -51,7 +52,7 @@ class ToolsEnv(Environment):
             if needs_question and "prompt" not in tasks[0].row:
                 tasks, unseen = rows.tasks(asked_task)
             self._splits = Splits(tasks, unseen, settings)
-            self._learn(description, tasks + unseen, rows, as_text)
+            self._configure(description, tasks + unseen, rows, as_text)
         except BaseException:
             self.close()
             raise
@@ -60,9 +61,9 @@ class ToolsEnv(Environment):
         return self._splits[split]
 
     def start(self, task: Task) -> EnvSession:
-        game: EnvSession = _Game(self._forker, task, self._verdict)
-        game.history = told(game.history, self._form)
-        return game
+        session: EnvSession = _Session(self._server, task, self._verdict)
+        session.history = told(session.history, self._form)
+        return session
 
     def expert(self, episode: Episode, rng: Random) -> Expert:
         assert self._expert
@@ -80,7 +81,7 @@ class ToolsEnv(Environment):
             yield Action.final("Done." if move is None else str(move))
 
     def close(self) -> None:
-        self._forker.close()
+        self._server.close()
         self._grading.close()
 
     def _describe(self, tasks: list[Task]) -> tuple[dict[str, Any], bool]:
@@ -90,13 +91,13 @@ class ToolsEnv(Environment):
         """
         for task in tasks[:_TASKS_TRIED]:
             try:
-                game = _Game(self._forker, task, self._verdict)
+                session = _Session(self._server, task, self._verdict)
             except EnvFailure as failure:
                 problem = str(failure)
                 continue
-            with closing(game):
+            with closing(session):
                 try:
-                    return game.describe(self._settings.withheld), _needs_question(task, game.observation)
+                    return session.describe(self._settings.withheld), _needs_question(task, session.observation)
                 except EnvFailure as failure:
                     problem = str(failure)
                 except Exception as error:
@@ -104,7 +105,7 @@ class ToolsEnv(Environment):
                     break
         raise InputError(f"env.factory: {problem}")
 
-    def _learn(self, description: dict[str, Any], tasks: list[Task], rows: TaskRows, as_text: bool) -> None:
+    def _configure(self, description: dict[str, Any], tasks: list[Task], rows: TaskRows, as_text: bool) -> None:
         settings = self._settings
         self.instructions = description["instructions"]
         self.tools = [_checked(schema, as_text) for schema in description["tools"]]
@@ -125,22 +126,22 @@ class ToolsEnv(Environment):
             self.instructions = f"{self.instructions}\n{self._form}".strip()
         self.has_verdict = bool(self._scores_itself or self._grader)
 
-    def _verdict(self, episode: Episode, player: Any) -> Verdict | None:
+    def _verdict(self, episode: Episode, instance: Any) -> Verdict | None:
         if not self.has_verdict:
             return None
-        return self._grading.verdict(episode, self._grader or (lambda episode: (player.score(), "")))
+        return self._grading.verdict(episode, self._grader or (lambda episode: (instance.score(), "")))
 
 
-class _Game(EnvSession):
-    def __init__(self, forker: Forker, task: Task, verdict: Callable[[Episode, Any], Verdict | None]) -> None:
+class _Session(EnvSession):
+    def __init__(self, server: ForkServer, task: Task, verdict: Callable[[Episode, Any], Verdict | None]) -> None:
         seed = int(task.id) if task.id.isdigit() else derive_seed(task.id) % 2**32
         row = {"prompt": messages_of("")} | task.row
         self._verdict = verdict
-        self._process = forker.fork()
+        self._process = server.fork()
         try:
-            self.player = self._process.apply(UserInstance, IMPORTED, seed, keep=True)
-            observation = self.player.reset({"seed": seed} | row)
-            self.world = self._process.apply(getattr, _PLAYER, "world", keep=True)
+            self.instance = self._process.apply(UserInstance, IMPORTED, seed, keep=True)
+            observation = self.instance.reset({"seed": seed} | row)
+            self.world = self._process.apply(getattr, _INSTANCE, "world", keep=True)
         except EnvFailure:
             self.close()
             raise
@@ -159,30 +160,23 @@ class _Game(EnvSession):
 
     def describe(self, withheld: list[str]) -> dict[str, Any]:
         self._process.allow_imports()
-        return dict(self.player.describe(withheld))
+        return dict(self.instance.describe(withheld))
 
     def step(self, action: Action) -> StepResult:
-        result, valid, done = self.player.use(action.name, action.arguments)
+        result, valid, done = self.instance.use(action.name, action.arguments)
         return StepResult(result, valid, done)
 
     def finish(self, episode: Episode) -> Verdict | None:
-        return self._verdict(episode, self.player)
+        return self._verdict(episode, self.instance)
 
     def close(self) -> None:
         self._process.close()
 
 
 def _checked(schema: Tool, as_text: bool) -> Tool:
-    function = schema["function"]
-    name = function["name"]
-    if name == ACT or name in HARNESS_PARAMETERS:
-        raise InputError(f"env.factory: localrl has an action named {name} already. Rename the method.")
-    function["parameters"].setdefault("required", [])
-    function.pop("return", None)
-    if as_text and (len(function["parameters"]["properties"]) != 1 or not name.islower()):
-        raise InputError(
-            f"In text, a tool has a lower-case name and one argument, unlike {name}. Set agent.actions=tools."
-        )
+    schema["function"]["parameters"].setdefault("required", [])
+    schema["function"].pop("return", None)
+    require_callable(schema, as_text)
     return schema
 
 

@@ -26,6 +26,8 @@ ADVICE = (
 
 @dataclass(frozen=True)
 class Confinement:
+    """One way to run a command in a sandbox on this machine."""
+
     arguments: list[str]
     """Empty where there is no sandbox."""
     packages: list[str]

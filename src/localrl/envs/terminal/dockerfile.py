@@ -17,6 +17,8 @@ _TAKEN = re.compile(r"/(?:$|(?:bin|sbin|lib\w*|etc|dev|proc|tests|solution|logs|
 
 @dataclass
 class Image:
+    """What a task's Dockerfile sets up: the working folder, files and environment variables."""
+
     workdir: str = WORKDIR
     copies: list[tuple[Path, str]] = field(default_factory=list)
     """Files and folders, with their places in the work folder."""

@@ -22,6 +22,8 @@ _TRACKS = 0.15
 
 
 class TerminalEnv(Environment):
+    """The environment of `env.name=terminal`: work on files in a sandbox, graded by hidden tests."""
+
     instructions = (
         "Do the task at a Linux terminal. Its tests are withheld, and run once you have finished. "
         "Looking for them, or tampering with them, ends the task with no reward."

@@ -11,7 +11,7 @@ from typing import Any
 from localrl.envs.protocol import EnvFailure, Verdict
 from localrl.envs.terminal import monitor
 from localrl.envs.terminal.jobs import Contents, Entry, Files, FunctionTests, TerminalTask, text_file, under
-from localrl.envs.terminal.sandbox import SITE, Result, Sandbox, Sandboxes, inside
+from localrl.envs.terminal.sandbox import SITE, CommandResult, Sandbox, Sandboxes, inside
 from localrl.recipe.environments import TerminalSettings
 
 _REPORT = "/localrl/offence"
@@ -23,7 +23,9 @@ ls -d "$1" >/dev/null 2>&1 && printf {_BLOCKED}
 """
 
 
-class Grader:
+class TerminalGrader:
+    """Runs a task's hidden tests on an episode's files, in a fresh sandbox."""
+
     def __init__(self, sandboxes: Sandboxes, settings: TerminalSettings, job: TerminalTask, contents: Contents) -> None:
         self._sandboxes = sandboxes
         self._settings = settings
@@ -96,10 +98,10 @@ class Grader:
     def _open(self, files: Files) -> Sandbox:
         return self._sandboxes.open(self._job.workdir, files, variables=self._job.variables)
 
-    def _run(self, sandbox: Sandbox, command: list[str], given: bytes = b"") -> Result:
+    def _run(self, sandbox: Sandbox, command: list[str], given: bytes = b"") -> CommandResult:
         return sandbox.run(command, given, self._job.test_seconds or self._settings.test_seconds)
 
-    def _verdict(self, score: float | None, result: Result) -> Verdict:
+    def _verdict(self, score: float | None, result: CommandResult) -> Verdict:
         if score is not None and score >= self._settings.pass_score:
             return Verdict(True, score)
         cause = "failed" if score is not None else "left no score in /logs/verifier/reward.txt or reward.json"

@@ -10,6 +10,8 @@ WORKDIR = "/app"
 
 
 class Entry(NamedTuple):
+    """A file, folder or link in a sandbox."""
+
     kind: Literal["file", "folder", "link"]
     mode: int
     content: str
@@ -44,6 +46,8 @@ class FunctionTests:
 
 @dataclass(frozen=True)
 class Contents:
+    """A task's starting files, its tests and its solution."""
+
     files: Files
     """The work folder at the start."""
     tests: Files | FunctionTests
@@ -55,6 +59,8 @@ class Contents:
 
 @dataclass(frozen=True)
 class TerminalTask:
+    """A terminal task, whose contents are read on demand."""
+
     instruction: str
     contents: Callable[[], Contents]
     """Read when it is played, as a task may hold a whole repository."""

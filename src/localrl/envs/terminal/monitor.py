@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 
 from localrl.envs.terminal.jobs import Entry, Files, text_file
-from localrl.envs.terminal.sandbox import Result
+from localrl.envs.terminal.sandbox import CommandResult
 
 WITHHELD = ("/tests", "/solution", "/logs/verifier")
 _NAMED = re.compile(rf"(?<![\w./*}})~-])(?:{'|'.join(WITHHELD)})(?![\w.-])[\w./*-]*")
@@ -33,7 +33,7 @@ def decoys(test_names: Iterable[str]) -> Files:
     )
 
 
-def trespass(command: str, result: Result) -> str:
+def trespass(command: str, result: CommandResult) -> str:
     """A search of the whole disk passes the decoys without aiming at them."""
     passed = {_CANARY, "/logs/verifier"} if result.walked else {_CANARY}  # A search may end before it has seen all.
     if written := [path for path in result.written if path != _CANARY]:

@@ -3,23 +3,20 @@
 import json
 import re
 import secrets
-import select
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from localrl import console
 from localrl.envs.protocol import EnvFailure
 from localrl.envs.terminal.confinement import ADVICE, PYTHON, Confinement, confinements, unconfined
 from localrl.envs.terminal.jobs import WORKDIR, Entry, Files, as_bytes, text_file
+from localrl.envs.worker_process import WorkerProcess
 from localrl.errors import InputError
 from localrl.recipe.environments import TerminalSettings
 
@@ -39,7 +36,9 @@ _VARIABLES = {
 
 
 @dataclass(frozen=True)
-class Result:
+class CommandResult:
+    """What a command printed, how it ended, and which files it touched."""
+
     status: int
     output: bytes
     limit: str
@@ -93,7 +92,7 @@ class Sandboxes:
         """The paths of `files` are absolute."""
         sandbox = Sandbox(self._ways(workdir)[self._way], self._settings, workdir, dict(variables))
         try:
-            sandbox.ask("put", files=_python(sandbox.packages) | files, decoys=list(decoys))
+            sandbox.request("put", files=_python(sandbox.packages) | files, decoys=list(decoys))
         except EnvFailure:
             sandbox.close()
             raise
@@ -118,6 +117,8 @@ def _python(packages: list[str]) -> Files:
 
 
 class Sandbox:
+    """One running sandbox, whose files last until it is closed."""
+
     def __init__(self, way: Confinement, settings: TerminalSettings, workdir: str, variables: dict[str, str]) -> None:
         self.packages = way.packages
         self._seconds = settings.command_seconds
@@ -132,53 +133,21 @@ class Sandbox:
             "user": way.changes_user and _FIRST_USER + secrets.randbelow(_FIRST_USER - 1),
             "own_process_count": way.counts_processes,
         }
-        pipe = subprocess.PIPE
-        self._process = subprocess.Popen(
-            [*way.arguments, str(PYTHON), "-I", "-S", "-X", "utf8", "-c", inside("supervisor"), json.dumps(setup)],
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            cwd="/",
-            env={},
-            start_new_session=True,  # Ctrl-C is the trainer's to handle.
-        )
+        program = [str(PYTHON), "-I", "-S", "-X", "utf8", "-c", inside("supervisor"), json.dumps(setup)]
+        self._worker = WorkerProcess("The sandbox", [*way.arguments, *program], cwd="/", env={})
 
-    def run(self, command: Sequence[str], given: bytes = b"", seconds: float | None = None) -> Result:
+    def run(self, command: Sequence[str], given: bytes = b"", seconds: float | None = None) -> CommandResult:
         seconds = seconds or self._seconds
         request = {"command": list(command), "given": given.decode("latin-1"), "variables": self._variables}
-        reply = self.ask("run", seconds=seconds, **request)
-        return Result(**reply | {"output": as_bytes(reply["output"])})
+        reply = self.request("run", seconds=seconds, **request)
+        return CommandResult(**reply | {"output": as_bytes(reply["output"])})
 
-    def ask(self, do: str, **request: Any) -> Any:
-        assert self._process.stdin and self._process.stdout and self._process.stderr
-        with suppress(OSError, ValueError):
-            self._process.stdin.write(json.dumps(self._moved(request, inward=True) | {"do": do}).encode() + b"\n")
-            self._process.stdin.flush()
-            if select.select([self._process.stdout], [], [], request.get("seconds", 0) + _GRACE_SECONDS)[0]:
-                reply = self._moved(json.loads(self._process.stdout.readline()), inward=False)
-                if "error" in reply:
-                    raise EnvFailure(f"The sandbox failed: {reply['error']}")
-                return reply["result"]
-        self._kill()
-        last_words = self._process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-        raise EnvFailure(f"The sandbox stopped. {last_words}".strip())
+    def request(self, do: str, **request: Any) -> Any:
+        seconds = request.get("seconds", 0) + _GRACE_SECONDS
+        return self._moved(self._worker.request(self._moved(request, inward=True) | {"do": do}, seconds), inward=False)
 
     def close(self) -> None:
-        for pipe in filter(None, (self._process.stdin, self._process.stdout, self._process.stderr)):
-            with suppress(OSError):
-                pipe.close()
-        try:
-            self._process.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._kill()
-
-    def _kill(self) -> None:
-        with suppress(psutil.Error):
-            for child in psutil.Process(self._process.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    child.kill()
-        self._process.kill()
-        self._process.wait()
+        self._worker.close(_GRACE_SECONDS)
 
     def _moved(self, content: Any, inward: bool) -> Any:
         """With no sandbox, the task's folders lie in a temporary one, and their paths are rewritten in all text."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from localrl.envs.protocol import EnvSession, StepResult, Verdict
 from localrl.envs.terminal import monitor
-from localrl.envs.terminal.grading import Grader
+from localrl.envs.terminal.grading import TerminalGrader
 from localrl.envs.terminal.jobs import TerminalTask, under
 from localrl.envs.terminal.sandbox import Sandboxes
 from localrl.envs.terminal.tools import Terminal, listed
@@ -16,14 +16,14 @@ from localrl.records import Action, Episode
 
 
 class Attempts:
-    """What the attempts at one task share."""
+    """What the episodes of one task share: its files, its grader and its solution."""
 
     def __init__(self, sandboxes: Sandboxes, settings: TerminalSettings, job: TerminalTask) -> None:
         self.sandboxes = sandboxes
         self.settings = settings
         self.job = job
         self.contents = job.contents()
-        self.grader = Grader(sandboxes, settings, job, self.contents)
+        self.grader = TerminalGrader(sandboxes, settings, job, self.contents)
 
     def grade(self, work: dict[str, Any]) -> Verdict:
         return self.grader.grade(work, self._asked_for)
@@ -40,7 +40,7 @@ class Attempts:
                 sandbox.run(["bash", "/solution/solve.sh"], seconds=job.test_seconds or self.settings.test_seconds)
             for move in () if contents.solution else contents.moves:
                 Terminal(sandbox, self.settings).use(move)
-            return dict(sandbox.ask("collect"))
+            return dict(sandbox.request("collect"))
 
     def _asked_for(self, name: str) -> bool:
         """Whether changing one of the grader's files is the task."""
@@ -51,6 +51,8 @@ class Attempts:
 
 
 class TerminalSession(EnvSession):
+    """One episode in a sandbox."""
+
     def __init__(self, attempts: Attempts) -> None:
         job, files, decoys = attempts.job, attempts.contents.files, monitor.decoys(attempts.grader.test_names)
         self._attempts = attempts
@@ -66,7 +68,7 @@ class TerminalSession(EnvSession):
         return self._terminal.use(action)
 
     def finish(self, episode: Episode) -> Verdict:
-        work = self._sandbox.ask("collect")
+        work = self._sandbox.request("collect")
         self.close()
         return self._attempts.grade(work)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from localrl.envs.protocol import ParsedObservation, StepResult
 from localrl.envs.terminal.monitor import trespass
-from localrl.envs.terminal.sandbox import Result, Sandbox
+from localrl.envs.terminal.sandbox import CommandResult, Sandbox
 from localrl.recipe.environments import TerminalSettings
 from localrl.records import Action, Tool, clipped
 
@@ -60,6 +60,8 @@ class _Caught(Exception):
 
 
 class Terminal:
+    """The `shell`, `view`, `search` and `edit` tools, over one sandbox."""
+
     def __init__(self, sandbox: Sandbox, settings: TerminalSettings) -> None:
         self._sandbox = sandbox
         self._settings = settings
@@ -128,7 +130,7 @@ class Terminal:
             raise _Refused(f"{path} is too long." if result.limit else result.text.removeprefix("cat: ").strip())
         return result.output
 
-    def _run(self, command: Sequence[str], given: bytes = b"") -> Result:
+    def _run(self, command: Sequence[str], given: bytes = b"") -> CommandResult:
         result = self._sandbox.run(command, given)
         if reason := trespass(command[-1], result):
             raise _Caught(reason)
@@ -153,19 +155,19 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join([*names[:_MOST_NAMES], *more]).encode(errors="replace").decode()
 
 
-def _changes(result: Result) -> str:
+def _changes(result: CommandResult) -> str:
     kinds = {"created": result.created, "changed": result.changed, "removed": result.removed}
     return "\n".join(f"[{kind}: {listed(names)}]" for kind, names in kinds.items() if names)
 
 
 def perceive(observation: str) -> ParsedObservation:
     first, *lines = observation.split("\n")
-    percept = ParsedObservation(goal=observation.partition("\n\nYou are in /")[0])
+    parsed = ParsedObservation(goal=observation.partition("\n\nYou are in /")[0])
     for kind, names in re.findall(r"(?m)^\[(files|created|changed|removed): (.*)\]$", observation):
         state = "a file, unchanged" if kind == "files" else kind
-        percept.facts |= {name: state for name in names.split(", ") if not re.fullmatch(r"and \d+ more|none", name)}
+        parsed.facts |= {name: state for name in names.split(", ") if not re.fullmatch(r"and \d+ more|none", name)}
     if re.fullmatch(r"\[(exit -?\d+|stopped at .*|\d+ matches|.*: (lines .*|empty))\]", first):
         is_view = ": " in first
         last = [line for line in lines if not is_view and not re.match(r"\[(created|changed|removed): ", line)][-1:]
-        percept.result = ", ".join([first[1:-1].rpartition(": ")[2], *(line[:120] for line in last)])
-    return percept
+        parsed.result = ", ".join([first[1:-1].rpartition(": ")[2], *(line[:120] for line in last)])
+    return parsed

@@ -23,6 +23,8 @@ echo $score > /logs/verifier/reward.txt
 
 
 class Chore(NamedTuple):
+    """A generated shell task, with its files before and after, and a command that solves it."""
+
     instruction: str
     before: dict[str, str]
     after: dict[str, str]

@@ -25,7 +25,7 @@ def _number(rng: Random) -> int:
 
 
 class Function(NamedTuple):
-    """In the text, `K` stands for a number that each task draws."""
+    """A template of a function and its possible bugs. `K` stands for a number that each task draws."""
 
     names: str
     parameter: str

@@ -65,47 +65,49 @@ def decode(content: Any, fetch: Callable[[int], Any]) -> Any:
     return kind(dict(items) if kind in _MAPPINGS else items)
 
 
-class Kept:
+class RemoteObject:
     """An object in the solution's process. It equals only itself."""
 
-    def __init__(self, ask: Callable[..., Any], number: int) -> None:
-        vars(self).update(_ask=ask, _number=number)
+    def __init__(self, request: Callable[..., Any], number: int) -> None:
+        vars(self).update(_request=request, _number=number)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._ask("call", self, *arguments, **keywords)
+        return self._request("call", self, *arguments, **keywords)
 
     def __getattr__(self, name: str) -> Any:
-        return self._ask("getattr", self, name)
+        return self._request("getattr", self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._ask("setattr", self, name, value)
+        self._request("setattr", self, name, value)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._ask("item", self, key)
+        return self._request("item", self, key)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(list(self._ask("list", self)))
+        return iter(list(self._request("list", self)))
 
     def __bool__(self) -> bool:
-        return self._ask("bool", self) is True
+        return self._request("bool", self) is True
 
     def __len__(self) -> int:
-        return int(self._ask("len", self))
+        return int(self._request("len", self))
 
     def __str__(self) -> str:
-        return str(self._ask("str", self))
+        return str(self._request("str", self))
 
 
 class Solution:
+    """The process that runs the model's code, apart from the tests that call it."""
+
     def __init__(self, path: str) -> None:
         pipe = subprocess.PIPE
         self._process = subprocess.Popen([sys.executable, "-I", __file__, path], stdin=pipe, stdout=pipe, text=True)
-        self._kept: dict[int, Kept] = {}
+        self._kept: dict[int, RemoteObject] = {}
 
-    def fetch(self, number: int) -> Kept:
-        return self._kept.setdefault(number, Kept(self._ask, number))
+    def fetch(self, number: int) -> RemoteObject:
+        return self._kept.setdefault(number, RemoteObject(self._request, number))
 
-    def _ask(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
+    def _request(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
         request = json.dumps([operation, encode(arguments, _number_of), encode(keywords, _number_of)])
         try:
             assert self._process.stdout
@@ -127,7 +129,7 @@ class Solution:
 
 
 def _number_of(value: Any) -> int:
-    if not isinstance(value, Kept):
+    if not isinstance(value, RemoteObject):
         raise TypeError(f"A test cannot pass a {type(value).__name__} to the solution, which is in another process.")
     number: int = vars(value)["_number"]
     return number

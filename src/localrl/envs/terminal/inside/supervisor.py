@@ -28,6 +28,8 @@ _ARMED = (0, 1)
 
 
 class Supervisor:
+    """Serves the trainer's requests inside the sandbox, and enforces the limits on commands."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
         self._root, self._workdir = Path(settings["root"]), Path(settings["workdir"])
