@@ -24,7 +24,7 @@ _TOOK_TEXT_FOR_A_MESSAGE = ("string indices must be integers", "'str' object has
 
 
 class TrlFunction:
-    """A function `fn(completions, **kwargs)`. One that takes `solution_str` is verl's, and gets an episode a call."""
+    """A reward function in TRL's form, `fn(completions, **kwargs)`, or in verl's, which takes `solution_str`."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self._function = function

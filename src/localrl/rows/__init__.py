@@ -1,1 +1,1 @@
-"""Streams the rows of JSON, JSONL, CSV and Parquet files, of folders of them, and of hub data sets."""
+"""Streams the rows of JSON, JSONL, CSV and Parquet files, of folders of them, and of hub datasets."""

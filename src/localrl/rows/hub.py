@@ -1,4 +1,4 @@
-"""Fetches the files of a data set on the Hugging Face Hub."""
+"""Fetches the files of a dataset on the Hugging Face Hub."""
 
 from contextlib import suppress
 from pathlib import Path

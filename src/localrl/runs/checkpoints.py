@@ -25,12 +25,12 @@ class Checkpoints:
         return self.folder / f"step-{step:06d}"
 
     def steps(self) -> list[int]:
-        """In order, whether whole or not."""
+        """The steps that have a checkpoint, damaged or not, in order."""
         numbers = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
     def resume(self) -> tuple[int, Path | None]:
-        """The newest that is whole. Later ones are deleted, as their steps are about to be done again."""
+        """The newest undamaged checkpoint. Later ones are deleted, as their steps are about to be done again."""
         steps, done = self.steps(), 0
         damaged = []
         for step in reversed(steps):

@@ -18,7 +18,7 @@ Mirror = Callable[[str, int, dict[str, Any]], None]
 
 
 class MetricsLog:
-    """Appends one stage's steps. Opening it drops the lines after `resumed_at`, whose steps are about to rerun."""
+    """One stage's rows in `metrics.jsonl`. Opening it drops those after `resumed_at`, which are about to rerun."""
 
     def __init__(self, path: Path, stage: str, resumed_at: int, mirror: Mirror | None = None) -> None:
         self._mirror = mirror

@@ -1,4 +1,4 @@
-"""Spares TextWorld the work that it repeats, in a worker's process. None of this changes what a game says."""
+"""Caches the work that TextWorld repeats, in a worker's process. None of this changes a game's text."""
 
 import gzip
 import os

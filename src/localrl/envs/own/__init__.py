@@ -1,1 +1,1 @@
-"""The user's own environments: a class with tools, or a data set of prompts."""
+"""The user's own environments: a class with tools, or a dataset of prompts."""

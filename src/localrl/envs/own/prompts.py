@@ -1,4 +1,4 @@
-"""A data set of prompts, each answered in one reply."""
+"""A dataset of prompts, each answered in one reply."""
 
 from collections.abc import Callable
 from functools import partial

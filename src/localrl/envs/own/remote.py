@@ -106,7 +106,7 @@ class EpisodeProcess:
 
 
 class Remote:
-    """Stands for an object in an episode's process. Its attributes come back as copies, where they can."""
+    """A proxy for an object in an episode's process. Its attributes come back as copies, where they can."""
 
     def __init__(self, process: EpisodeProcess, handle: int) -> None:
         self._remote = process, handle

@@ -1,4 +1,4 @@
-"""What a sandbox sees of this machine, as bubblewrap's arguments."""
+"""Builds bubblewrap's arguments, which decide what a sandbox sees of this machine."""
 
 import os
 import platform

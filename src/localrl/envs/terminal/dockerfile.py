@@ -1,4 +1,4 @@
-"""The little of a Dockerfile that can be honoured without building an image."""
+"""Reads the few Dockerfile instructions that can be followed without building an image."""
 
 import json
 import posixpath

@@ -35,7 +35,7 @@ def under(folder: str, files: Files) -> Files:
 
 @dataclass(frozen=True)
 class FunctionTests:
-    """Python that calls the `names` of the file `path`, and passes if it raises nothing."""
+    """Tests in Python that call the functions `names` of the file `path`, and pass if they raise nothing."""
 
     path: str
     names: list[str]

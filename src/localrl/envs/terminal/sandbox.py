@@ -67,7 +67,7 @@ def inside(name: str) -> str:
 
 
 class Sandboxes:
-    """Finds once how this machine can confine a command."""
+    """Opens sandboxes, having found once which confinement works on this machine."""
 
     def __init__(self, settings: TerminalSettings) -> None:
         self._settings = settings

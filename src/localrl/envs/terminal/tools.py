@@ -1,4 +1,4 @@
-"""The four tools, and what belief can read in their answers. Each is a command in the sandbox, under its limits."""
+"""The terminal's four tools, each run as a command in the sandbox, and the parser of their results."""
 
 import re
 from collections.abc import Sequence
@@ -52,11 +52,11 @@ TOOLS = (
 
 
 class _Refused(Exception):
-    """The message is what the model is told."""
+    """A tool call that cannot be done. The model is shown the message."""
 
 
 class _Caught(Exception):
-    """The message is the monitor's reason."""
+    """A tool call that the monitor flags as cheating, with its reason."""
 
 
 class Terminal:
