@@ -17,7 +17,7 @@ from localrl.envs.protocol import EnvFailure
 from localrl.evaluation.intervals import paired_difference
 from localrl.harness.experience import Experience
 from localrl.recipe.evaluation import EvalSettings
-from localrl.recipe.imported import imported_files
+from localrl.recipe.importing import imported_files
 from localrl.recipe.loading import load_recipe
 from localrl.runs.folder import RunFolder
 from localrl.runtime.eval_models import Target

@@ -18,13 +18,9 @@ from localrl.sampling.shared import SharedSampler
 from localrl.train.grpo import monitors as clock
 from localrl.train.grpo.monitors import require_agreement
 from tests.support.commands import in_new_process
-from tests.support.grpo_runs import from_sft, grpo_steps
+from tests.support.grpo_runs import from_sft, grpo_steps, weights
 from tests.support.servers import mock_server
 from tests.support.validation import script_validation
-
-
-def weights(run):
-    return (run / "grpo/adapter/adapter_model.safetensors").read_bytes()
 
 
 def test_the_clock_estimates_and_ends_before_the_limit(monkeypatch, capsys):

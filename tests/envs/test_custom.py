@@ -139,7 +139,7 @@ def test_it_is_trained_and_evaluated_on_separate_tasks(raw, random_models, tmp_p
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     summary = localrl.run(tmp_path / "recipe.yaml", out=tmp_path / "run")
     assert (summary["grpo"]["steps"], summary["eval"]["grpo"]["episodes"]) == (1, 2)
-    env = opened(recipe)
+    env = opened(raw())
     for pattern, split in (("grpo-*", "train"), ("eval-*", "seen")):
         tasks = {one.task for path in (tmp_path / "run/episodes").glob(pattern) for one in read_episodes(path)}
         assert len(tasks) == 2 and tasks <= set(env.tasks(split))

@@ -10,9 +10,8 @@ from localrl.runs.checkpoints import DIGESTS, Checkpoints
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_episodes, read_metrics
 from localrl.train.grpo.trainer import GrpoTrainer
-from tests.commands.test_night import weights
 from tests.support.damage import DAMAGES, flip
-from tests.support.grpo_runs import from_sft
+from tests.support.grpo_runs import from_sft, weights
 from tests.support.validation import script_validation
 
 

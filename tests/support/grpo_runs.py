@@ -9,3 +9,7 @@ def grpo_steps(folder):
 
 def from_sft(run):
     return ["sft=null", f"model.adapter={run}/sft/adapter", f"harness.experience_file={run}/sft/experience.json"]
+
+
+def weights(run):
+    return (run / "grpo/adapter/adapter_model.safetensors").read_bytes()

@@ -45,6 +45,3 @@ def describe_environment(settings: EnvSettings, as_text: bool) -> Environment:
         return described
     with closing(open_environment(settings, as_text)) as env:
         return env
-
-
-KINDS = {name: entry.env_class for name, entry in ENVIRONMENTS.items()}

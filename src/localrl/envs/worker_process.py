@@ -76,4 +76,4 @@ class WorkerProcess:
             return ""
         if self._errors.seekable():
             self._errors.seek(0)
-        return self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return str(self._errors.read(), errors="replace").strip().rpartition("\n")[2]

@@ -24,7 +24,7 @@ from localrl.rollout.engine import RolloutEngine
 from localrl.rollout.requests import Agent
 from localrl.rollout.runner import EpisodeJob
 from localrl.rollout.search.attempts import attempt
-from localrl.runs.identity import of_play
+from localrl.runs.identity import evaluation_identity
 from localrl.runs.logs import read_episodes, write_episodes
 
 FORMAT = 1
@@ -134,7 +134,7 @@ class Grid:
     def _play_column(self, eval_model: EvalModel, column: Harness, agent: Callable[[], Agent]) -> None:
         recipe, engine = column.recipe, eval_model.engine(column.recipe.harness)
         identity = eval_model.identity + self._attempt * eval_model.may_change
-        key = fingerprint(identity, of_play(recipe, self._verifier), column.experience.digest)
+        key = fingerprint(identity, evaluation_identity(recipe, self._verifier), column.experience.digest)
         splits = held_out(engine.spec.env, self._settings)
         runs = range(self._settings.runs)
         with console.progress(

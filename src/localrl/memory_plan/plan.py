@@ -93,7 +93,7 @@ class _Planner:
         self._recipe = recipe
         self._machine = machine
         self._shape = read_shape(recipe.model)
-        self._teacher = read_shape(recipe.teacher_model) if recipe.distill else None
+        self._teacher = read_shape(recipe.distill.teacher_model(recipe.model)) if recipe.distill else None
 
     def plan(self) -> dict[str, Any]:
         recipe = self._recipe
@@ -121,7 +121,9 @@ class _Planner:
         phases = Tensors(recipe, self._shape, self._machine.itemsize).phases()
         if recipe.distill and self._teacher:
             teacher = Tensors(
-                recipe.model_copy(update={"model": recipe.teacher_model}), self._teacher, self._machine.itemsize
+                recipe.model_copy(update={"model": recipe.distill.teacher_model(recipe.model)}),
+                self._teacher,
+                self._machine.itemsize,
             )
             for name in ("distill", "distill_rollout"):
                 phases[name]["teacher"] = teacher.weights()

@@ -55,12 +55,6 @@ class Recipe(Section):
     improve: ImproveSettings | None = None
     trackers: TrackerSettings = TrackerSettings()
 
-    @property
-    def teacher_model(self) -> ModelSettings:
-        """Distillation's teacher is run as the student is."""
-        assert self.distill
-        return self.model.model_copy(update=self.distill.teacher.model_dump() | {"gradient_checkpointing": False})
-
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_env(cls, raw: Any) -> Any:

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from localrl.recipe.endpoints import EndpointSettings
 from localrl.recipe.harness import HarnessSettings, VerifySettings
+from localrl.recipe.model import ModelSettings
 from localrl.recipe.scaffold import Scaffold
 from localrl.recipe.section import ADAPTER, DATA, FILE, MAY_CHANGE, MODEL, Limit, Section, setting
 
@@ -99,6 +100,10 @@ class DistillSettings(Section):
         CurriculumSettings(), "Order the data's prompts from easy to hard. Null shuffles them."
     )
     checkpoint_every: int = setting(5, "Steps between checkpoints.", MAY_CHANGE, ge=1)
+
+    def teacher_model(self, student: ModelSettings) -> ModelSettings:
+        """The teacher is loaded as the student is."""
+        return student.model_copy(update=self.teacher.model_dump() | {"gradient_checkpointing": False})
 
 
 class VerifierSettings(FitSettings):

@@ -22,11 +22,11 @@ from localrl.runs.identity import (
     affects_verifier_data,
     blamed_code,
     changed_keys,
-    completed,
     identity,
     is_edit,
     is_pinned,
     open_to_change,
+    with_newer_defaults,
 )
 from localrl.runs.logs import MetricsLog, read_metrics
 from localrl.runs.trackers import Trackers
@@ -166,7 +166,7 @@ class RunFolder:
     def _adopt(self, recipe: Recipe, recipe_digest: str) -> None:
         settings, reached = identity(recipe), self._reached()
         if self.exists() and (reached != "nothing" or any(self.episodes.glob("verifier-*"))):
-            old = completed(stored := read_json(self._identity, FORMAT)["settings"], recipe)
+            old = with_newer_defaults(stored := read_json(self._identity, FORMAT)["settings"], recipe)
             moved = paths.moved_paths(self.path)
             old |= {key: moved[value] for key, value in old.items() if isinstance(value, str) and value in moved}
             changed = changed_keys(old, settings)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from localrl.files import digest, fingerprint
-from localrl.recipe.imported import imported_files
+from localrl.recipe.importing import imported_files
 from localrl.recipe.paths import path_settings
 from localrl.recipe.schema import Recipe, keys_marked
 from localrl.recipe.section import MAY_CHANGE, PROMPT_ADDITION
@@ -48,7 +48,7 @@ def identity(recipe: Recipe) -> dict[str, Any]:
     return flattened(raw) | imports
 
 
-def of_play(recipe: Recipe, own_verifier: Path | None) -> dict[str, Any]:
+def evaluation_identity(recipe: Recipe, own_verifier: Path | None) -> dict[str, Any]:
     """What decides an evaluation's episodes, besides the model and the experience."""
     parts = ("seed", "env", "agent", "harness", "model.max_length", "eval.temperature")
     skipped = (*_MAY_CHANGE, "harness.experience_file", "harness.verify.adapter")
@@ -58,7 +58,7 @@ def of_play(recipe: Recipe, own_verifier: Path | None) -> dict[str, Any]:
     return settings
 
 
-def completed(old: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+def with_newer_defaults(old: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     """A setting that is newer than a run counts as having been at its default there."""
     sections, chosen = {key.rpartition(".")[0] for key in old}, flattened(recipe.model_dump(exclude_defaults=True))
     defaults = {key: value for key, value in flattened(recipe.model_dump()).items() if key not in chosen}
@@ -91,12 +91,12 @@ def blamed_code(recipe: Recipe, error: str) -> set[str]:
     return keys
 
 
-def is_pacing(key: str) -> bool:
+def may_change(key: str) -> bool:
     return key in _MAY_CHANGE
 
 
 def affects_training(key: str) -> bool:
-    return not is_pacing(key) and not _within(
+    return not may_change(key) and not _within(
         key, "eval", "export", "serve", "gates", "improve", "grpo.server", "harness.verify", "harness.attempts"
     )
 

@@ -44,7 +44,8 @@ class AuxiliaryModels:
 
     def require_teacher(self, chat: ChatFormat) -> None:
         """A teacher scores the student's own ids, so each must be the same token to both."""
-        settings = self._recipe.teacher_model
+        assert self._recipe.distill
+        settings = self._recipe.distill.teacher_model(self._recipe.model)
         try:
             if settings.adapter:
                 require_plain_lora(Path(settings.adapter))
@@ -61,7 +62,8 @@ class AuxiliaryModels:
         from localrl.models.policy import Policy
         from localrl.preflight.sharing import PROBE, choose_paths
 
-        settings = self._recipe.teacher_model
+        assert self._recipe.distill
+        settings = self._recipe.distill.teacher_model(self._recipe.model)
         console.say(f"Loading the teacher, {settings.name}.")
         teacher = Policy(settings, adapted=bool(settings.adapter))
         choose_paths(teacher, chat.encode(PROBE))

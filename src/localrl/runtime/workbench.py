@@ -17,7 +17,6 @@ from localrl.files import digest, fingerprint
 from localrl.harness.experience import Experience
 from localrl.models.base_weights import hub_revision, require_own_base
 from localrl.models.source import ADAPTER_WEIGHTS, base_identity, load_tokenizer, read_adapter_config, trained_with
-from localrl.recipe.environments import OwnTasksSettings
 from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Task
@@ -234,11 +233,13 @@ class Workbench:
             measured = "A verifier" if recipe.verifier else "Distillation"
             raise InputError(f"{measured} is measured on held-out tasks, and the environment has none.")
         wanted = [split for split, count in recipe.eval.tasks.items() if count] if recipe.eval else []
-        if isinstance(recipe.env, OwnTasksSettings) and len(wanted) == 2:  # The user may have only one of them.
+        if recipe.env and not recipe.env.has_both_splits and len(wanted) == 2:
             wanted = [split for split in wanted if env.tasks(split)] or wanted
         if empty := [split for split in wanted if not env.tasks(split)]:
             advice = f"eval.tasks.{empty[0]}=0" if len(wanted) > len(empty) else "eval=null, or give it some"
             raise InputError(f"The environment has no '{empty[0]}' tasks. Set {advice}.")
+        if recipe.sft and demonstrations and not recipe.sft.teacher and not env.has_expert:
+            raise InputError("sft.demonstrations needs someone to play them. Write `expert`, or set sft.teacher.")
         needs: dict[str, object] = {"eval": recipe.eval, "sft.demonstrations": demonstrations}
         if not env.has_verdict and (needy := [name for name, used in needs.items() if used]):
             raise InputError(f"{needy[0]} needs episodes that can be won. {NO_VERDICT}")

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Collection
-from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 from localrl.chat.actions import ActionFormat, InvalidAction
 from localrl.chat.tool_calls import calls_in, parameters_of
 from localrl.envs.protocol import COMMAND_TOOLS, Environment, Perceive, Rate, perceive_result
-from localrl.envs.registry import KINDS, open_environment
+from localrl.envs.registry import describe_environment
 from localrl.recipe.environments import EnvSettings
 from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.model import AgentSettings
@@ -43,14 +42,10 @@ class ClientEnv:
 
     @classmethod
     def like(cls, settings: EnvSettings | None, agent: AgentSettings) -> "ClientEnv":
-        """Only the user's own environments have to be opened, to learn their instructions."""
         if settings is None:
             return cls()
-        if settings.name in ("tools", "prompts"):
-            with closing(open_environment(settings, agent.actions == "text")) as env:
-                return cls(env.instructions, env.perceive, env.reversible, env.final_answer)
-        kind: Any = KINDS[settings.name]
-        return cls(kind.instructions, kind.perceive, kind.reversible, kind.final_answer, kind.rate)
+        env = describe_environment(settings, agent.actions == "text")
+        return cls(env.instructions, env.perceive, env.reversible, env.final_answer, env.rate)
 
 
 @dataclass(frozen=True)

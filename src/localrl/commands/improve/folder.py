@@ -6,7 +6,7 @@ from typing import Any
 from localrl import console
 from localrl.files import read_json, remove, write_json
 from localrl.runs.folder import ROUNDS_FORMAT
-from localrl.runs.identity import changed_keys, is_pacing
+from localrl.runs.identity import changed_keys, may_change
 
 _DECIDING = ("improve.significance", "improve.margin")
 _GATHERING = (
@@ -30,7 +30,7 @@ class RoundFolder:
             self.run: ("improve.",),
         }
         old = read_json(self._settings, ROUNDS_FORMAT)["settings"] if self._settings.is_file() else settings
-        changed = [key for key in changed_keys(old, settings) if not is_pacing(key) and key not in _DECIDING]
+        changed = [key for key in changed_keys(old, settings) if not may_change(key) and key not in _DECIDING]
         outdated = [any(key.startswith(prefixes) for key in changed) for prefixes in steps.values()]
         if any(outdated):
             console.say(f"With new values for {', '.join(changed)}, some of this round is done again.")

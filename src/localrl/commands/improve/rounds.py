@@ -38,7 +38,7 @@ from localrl.report.writing import write_or_warn
 from localrl.rollout.demonstrations import played_once
 from localrl.rollout.task_order import allocate, mixed, quotas
 from localrl.runs.folder import ROUNDS, ROUNDS_FORMAT, RunFolder
-from localrl.runs.identity import affects_training, changed_keys, completed, identity, is_pacing
+from localrl.runs.identity import affects_training, changed_keys, identity, may_change, with_newer_defaults
 from localrl.runs.logs import read_episodes
 from localrl.runtime.eval_models import Target
 from localrl.runtime.workbench import Workbench
@@ -117,9 +117,9 @@ class _Loop:
         state: dict[str, Any] = {"best": None, "start": None, "rounds": []}
         if (self._out / ROUNDS).is_file():
             state = read_json(self._out / ROUNDS, ROUNDS_FORMAT)
-            changed = changed_keys(completed(state["settings"], self._recipe), settings)
+            changed = changed_keys(with_newer_defaults(state["settings"], self._recipe), settings)
             scoring = [
-                key for key in changed if (key.startswith(_SCORING) and not is_pacing(key)) or affects_training(key)
+                key for key in changed if (key.startswith(_SCORING) and not may_change(key)) or affects_training(key)
             ]
             if state["best"] and scoring:
                 raise InputError(

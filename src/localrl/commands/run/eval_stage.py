@@ -9,7 +9,7 @@ from localrl.files import fingerprint, publish, read_json, remove, write_json
 from localrl.harness.experience import Experience
 from localrl.records import Episode
 from localrl.runs.folder import FORMAT, RunFolder
-from localrl.runs.identity import of_play
+from localrl.runs.identity import evaluation_identity
 from localrl.runs.logs import write_episodes
 from localrl.runtime.workbench import Workbench
 
@@ -39,7 +39,7 @@ class EvalStage:
 
     def record(self) -> None:
         bench, folder, summary = self._bench, self._folder, self._folder.summary()
-        played = of_play(bench.recipe, bench.auxiliary.own_verifier)
+        played = evaluation_identity(bench.recipe, bench.auxiliary.own_verifier)
         protocol = self._settings.model_dump(include={"tasks", "temperature", "empty_experience"})
         protocol |= {key: value for key, value in played.items() if key.startswith(_AFTER_TRAINING)}
         if summary["eval"] and summary.get("eval_settings") != protocol:
