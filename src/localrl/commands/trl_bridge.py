@@ -9,7 +9,6 @@ from typing import Any
 
 from localrl.chat.tool_calls import assistant_message, calls_in
 from localrl.errors import InputError
-from localrl.recipe.environments import PromptsSettings, ToolsSettings
 from localrl.recipe.schema import Recipe
 from localrl.records import Action, Message, Tool, Turn, titled
 from localrl.rewards.combined import CRASH, PROTECTION, VETO, Rewards
@@ -51,7 +50,7 @@ class Bridge:
         self._rewards = Rewards(recipe.grpo, bench.engine.spec.env)
         self._judge = endpoint_judge(recipe.grpo.judge) if recipe.grpo.judge else None
         self._names = [*recipe.grpo.rewards, *[VETO] * bool(self._judge), *[PROTECTION] * recipe.grpo.protect_wins]
-        self._names += [CRASH] if isinstance(recipe.env, PromptsSettings | ToolsSettings) else []
+        self._names += [CRASH] if recipe.env and not recipe.env.is_builtin else []
 
     def arguments(self) -> dict[str, Any]:
         from datasets import Dataset
