@@ -39,6 +39,7 @@ class Bridge:
             "harness.nudge_after": harness.nudge_after,
             "harness.consolidator with no endpoint": harness.consolidator and not harness.consolidator.endpoint,
             "grpo.scaffolding": recipe.grpo.scaffolding,
+            "grpo.advantage": recipe.grpo.advantage,
         }
         if needy := [name for name, used in apart.items() if used]:
             raise InputError(f"{needy[0]} needs localrl's own GRPO loop. Turn it off for GRPOTrainer.")

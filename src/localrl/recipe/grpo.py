@@ -61,6 +61,13 @@ class ScaffoldingSettings(Section):
     max_tokens: int = setting(128, "A longer proposal is cut off and counts as invalid.", ge=1)
 
 
+class AdvantageSettings(Section):
+    """[Your own function](rewards.md#your-own-advantages) from a group's episodes to their advantages."""
+
+    file: str = setting(..., "A Python file that defines the function.", FILE, min_length=1)
+    function: str = setting("advantages", "The function's name.")
+
+
 class GrpoSettings(Section):
     """Reinforcement learning with [GRPO](training.md)."""
 
@@ -84,6 +91,7 @@ class GrpoSettings(Section):
     imitation: float = setting(1.0, "The weight of a likelihood loss on wins, with the needless calls dropped.", ge=0)
     step_credit: float = setting(0.0, "The weight of step-level advantages.", ge=0)
     discount: float = setting(0.95, "Discounts returns, for step-level advantages.", gt=0, le=1)
+    advantage: AdvantageSettings | None = setting(None, "Null means an episode's reward less its group's mean.")
     rewards: dict[str, RewardSettings] = setting(
         {"success": RewardSettings(), "harness_cost": RewardSettings()},
         "Reward functions by name, each with its settings.",
@@ -116,8 +124,16 @@ class GrpoSettings(Section):
     )
 
     @property
-    def rollouts_a_task(self) -> int:
+    def rollouts_per_task(self) -> int:
         return self.group_size * (self.scaffolding.proposals + 1 if self.scaffolding else 1)
+
+    @model_validator(mode="after")
+    def _one_estimator(self) -> Self:
+        if self.advantage and (
+            ignored := [name for name in ("scale_advantages", "step_credit") if getattr(self, name)]
+        ):
+            raise ValueError(f"{ignored[0]} is part of the built-in advantages, which advantage replaces. Remove one")
+        return self
 
     @field_validator("rewards", mode="before")
     @classmethod

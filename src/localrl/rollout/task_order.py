@@ -38,7 +38,7 @@ def grpo_jobs(env: Environment, settings: GrpoSettings, seed: int, step: int) ->
     """A step's rollouts with their seeds, task after task."""
     count, seed = settings.tasks_per_step, derive_seed(seed, "grpo")
     tasks = scheduled(env.tasks("train"), (step - 1) * count, count, seed)
-    repeated = [task for task in tasks for _ in range(settings.rollouts_a_task)]
+    repeated = [task for task in tasks for _ in range(settings.rollouts_per_task)]
     return [EpisodeJob(task, derive_seed(seed, step, index)) for index, task in enumerate(repeated)]
 
 

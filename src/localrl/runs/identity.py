@@ -86,6 +86,7 @@ def blamed_code(recipe: Recipe, error: str) -> set[str]:
         if (file := Path(setting.value)).suffix == ".py" and file.is_file():
             functions = [getattr(recipe.env, "verdict", None) or "get_reward"]
             functions = functions if setting.key == "env.file" else setting.key.split(".")[2:3]
+            functions = [] if setting.key == "grpo.advantage.file" else functions  # Its errors name the file.
             names = map(re.escape, (*functions, *(one.name for one in (file, *imported_files(file)))))
             keys |= {setting.key, setting.key + _IMPORTS} if re.search(rf"\b({'|'.join(names)})\b", error) else set()
     return keys

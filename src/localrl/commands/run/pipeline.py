@@ -40,6 +40,7 @@ from localrl.runs.logs import read_metrics
 from localrl.runs.trackers import require_trackers
 from localrl.runtime.eval_models import require_known_base
 from localrl.runtime.workbench import Workbench
+from localrl.train.grpo.advantages import load_estimator
 
 if TYPE_CHECKING:
     from localrl.models.policy import Weights
@@ -109,6 +110,8 @@ class _Pipeline:
     def __init__(self, recipe: Recipe, folder: RunFolder, processes: "ProcessGroup | None" = None) -> None:
         """Checks everything that can be checked without the model, and writes nothing."""
         require_trackers(recipe.trackers)
+        if recipe.grpo:
+            load_estimator(recipe.grpo)
         self._recipe = recipe
         self._folder = folder
         self._processes = processes

@@ -1,18 +1,65 @@
-"""How much better each turn did than its group."""
+"""Advantages: how much better each turn did than its group, by the built-in estimator or the user's function."""
 
+import inspect
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from numbers import Real
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from localrl.envs.crashes import described
+from localrl.envs.trl_form import scalar
+from localrl.errors import InputError, RunError
 from localrl.recipe.grpo import GrpoSettings
+from localrl.recipe.importing import import_callable, import_file
 from localrl.records import Episode, Group
 
+Estimator = Callable[[Group], list[list[float]]]
+"""For each episode of a group, an advantage for each turn."""
 _ROUNDING = 1e-9
 
 
+def load_estimator(settings: GrpoSettings) -> Estimator:
+    """The function of `grpo.advantage`, or else `turn_advantages`. It needs no model, so it can be checked first."""
+    if (own := settings.advantage) is None:
+        return partial(turn_advantages, settings=settings)
+    key, path = "grpo.advantage", Path(own.file)
+    function = import_callable(import_file(path, key), own.function, key)
+    name = f"{key}: '{own.function}' in {path.name}"
+    if inspect.iscoroutinefunction(function):
+        raise InputError(f"{name} cannot be async.")
+    try:
+        inspect.signature(function).bind([])
+    except TypeError as error:
+        raise InputError(f"{name} must take one argument, a group's episodes: {error}.") from None
+    return partial(_call_users_function, function, name)
+
+
+def _call_users_function(function: Callable[[Group], Any], name: str, group: Group) -> list[list[float]]:
+    where = f"That was for a group of task {group[0].task.id}."
+    try:
+        values = scalar(function(list(group)))
+    except (Exception, SystemExit) as error:
+        raise RunError(f"{name} raised {described(error)}\n{where}") from error
+    if not isinstance(values, list | tuple) or len(values) != len(group):
+        raise RunError(f"{name} returned {values!r:.80}, and not an entry for each of {len(group)} episodes. {where}")
+    advantages = []
+    for episode, value in zip(group, map(scalar, values), strict=True):
+        turns = len(episode.turns)
+        numbers = list(map(scalar, value)) if isinstance(value, list | tuple) else [value] * turns
+        if len(numbers) != turns or not all(isinstance(one, Real) and math.isfinite(one) for one in numbers):
+            wanted = f"a finite number, or one for each of an episode's {turns} turns"
+            raise RunError(f"{name} returned {value!r:.80} where it must give {wanted}. {where}")
+        advantages.append([float(number) for number in numbers])
+    return advantages
+
+
 def centred(values: Sequence[float], scale: bool = False) -> list[float]:
-    """Values less their mean. Dividing by the deviation would make a small price count as much as a win."""
+    """Values less their mean. Dividing by the standard deviation would make a small price count as much as a win."""
     array = np.asarray(values, dtype=np.float64)
     if np.ptp(array) < _ROUNDING:
         return [0.0] * len(array)

@@ -12,7 +12,7 @@ from localrl.models.policy import Policy, Weights
 from localrl.models.prefix_chunks import Chunk
 from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Group
-from localrl.train.grpo.advantages import turn_advantages
+from localrl.train.grpo.advantages import Estimator
 from localrl.train.grpo.loss import clipped_loss, kl_estimate, staleness_weight
 
 
@@ -33,9 +33,9 @@ class TrainingSample:
         return cls(segment, [0.0] * len(weights), weights, [0] * len(weights), imitated=True)
 
 
-def examples_of(group: Group, settings: GrpoSettings, step: int) -> list[TrainingSample]:
-    """Empty for a flat group."""
-    advantages = turn_advantages(group, settings) if len(group) > 1 else []
+def examples_of(group: Group, estimator: Estimator, step: int) -> list[TrainingSample]:
+    """Empty for a flat group: one in which every advantage is zero."""
+    advantages = estimator(group) if len(group) > 1 else []
     if not any(map(any, advantages)):
         return []
     examples = []

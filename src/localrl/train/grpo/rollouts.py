@@ -64,7 +64,7 @@ class Rollouts:
         self._close_worlds()
 
     def _runners(self, step: int, experience: Experience) -> list[EpisodeRunner]:
-        spec, scaffolding, size = self._actor.engine.spec, self._settings.scaffolding, self._settings.rollouts_a_task
+        spec, scaffolding, size = self._actor.engine.spec, self._settings.scaffolding, self._settings.rollouts_per_task
         jobs = grpo_jobs(spec.env, self._settings, self._actor.seed, step)
         if scaffolding is None:
             return [EpisodeRunner(spec, job, experience) for job in jobs]

@@ -119,7 +119,7 @@ class GrpoTrainer:
     def step(self, step: int) -> tuple[list[Episode], dict[str, Any]]:
         """All its randomness comes from the seed and the step's number, which is what makes resuming exact."""
         settings, started = self._settings, time.monotonic()
-        runners, size = self._rollouts.take(step, self.experience), settings.rollouts_a_task
+        runners, size = self._rollouts.take(step, self.experience), settings.rollouts_per_task
         episodes = [one.episode for runner in runners for one in runner.followers or [runner]]
         # All of a task's rollouts are ranked together, so that no scaffold gains by giving up early.
         by_task = [episodes[start : start + size] for start in range(0, len(episodes), size)]
@@ -153,7 +153,7 @@ class GrpoTrainer:
         settings, every = self._settings, self._settings.validate_every
         if every is None:
             episodes = _EPISODES_PER_VALIDATED_TASK * len(self._validator.tasks)
-            every = math.ceil(episodes / (settings.tasks_per_step * settings.rollouts_a_task))
+            every = math.ceil(episodes / (settings.tasks_per_step * settings.rollouts_per_task))
             every = max(every, math.ceil(settings.steps / _MOST_VALIDATIONS))
         return every > 0 and step % every == 0
 

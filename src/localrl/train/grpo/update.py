@@ -7,6 +7,7 @@ from itertools import zip_longest
 from localrl.models.policy import Policy
 from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Group
+from localrl.train.grpo.advantages import load_estimator
 from localrl.train.grpo.distributed import ProcessGroup
 from localrl.train.grpo.gradient import Objective, TrainingSample, examples_of
 from localrl.train.optimizer import AdapterOptimizer
@@ -22,6 +23,7 @@ class Updater:
         """The policy's weights at this moment become the KL reference."""
         self._settings = settings
         self._processes = processes
+        self._estimator = load_estimator(settings)
         self._objective = Objective(policy, settings, policy.weights() if settings.kl else None)
         self.optimizer = AdapterOptimizer(policy, settings.max_grad_norm, "grpo")
 
@@ -57,7 +59,7 @@ class Updater:
         Flat groups are not computed, but their tokens count in the mean, so skipping them changes nothing but the KL.
         """
         reply_tokens = sum(len(tokens.reply) for group in groups for episode in group for tokens in episode.tokens())
-        by_group = [examples_of(group, self._settings, step) for group in groups]
+        by_group = [examples_of(group, self._estimator, step) for group in groups]
         counts: dict[str, float] = {
             "flat_groups": sum(not group for group in by_group),
             "trained_tokens": sum(len(example.sampled) for group in by_group for example in group),
