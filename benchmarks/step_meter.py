@@ -20,7 +20,7 @@ class Meter:
         self.seconds: dict[str, float] = {}
         self.tokens: Counter[str] = Counter()
         self._phase = "warm-up"
-        self._in_games: list[tuple[float, float]] = []
+        self._in_env: list[tuple[float, float]] = []
         model.get_input_embeddings().register_forward_pre_hook(
             lambda _, ids: self.tokens.update({self._phase: ids[0].numel()})
         )
@@ -29,7 +29,7 @@ class Meter:
         def timed(runner: EpisodeRunner, reply: Any) -> None:
             started = time.perf_counter()
             resume(runner, reply)
-            self._in_games.append((started, time.perf_counter()))
+            self._in_env.append((started, time.perf_counter()))
 
         EpisodeRunner.resume = timed  # type: ignore[method-assign,assignment]
 
@@ -47,15 +47,15 @@ class Meter:
 
     def result(self, episodes: list[Episode], total: float) -> dict[str, Any]:
         """The environment's time is that in which any game was running. It may overlap with sampling."""
-        in_games, until = 0.0, 0.0
-        for start, end in sorted(self._in_games):
-            in_games, until = in_games + max(end - max(start, until), 0), max(until, end)
+        in_env, until = 0.0, 0.0
+        for start, end in sorted(self._in_env):
+            in_env, until = in_env + max(end - max(start, until), 0), max(until, end)
         rollout = self.seconds["rollout"]
         return {
             "seconds": {
                 "step": total,
-                "rollout": rollout - in_games,
-                "environment": in_games,
+                "rollout": rollout - in_env,
+                "environment": in_env,
                 "update": total - rollout,
             },
             "tokens": {

@@ -64,15 +64,15 @@ def trl_step(bench: Workbench, step: int, options: dict[str, Any]) -> dict[str, 
         batch: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
         return batch if trainer.use_vllm else batch | {"logprobs": None}
 
-    on_card = policy.device.type == "cuda"
+    on_gpu = policy.device.type == "cuda"
     vllm: dict[str, Any] = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": recipe.model.max_length}
     options = (
-        {"per_device_train_batch_size": math.gcd(size, 8)} | (vllm if on_card and find_spec("vllm") else {}) | options
+        {"per_device_train_batch_size": math.gcd(size, 8)} | (vllm if on_gpu and find_spec("vllm") else {}) | options
     )
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
-            use_cpu=not on_card,
+            use_cpu=not on_gpu,
             bf16=policy.dtype == torch.bfloat16,
             fp16=policy.dtype == torch.float16,
             seed=step,

@@ -29,7 +29,7 @@ def qwen(public_data):
         ("qwen3-8b-t4", "Qwen3-8B", 8_190_735_360, 14),
     ],
 )
-def test_each_large_recipe_fits_its_card(public_data, recipe, config, parameters, gib):
+def test_each_large_recipe_fits_its_gpu(public_data, recipe, config, parameters, gib):
     result = commands.localrl("plan", recipe, f"model.name={public_data / 'models' / config}", "--vram", gib, "--json")
     plan = json.loads(result.stdout)
     assert (plan["parameters"], plan["fits"], plan["advice"]) == (parameters, True, [])

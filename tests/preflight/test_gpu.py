@@ -1,4 +1,4 @@
-"""`pytest -m gpu`, on a machine with a card. These have not yet run on one."""
+"""`pytest -m gpu`, on a machine with a GPU. These have not yet run on one."""
 
 import pytest
 

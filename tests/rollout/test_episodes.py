@@ -72,7 +72,7 @@ def test_experience_is_frozen_while_a_batch_runs():
     assert play_one(engine, script, task, engine.learn(experience, batch)).turns[0].observation == "hurry up"
 
 
-def test_harness_calls_spend_steps_and_never_reach_the_game():
+def test_harness_calls_spend_steps_and_never_reach_the_environment():
     episode = play_one(household_driver(max_steps=4), Script("track", "commit a", "recall b", "note c", "go desk"))
     assert (episode.ending, episode.harness_calls) == ("out_of_steps", 4)
     assert all(turn.valid for turn in episode.turns)
@@ -138,7 +138,7 @@ def test_harness_calls_neither_break_nor_lengthen_a_run_of_invalid_actions():
     assert [turn.valid for turn in episode.turns] == [False, True, False, True, True, False, False]
 
 
-def test_a_crashed_game_costs_its_episode_and_a_run_of_crashes_stops_the_run(monkeypatch):
+def test_a_crashed_environment_costs_its_episode_and_a_run_of_crashes_stops_the_run(monkeypatch):
     engine = household_driver()
     start, good = engine.spec.env.start, engine.spec.env.tasks("train")[0]
 

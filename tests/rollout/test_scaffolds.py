@@ -89,11 +89,11 @@ def test_both_stages_get_their_credit_and_an_invalid_proposal_the_least():
     last = Scaffold(order="as before")
     experience = Experience(scaffolds={task.kind: BestScaffold(last)})
     runner = ProposalRunner(engine.spec, [EpisodeJob(task, seed) for seed in range(8)], experience, settings)
-    agent = Answering(lambda ask: next(proposals) if ask.max_tokens else "")
-    with closing(engine.scheduler(agent)) as table:
-        table.waiting.append(runner)
-        while table:
-            table.advance()
+    agent = Answering(lambda request: next(proposals) if request.max_tokens else "")
+    with closing(engine.scheduler(agent)) as scheduler:
+        scheduler.waiting.append(runner)
+        while scheduler:
+            scheduler.advance()
     assert f"Last scaffold:\n{last.text}" in agent.asks[0].messages[1]["content"]
     played = [one.episode for one in runner.followers]
     assert [e.guidance["scaffold"] for e in played[::2]] == [last.text, GOOD.text, last.text, BAD.text]
@@ -156,14 +156,14 @@ def test_the_expert_makes_the_calls_that_a_scaffold_names():
 
 
 def build_suggestible(folder):
-    lessons = []
+    examples = []
     for number, (scaffold, right) in product(NUMBERS, ((None, 2), (GOOD, 4), (BAD, 0))):
-        lessons += [(proposal_question(question(number), scaffold), one.text) for one in (GOOD, BAD)]
+        examples += [(proposal_question(question(number), scaffold), one.text) for one in (GOOD, BAD)]
         prompt = guided(question(number), {"scaffold": scaffold.text} if scaffold else {})
-        lessons += [(prompt, "yes" if n < right else "no") for n in range(5)]
+        examples += [(prompt, "yes" if n < right else "no") for n in range(5)]
     grpo = {"steps": 20, "tasks_per_step": 4, "group_size": 4, "learning_rate": 1e-3, "rewards": ["success"]}
     write_recipe(
-        folder, lessons, grpo=grpo | {"scaffolding": {"proposals": 4, "max_tokens": 12}}, eval={"models": ["grpo"]}
+        folder, examples, grpo=grpo | {"scaffolding": {"proposals": 4, "max_tokens": 12}}, eval={"models": ["grpo"]}
     )
 
 

@@ -34,30 +34,32 @@ def verifying(verifier=None, max_steps=8, attempts=None, **verify):
     return engine.under(engine.spec.harness, {"verifier": lambda: verifier} if verifier else {})
 
 
-def noisy(ask):
+def noisy(request):
     """It knows the way, and goes somewhere else at 4 steps in 10."""
-    errand, rng = world.Errand.read(ask.episode.opening), Random(ask.seed)
+    errand, rng = world.Errand.read(request.episode.opening), Random(request.seed)
     options = [*GOING, f"take {errand.item}", f"{errand.kind} {errand.item}"]
     if rng.random() < 0.4:
         return rng.choice(GOING)
-    if (state := (ask.episode.opening, *(turn.observation for turn in ask.episode.turns))) not in WAYS:
-        WAYS[state] = max(options, key=lambda line: rate(ask.episode, Action.command(line)))
+    if (state := (request.episode.opening, *(turn.observation for turn in request.episode.turns))) not in WAYS:
+        WAYS[state] = max(options, key=lambda line: rate(request.episode, Action.command(line)))
     return WAYS[state]
 
 
-def at_random(ask):
-    rng = Random(ask.seed)
-    return ask.question.answer([rng.randrange(10) for _ in ask.question.candidates])
+def at_random(request):
+    rng = Random(request.seed)
+    return request.question.answer([rng.randrange(10) for _ in request.question.candidates])
 
 
 def in_turn(*lines):
     """A policy whose candidates are these."""
     remaining = iter(lines)
-    return Answering(lambda ask: next(remaining))
+    return Answering(lambda request: next(remaining))
 
 
 def prefers(line):
-    return Answering(lambda ask: ask.question.answer([9 * (a.text == line) for a in ask.question.candidates]))
+    return Answering(
+        lambda request: request.question.answer([9 * (a.text == line) for a in request.question.candidates])
+    )
 
 
 def success(engine):
@@ -75,7 +77,7 @@ def test_a_perfect_verifier_raises_success_and_a_random_one_does_not(method, rea
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_calls_are_counted_and_only_the_winner_reaches_the_game(method, monkeypatch):
+def test_calls_are_counted_and_only_the_winner_reaches_the_environment(method, monkeypatch):
     stepped, step = [], world.House.step
     monkeypatch.setattr(world.House, "step", lambda game, action: stepped.append(action.text) or step(game, action))
     for wanted in GOING[:8]:
@@ -103,13 +105,13 @@ def test_duplicates_are_merged_and_replies_with_no_action_dropped():
 
 
 def test_the_verifier_sees_the_task_and_the_results_but_no_reasoning():
-    def thinking(ask):
-        line = f"A secret plan.\nAction: {Random(ask.seed).choice(GOING)}"
+    def thinking(request):
+        line = f"A secret plan.\nAction: {Random(request.seed).choice(GOING)}"
         return Completion(assistant_message(line, reasoning="a secret thought"))
 
     verifier = Answering(at_random)
     played = play_one(verifying(verifier, max_steps=2), Answering(thinking))
-    seen = str([ask.messages for ask in verifier.asks])
+    seen = str([request.messages for request in verifier.asks])
     assert "secret" not in seen and played.opening in seen and played.turns[0].observation in seen
     assert "Do the errand" in seen and "Reply with one command" not in seen
 
@@ -125,13 +127,13 @@ def test_the_verifier_sees_the_task_and_the_results_but_no_reasoning():
     ],
 )
 def test_unreadable_verdicts_are_counted_and_the_usual_reply_stands(method, verdict):
-    played = play_one(verifying(Answering(lambda ask: verdict), max_steps=1, method=method), in_turn(*GOING[:8]))
+    played = play_one(verifying(Answering(lambda request: verdict), max_steps=1, method=method), in_turn(*GOING[:8]))
     assert played.turns[0].action.text == GOING[0]
     assert played.extra["unreadable"] == played.extra["verifier_calls"] > 0
 
 
 def test_an_episode_that_an_outage_touched_is_not_scored():
-    engine = verifying(Answering(lambda ask: CompletionError("failed", "down")))
+    engine = verifying(Answering(lambda request: CompletionError("failed", "down")))
     (played,) = attempt(
         engine, [EpisodeJob(told_tasks(engine)[0], 0)], Answering(noisy), Experience(), lambda episode: None
     )
@@ -139,8 +141,8 @@ def test_an_episode_that_an_outage_touched_is_not_scored():
 
 
 def test_a_question_that_is_too_long_is_asked_again_with_less():
-    def short_sighted(ask):
-        return CompletionError("out_of_context") if len(ask.messages[1]["content"]) > 900 else at_random(ask)
+    def short_sighted(request):
+        return CompletionError("out_of_context") if len(request.messages[1]["content"]) > 900 else at_random(request)
 
     played = play_one(
         verifying(Answering(short_sighted), max_steps=1, candidates=2), in_turn("go " + "a" * 5000, "go bed")
@@ -152,22 +154,24 @@ def test_the_first_candidate_is_the_reply_that_there_would_have_been():
     alone, verified = Answering(noisy), Answering(noisy)
     play_one(household_driver(max_steps=1), alone)
     play_one(verifying(Answering(at_random), max_steps=1, temperature=0.7), verified)
-    assert [(ask.seed, ask.temperature) for ask in verified.asks[:1]] == [(alone.asks[0].seed, None)]
-    assert len({ask.seed for ask in verified.asks}) == 8 and {ask.temperature for ask in verified.asks[1:]} == {0.7}
+    assert [(request.seed, request.temperature) for request in verified.asks[:1]] == [(alone.asks[0].seed, None)]
+    assert len({request.seed for request in verified.asks}) == 8 and {
+        request.temperature for request in verified.asks[1:]
+    } == {0.7}
 
 
 @pytest.mark.parametrize(("reversible", "asks"), [([], [1, 1, 1, 8]), (["Heat"], [1, 1, 1, 1])])
 def test_it_can_be_limited_to_what_cannot_be_undone(reversible, asks):
     script = Script("go bed", "recall mug", "", "heat mug")
     play_one(verifying(Answering(at_random), max_steps=4, only_irreversible=True, reversible=reversible), script)
-    assert list(Counter(ask.seed for ask in script.asks).values()) == [1] * sum(asks)
-    assert list(Counter(len(ask.messages) for ask in script.asks).values()) == asks
+    assert list(Counter(request.seed for request in script.asks).values()) == [1] * sum(asks)
+    assert list(Counter(len(request.messages) for request in script.asks).values()) == asks
 
 
 @pytest.mark.parametrize("method", ["listwise", "pairs", "pivots"])
 def test_a_verifier_that_always_says_a_favours_no_candidate(method):
-    engine = verifying(Answering(lambda ask: "A"), max_steps=1, candidates=2, method=method, reasoning=False)
-    policy = Answering(lambda ask: "go bed" if ask.temperature else "go desk")
+    engine = verifying(Answering(lambda request: "A"), max_steps=1, candidates=2, method=method, reasoning=False)
+    policy = Answering(lambda request: "go bed" if request.temperature else "go desk")
     episodes = engine.play(
         [(task, seed) for seed, task in enumerate(engine.spec.env.tasks("train"))], policy, Experience()
     )
@@ -277,14 +281,14 @@ def test_best_of_n_and_retries_raise_success_and_are_charged_for():
     both = verifying(perfect, candidates=2, attempts={"best_of": 2, "retries": 1})
     assert success(both) > success(verifying(perfect, candidates=2))
 
-    def learner(ask):
-        if ask.max_tokens:
+    def learner(request):
+        if request.max_tokens:
             return "Stay sober.<|im_end|>"
-        sober = "Last try:\nStay sober.< |im_end|>" in ask.messages[1]["content"]
-        return noisy(replace(ask, seed=0)) if sober else "go bed"
+        sober = "Last try:\nStay sober.< |im_end|>" in request.messages[1]["content"]
+        return noisy(replace(request, seed=0)) if sober else "go bed"
 
     engine, agent = verifying(candidates=1, attempts={"retries": 3}), Answering(learner)
     (played,) = attempt(engine, [EpisodeJob(told_tasks(engine)[0], 0)], agent, Experience(), lambda episode: None)
     assert played.won and played.extra == {"episodes": 1}
-    (summary,) = [ask for ask in agent.asks if ask.max_tokens]
+    (summary,) = [request for request in agent.asks if request.max_tokens]
     assert summary.messages[1]["content"].count("go bed") == 8

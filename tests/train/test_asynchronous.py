@@ -109,7 +109,7 @@ def test_a_failure_in_the_rollout_thread_stops_the_run(tiny_recipe, tmp_path, mo
         load_recipe(tiny_recipe, ["model.backend=vllm", "grpo.asynchronous={}"])
 
 
-def test_no_rollout_waits_for_a_slow_game(tiny_recipe, monkeypatch):
+def test_no_rollout_waits_for_a_slow_environment(tiny_recipe, monkeypatch):
     """One game answers only once all the other episodes have ended."""
     bench = Workbench(load_recipe(tiny_recipe, ["agent.wait_for_games=false"]))
     step, others_ended, slow, ended = House.step, threading.Event(), [], []

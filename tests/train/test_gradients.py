@@ -96,17 +96,17 @@ def test_the_tree_and_the_plain_path_agree(random_models, architecture, budget, 
     assert tree["packed_tokens"] < plain["packed_tokens"] / 2
 
 
-@pytest.mark.parametrize("stem", [30, 300])
+@pytest.mark.parametrize("prefix", [30, 300])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_long_branches_of_one_stem_are_computed_once_and_give_the_plain_gradient(random_models, stem, precision):
+def test_long_branches_of_one_prefix_are_computed_once_and_give_the_plain_gradient(random_models, prefix, precision):
     policy, rng = tuned_policy(random_models["qwen3"], token_budget=16, precision=precision), random.Random(0)
-    opening = rng.choices(range(250), k=stem)
+    opening = rng.choices(range(250), k=prefix)
     turns = [Tokens(0, [*opening, n, *rng.choices(range(250), k=199)], [5, 6, 7], [-5.0] * 3) for n in range(3)]
     groups, updater = (
         [[rollout([turn], n**2) for n, turn in enumerate(turns)]],
         Updater(policy, GrpoSettings(clip_low=0.99, clip_high=99)),
     )
-    assert updater.accumulate(groups)["packed_tokens"] == stem + 3 * 202
+    assert updater.accumulate(groups)["packed_tokens"] == prefix + 3 * 202
     in_parts, policy.shares_prefixes = gradient(policy), False
     updater.accumulate(groups)
     assert relative_error(in_parts, gradient(policy)) < (1e-4 if precision == "float32" else 0.05)

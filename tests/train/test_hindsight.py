@@ -96,7 +96,7 @@ def test_a_pruned_episode_reads_as_one_that_was_played_without_those_calls(steps
     again = play_one(engine, script := Script(*(line for number, (line, _) in enumerate(steps) if number not in cut)))
     shorter = pruned(whole, cut, engine.spec.harness)
     prompts = [context(shorter, n, turn.shown, engine.spec.harness) for n, turn in enumerate(shorter.turns)]
-    assert prompts == [ask.messages for ask in script.asks[: len(again.turns)]]
+    assert prompts == [request.messages for request in script.asks[: len(again.turns)]]
 
 
 def with_tokens(played, chat, spec):

@@ -1,4 +1,4 @@
-"""A card too small is played by a layer that raises torch's own error, once the layer before it has done its work."""
+"""A GPU too small is played by a layer that raises torch's own error, once the layer before it has done its work."""
 
 import pytest
 import torch

@@ -29,12 +29,14 @@ ANSWERS = ("yes", "no")
 
 def build_undecided(folder):
     """The model answers at random, and as a verifier it prefers the wrong answer."""
-    lessons = [(question(number).prompt, answer) for number in NUMBERS for answer in ANSWERS]
+    examples = [(question(number).prompt, answer) for number in NUMBERS for answer in ANSWERS]
     for number, pair, reasoning in product(NUMBERS, permutations(ANSWERS), (True, False)):
         duel = Question("duel", reasoning, [Action.final(answer) for answer in pair])
-        lessons.append((duel.messages(question(number), {}, "", 500), duel.answer([9 * (one == "no") for one in pair])))
+        examples.append(
+            (duel.messages(question(number), {}, "", 500), duel.answer([9 * (one == "no") for one in pair]))
+        )
     verifier = {"tasks": 32, "epochs": 6, "max_tokens": 8, "batch_size": 4, "accumulation": 1, "learning_rate": 3e-3}
-    write_recipe(folder, lessons, verifier=verifier, eval={"temperature": 1.0, "runs": 8})
+    write_recipe(folder, examples, verifier=verifier, eval={"temperature": 1.0, "runs": 8})
 
 
 def prefers_yes(path, body):
