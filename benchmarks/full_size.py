@@ -10,7 +10,6 @@ import resource
 import sys
 import tempfile
 import time
-from contextlib import closing
 from pathlib import Path
 
 from benchmarks.random_nf4 import write_random_model
@@ -18,9 +17,10 @@ from localrl.commands.doctor.tiny import varied_rewards
 from localrl.memory_plan.plan import plan_recipe
 from localrl.models.policy import Policy
 from localrl.models.streamed import text_config
+from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import resolve
 from localrl.rewards.combined import Rewards
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from localrl.train.grpo.trainer import GrpoTrainer
 
 
@@ -34,14 +34,13 @@ def main(source: Path, overrides: list[str], folder: Path) -> None:
         "grpo": {"tasks_per_step": 1, "group_size": 4, "protect_wins": False, "rewards": rewards},
     }
     recipe = resolve(raw, overrides)
-    assert recipe.grpo
+    settings = recipe.grpo or GrpoSettings()
     plan, started = plan_recipe(recipe, 24), time.monotonic()
-    with closing(Workbench(recipe)) as bench:
-        assert bench.engine
+    with Runtime(recipe) as runtime:
         policy = Policy(recipe.model)
         policy.shares_prefixes = True  # The start-up check is dozens of passes. `sampler_gap` tests these paths too.
         print(f"{plan['parameters']:,} parameters, loaded in {time.monotonic() - started:.0f} s")
-        grpo = GrpoTrainer(bench.actor, recipe.grpo, Rewards(recipe.grpo), bench.experience)
+        grpo = GrpoTrainer(runtime.actor, settings, Rewards(settings), runtime.experience)
         episodes, metrics = grpo.step(1)
         moved = [bool(weight.any()) for name, weight in policy.parameters().items() if "lora_B" in name]
     print(f"{len(episodes)} episodes of {[episode.token_count for episode in episodes]} tokens, in {policy.dtype}")

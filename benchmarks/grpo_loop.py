@@ -16,9 +16,10 @@ import psutil
 
 from localrl.chat.tool_calls import assistant_message
 from localrl.commands.doctor.tiny import save_model, varied_rewards
+from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import resolve
 from localrl.rewards.combined import Rewards
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from localrl.train.grpo.trainer import GrpoTrainer
 
 WORLD = '''
@@ -40,7 +41,7 @@ class Environment:
 
 
 @contextmanager
-def loop(folder: Path, turns: int, seconds: float = 0, **grpo: Any) -> Iterator[tuple[GrpoTrainer, Workbench]]:
+def loop(folder: Path, turns: int, seconds: float = 0, **grpo: Any) -> Iterator[tuple[GrpoTrainer, Runtime]]:
     (folder / "world.py").write_text(f"SECONDS = {seconds}\n{WORLD}")
     raw = {
         "model": {
@@ -55,19 +56,18 @@ def loop(folder: Path, turns: int, seconds: float = 0, **grpo: Any) -> Iterator[
         "grpo": {"tasks_per_step": 2, "group_size": 4, "rewards": varied_rewards(folder), "protect_wins": False} | grpo,
     }
     recipe = resolve(raw)
-    assert recipe.grpo
-    with closing(Workbench(recipe)) as bench:
-        assert bench.engine
-        bench.chat.stop_ids = frozenset(range(len(bench.chat.tokenizer)))  # Each reply is one token.
-        bench.chat.parse = lambda ids, tools=(): assistant_message(f"go {ids[0]}")  # type: ignore[method-assign]
-        with closing(GrpoTrainer(bench.actor, recipe.grpo, Rewards(recipe.grpo), bench.experience)) as trainer:
-            yield trainer, bench
+    settings = recipe.grpo or GrpoSettings()
+    with Runtime(recipe) as runtime:
+        runtime.chat.stop_ids = frozenset(range(len(runtime.chat.tokenizer)))  # Each reply is one token.
+        runtime.chat.parse = lambda ids, tools=(): assistant_message(f"go {ids[0]}")  # type: ignore[method-assign]
+        with closing(GrpoTrainer(runtime.actor, settings, Rewards(settings), runtime.experience)) as trainer:
+            yield trainer, runtime
 
 
 def tokens_computed(folder: Path, turns: int) -> int:
     counts: list[int] = []
-    with loop(folder, turns) as (trainer, bench):
-        bench.policy.model.get_input_embeddings().register_forward_pre_hook(
+    with loop(folder, turns) as (trainer, runtime):
+        runtime.policy.model.get_input_embeddings().register_forward_pre_hook(
             lambda _, ids: counts.append(ids[0].numel())
         )
         episodes, metrics = trainer.step(1)

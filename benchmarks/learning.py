@@ -20,12 +20,12 @@ import localrl
 from localrl.evaluation.scores import eval_job
 from localrl.files import fingerprint
 from localrl.harness.experience import Experience
+from localrl.recipe.evaluation import EvalSettings
+from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import load_recipe
 from localrl.rewards.combined import Rewards
-from localrl.rollout.agents.model import ModelAgent
 from localrl.runs.folder import RunFolder
-from localrl.runtime.workbench import Workbench
-from localrl.sampling.policy_sampler import PolicySampler
+from localrl.runtime.loading import Runtime, load_experience
 from localrl.train.grpo.trainer import GrpoTrainer
 
 TASKS = Path(__file__).with_name("learning_tasks")
@@ -55,31 +55,28 @@ def _sft(task: str, out: Path) -> RunFolder:
 
 def _train(task: str, overrides: Sequence[str], split: str, sft: RunFolder, points: int) -> Curve:
     recipe = load_recipe(TASKS / f"{task}.yaml", overrides)
-    with closing(Workbench(recipe)) as bench:
-        assert recipe.grpo and bench.engine
-        bench.policy.load(sft.adapter("sft"))
-        rewards, experience = Rewards(recipe.grpo), bench.experience_in(sft)
-        grpo = GrpoTrainer(bench.actor, recipe.grpo, rewards, experience)
+    with Runtime(recipe) as runtime:
+        settings = recipe.grpo or GrpoSettings()
+        runtime.policy.load(sft.adapter("sft"))
+        rewards, experience = Rewards(settings), load_experience(sft, runtime.experience)
+        grpo = GrpoTrainer(runtime.actor, settings, rewards, experience)
         if not (start := sft.path.with_name(f"start-{split}.json")).is_file():
-            start.write_text(json.dumps(_score(bench, experience, split)))
+            start.write_text(json.dumps(_score(runtime, experience, split)))
         result, episodes, seconds = [{"episodes": 0, "seconds": 0.0, **json.loads(start.read_text())}], 0, 0.0
         with closing(grpo):
-            for step in range(1, recipe.grpo.steps + 1):
+            for step in range(1, settings.steps + 1):
                 started = time.process_time()
                 episodes += len(grpo.step(step)[0])
                 seconds += time.process_time() - started
-                if step % (recipe.grpo.steps // points) == 0:
-                    result.append({"episodes": episodes, "seconds": seconds, **_score(bench, grpo.experience, split)})
+                if step % (settings.steps // points) == 0:
+                    result.append({"episodes": episodes, "seconds": seconds, **_score(runtime, grpo.experience, split)})
     return result
 
 
-def _score(bench: Workbench, experience: Experience, split: str) -> dict[str, float]:
-    assert bench.engine and bench.recipe.eval
-    tasks = bench.engine.spec.env.tasks(split)[: bench.recipe.eval.tasks["seen"]]
-    agent = ModelAgent(
-        PolicySampler(bench.policy), bench.chat, bench.recipe.agent, bench.recipe.model.max_length, temperature=0.0
-    )
-    played = bench.engine.play([eval_job(task, 0) for task in tasks], agent, experience)
+def _score(runtime: Runtime, experience: Experience, split: str) -> dict[str, float]:
+    tasks = runtime.engine.spec.env.tasks(split)[: (runtime.recipe.eval or EvalSettings()).tasks["seen"]]
+    agent = runtime.actor.agent(temperature=0.0)
+    played = runtime.engine.play([eval_job(task, 0) for task in tasks], agent, experience)
     return {"success": fmean(e.won for e in played), "calls": fmean(e.harness_calls for e in played)}
 
 

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
@@ -22,9 +22,10 @@ import openai
 
 from localrl.evaluation.intervals import success_interval
 from localrl.evaluation.scores import eval_job, held_out
+from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.loading import load_recipe
 from localrl.runs.folder import RunFolder
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from localrl.serve.env_client import EnvClient
 
 CALLS, WARM_UP = 300, 20
@@ -92,15 +93,15 @@ def latency() -> None:
 
 
 def play(run: RunFolder) -> None:
-    recipe, scored = load_recipe(run.recipe), run.summary()["eval"][run.trained_stages()[-1]]
-    with closing(Workbench(recipe)) as bench, serving(str(run.path)) as client:
-        assert bench.engine and recipe.eval
-        jobs = [eval_job(task, recipe.seed) for task in held_out(bench.engine.spec.env, recipe.eval)["seen"]]
+    recipe, scored = load_recipe(run.recipe), run.summary().eval[run.trained_stages()[-1]]
+    with Runtime(recipe) as runtime, serving(str(run.path)) as client:
+        tasks = held_out(runtime.engine.spec.env, recipe.eval or EvalSettings())["seen"]
+        jobs = [eval_job(task, recipe.seed) for task in tasks]
 
         def complete(body: dict[str, Any]) -> dict[str, Any]:
             return dict(client.chat.completions.create(model="localrl", **body).model_dump())
 
-        episodes = EnvClient(complete, "benchmark").play(bench.engine.one_at_a_time(), jobs)
+        episodes = EnvClient(complete, "benchmark").play(runtime.engine.one_at_a_time(), jobs)
     wins, calls = sum(e.won for e in episodes), sum(e.extra.get("served_calls", 0) for e in episodes)
     for name, success, (low, high), mean in (
         ("eval", scored["success"], scored["interval"], scored["harness_calls"]),

@@ -10,22 +10,23 @@ from typing import Any
 
 from benchmarks.step_meter import Meter
 from benchmarks.step_workloads import recipe_of
+from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import resolve
 from localrl.records import Group
 from localrl.rewards.combined import Rewards
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from localrl.train.grpo.rollouts import Rollouts
 from localrl.train.grpo.update import Updater
 
 
-def our_step(bench: Workbench, step: int, with_real_rewards: bool) -> dict[str, Any]:
+def our_step(runtime: Runtime, step: int, with_real_rewards: bool) -> dict[str, Any]:
     """The start-up check has warmed it up."""
-    recipe, policy = bench.recipe, bench.policy
-    assert recipe.grpo
-    updater, meter, size = Updater(policy, recipe.grpo), Meter(policy.model), recipe.grpo.group_size
+    recipe, policy = runtime.recipe, runtime.policy
+    settings = recipe.grpo or GrpoSettings()
+    updater, meter, size = Updater(policy, settings), Meter(policy.model), settings.group_size
     meter.start()
-    with closing(Rollouts(bench.actor, recipe.grpo)) as rollouts, meter.phase("rollout"):
-        episodes = [runner.episode for runner in rollouts.take(step, bench.experience)]
+    with closing(Rollouts(runtime.actor, settings)) as rollouts, meter.phase("rollout"):
+        episodes = [runner.episode for runner in rollouts.take(step, runtime.experience)]
     groups: Sequence[Group] = [episodes[start : start + size] for start in range(0, len(episodes), size)]
     for index, episode in enumerate(episodes):
         episode.rewards = {"never flat": index**2}
@@ -36,7 +37,7 @@ def our_step(bench: Workbench, step: int, with_real_rewards: bool) -> dict[str, 
         for episode in episodes:
             episode.rewards = {}
         with meter.phase("skipping"):
-            result["flat_groups"] = updater.update(Rewards(recipe.grpo).score(groups, step), step)["flat_groups"]
+            result["flat_groups"] = updater.update(Rewards(settings).score(groups, step), step)["flat_groups"]
         result["seconds"]["step_skipping_flat"] = meter.seconds["rollout"] + meter.seconds["skipping"]
     return result
 
@@ -46,12 +47,12 @@ def measure(
 ) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         recipe = resolve(recipe_of(workload, Path(start), Path(scratch)), overrides)
-        with closing(Workbench(recipe)) as bench:
+        with Runtime(recipe) as runtime:
             if side == "localrl":
-                return our_step(bench, step, with_real_rewards=workload == "household")
+                return our_step(runtime, step, with_real_rewards=workload == "household")
             from benchmarks.step_trl import trl_step
 
-            return trl_step(bench, step, trl)
+            return trl_step(runtime, step, trl)
 
 
 if __name__ == "__main__":

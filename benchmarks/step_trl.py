@@ -17,7 +17,7 @@ from localrl.models.policy import Policy
 from localrl.records import Episode
 from localrl.rollout.agents.model import ModelAgent
 from localrl.rollout.task_order import grpo_jobs
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 
@@ -47,18 +47,20 @@ class StepTimer(TrainerCallback):  # type: ignore[misc]
         self._timing.close()
 
 
-def trl_step(bench: Workbench, step: int, options: dict[str, Any]) -> dict[str, Any]:
-    recipe, settings, engine = bench.recipe, bench.recipe.grpo, bench.engine
+def trl_step(runtime: Runtime, step: int, options: dict[str, Any]) -> dict[str, Any]:
+    recipe, settings, engine = runtime.recipe, runtime.recipe.grpo, runtime.engine
     assert settings and engine
     policy = Policy(recipe.model.model_copy(update={"gradient_checkpointing": False}), recipe.seed)
     weights, size = policy.weights(), settings.tasks_per_step * settings.group_size
     meter, episodes = Meter(policy.model), list[Episode]()
 
     def roll_out(prompts: list[Any], trainer: Any) -> dict[str, Any]:
-        agent = ModelAgent(TrlSampler(trainer), bench.chat, recipe.agent, recipe.model.max_length, settings.temperature)
+        agent = ModelAgent(
+            TrlSampler(trainer), runtime.chat, recipe.agent, recipe.model.max_length, settings.temperature
+        )
         with meter.phase("rollout"):
             episodes.extend(
-                engine.play(grpo_jobs(engine.spec.env, settings, recipe.seed, step), agent, bench.experience)
+                engine.play(grpo_jobs(engine.spec.env, settings, recipe.seed, step), agent, runtime.experience)
             )
         rows = [_flattened(episode) for episode in episodes]
         batch: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
@@ -89,7 +91,7 @@ def trl_step(bench: Workbench, step: int, options: dict[str, Any]) -> dict[str, 
         )
         prompts = datasets.Dataset.from_dict({"prompt": ["task"] * settings.tasks_per_step})
         trainer = GRPOTrainer(
-            policy.model, _never_flat, config, prompts, processing_class=bench.chat.tokenizer, rollout_func=roll_out
+            policy.model, _never_flat, config, prompts, processing_class=runtime.chat.tokenizer, rollout_func=roll_out
         )
         policy.set_weights(weights)  # TRL has cast them to bfloat16, which is slower here and not our precision.
         policy.model(input_ids=torch.ones(1, 64, dtype=torch.long, device=policy.device)).logits.sum().backward()

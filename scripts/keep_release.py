@@ -28,7 +28,7 @@ from localrl.recipe import yaml_io
 from localrl.recipe.loading import load_recipe
 from localrl.recipe.stages import POLICY_STAGES
 from localrl.runs.logs import MetricsLog
-from localrl.runtime.eval_models import Target
+from localrl.runtime.targets import resolve_target
 from localrl.serve.app import build_app
 
 _STEPS = 3
@@ -103,7 +103,7 @@ def _serve(project: Path, log: Path) -> list[str]:
     project.mkdir()
     with HTTPServer(("127.0.0.1", 0), _Obedient) as upstream:
         threading.Thread(target=upstream.serve_forever, daemon=True).start()
-        target = Target(f"http://127.0.0.1:{upstream.server_port}/v1", "obedient")
+        target = resolve_target(f"http://127.0.0.1:{upstream.server_port}/v1", "obedient")
         with serving.opened(target, (), None, project, log) as service:
             app, messages = build_app(service, None), []
             client = TestClient(app, base_url="http://127.0.0.1/v1", headers={"X-Conversation-Id": "work"})

@@ -7,7 +7,7 @@ from typing import Any
 from localrl.recipe.lookup import bundled, find
 from localrl.report.result import Report
 
-# The rest is imported on use: `import localrl` is part of every command's and every game worker's start.
+# The rest is imported on use: `import localrl` is part of every command's and every environment worker's start.
 
 
 def run(
@@ -15,21 +15,21 @@ def run(
 ) -> dict[str, Any]:
     """Runs or resumes a recipe in the folder `out`, and returns its summary, with the folder under `path`.
 
-    `smoke` rehearses every stage at a small size, by default in a folder of its own.
+    `smoke` runs every stage at a small size, by default in a folder of its own.
     """
-    from localrl.commands.run.pipeline import rehearse, run_recipe
+    from localrl.commands.run.pipeline import run_recipe, smoke_run
     from localrl.recipe.loading import load_recipe
 
     loaded = load_recipe(recipe, _as_list(overrides))
     folder = Path(out).expanduser() if out else _default_folder(find("recipes", str(recipe)))
     if smoke and not out:
         folder = Path(f"{folder if folder.name else folder.resolve()}-smoke")
-    summary = rehearse(loaded, folder) if smoke else run_recipe(loaded, folder, name_problems=True)
+    summary = smoke_run(loaded, folder) if smoke else run_recipe(loaded, folder, name_problems=True)
     return summary | {"path": str(folder)}
 
 
 def plan(recipe: str | Path, overrides: Sequence[str] = (), vram: float | None = None) -> dict[str, Any]:
-    """The memory and disk that a recipe needs, on a card of `vram` GiB. It reads only the model's configuration."""
+    """The memory and disk that a recipe needs, on a GPU of `vram` GiB. It reads only the model's configuration."""
     from localrl.recipe.loading import load_recipe
 
     loaded = load_recipe(recipe, _as_list(overrides))
@@ -62,10 +62,12 @@ def evaluate(
     With `against`, `out`, `eval.harnesses`, `eval.runs` or `eval.ablate`, it returns a `comparison` instead.
     """
     from localrl.commands.evaluate import score_target
-    from localrl.runtime.eval_models import Target
+    from localrl.runtime.targets import resolve_target
 
     name = str(recipe) if recipe else None
-    return score_target(Target(str(target), model, api_key_env), _as_list(overrides), name, _names(against), _path(out))
+    return score_target(
+        resolve_target(str(target), model, api_key_env), _as_list(overrides), name, _names(against), _path(out)
+    )
 
 
 def export_model(
@@ -110,9 +112,9 @@ def serve_model(
 ) -> None:
     """Serves a run, a model, a GGUF file or an endpoint with its harness, until it is interrupted."""
     from localrl.commands import serve as serving
-    from localrl.runtime.eval_models import Target
+    from localrl.runtime.targets import resolve_target
 
-    served, name = Target(str(target), model, api_key_env), str(recipe) if recipe else None
+    served, name = resolve_target(str(target), model, api_key_env), str(recipe) if recipe else None
     serving.serve(served, _as_list(overrides), name, _path(workspace), _path(log), (host, port), client_key_env)
 
 

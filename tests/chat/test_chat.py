@@ -13,7 +13,7 @@ from localrl.models.packing import segments
 from localrl.recipe.loading import load_recipe
 from localrl.records import Action
 from localrl.rollout.agents.model import ModelAgent
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from localrl.sampling.protocol import Sample, Sampler
 from tests.support.chats import FAMILIES, chat_of, tokenizer_of
 from tests.support.models import random_model
@@ -141,7 +141,7 @@ def test_a_non_canonical_split_is_trained_as_it_was_sampled(family):
 def test_the_models_own_stop_tokens_end_a_reply_too(tmp_path):
     tokenizer = tokenizer_of("llama3.1")
     random_model("llama", tokenizer, tmp_path, eos_token_id=[128001, 128008], hidden_size=4)
-    chat = Workbench(
+    chat = Runtime(
         load_recipe("quickstart", [f"model.name={tmp_path}", "agent.actions=tools", "model.max_length=4096"])
     ).chat
     assert chat.stop_ids == {128001, 128008, 128009}

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import localrl
 from localrl import InputError
 from localrl.commands import serve as serving
+from localrl.commands.run import eval_stage
 from localrl.commands.run.eval_stage import EvalStage
 from localrl.envs.household.env import Household
 from localrl.envs.protocol import EnvFailure
@@ -20,9 +21,7 @@ from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.importing import imported_files
 from localrl.recipe.loading import load_recipe
 from localrl.runs.folder import RunFolder
-from localrl.runtime.eval_models import Target
-from localrl.runtime.targets import named_recipe
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.targets import named_recipe, resolve_target
 from localrl.serve.client import ClientEnv
 from tests.support import commands
 from tests.support.servers import completion, mock_server
@@ -120,9 +119,12 @@ def test_each_stage_is_scored_and_exported_with_its_own_experience(run_copy):
 def test_serve_and_run_ask_how_a_foreign_adapters_base_was_loaded(tiny_run, apprentice, tmp_path):
     adapter = shutil.copytree(tiny_run / "grpo/adapter", tmp_path / "adapter")
     (adapter / "training.json").unlink()
-    with pytest.raises(InputError, match="how its base was loaded"), serving.opened(Target(str(adapter)), [], None):
+    with (
+        pytest.raises(InputError, match="how its base was loaded"),
+        serving.opened(resolve_target(str(adapter)), [], None),
+    ):
         pass
-    with serving.opened(Target(str(adapter)), ["model.quantization=nf4"], None) as service:
+    with serving.opened(resolve_target(str(adapter)), ["model.quantization=nf4"], None) as service:
         assert service.recipe.model.quantization == "nf4"
     raw = {"model": {"name": str(apprentice), "adapter": str(adapter)}, "env": {"name": "household"}, "eval": {}}
     (tmp_path / "scored.yaml").write_text(json.dumps(raw))
@@ -183,15 +185,15 @@ def test_an_outage_is_shown_beside_the_score_and_too_many_give_none(tiny_run, mo
 
 
 def test_old_scores_stay_until_all_the_new_ones_exist(tiny_run, run_copy, monkeypatch):
-    score, scored = Workbench.score, []
+    score, scored = eval_stage.score_model, []
 
-    def interrupted(bench, eval_model, experience):
+    def interrupted(runtime, eval_model, *rest):
         scored.append(eval_model.name)
         if scored == ["base", "sft"]:
             raise KeyboardInterrupt
-        return score(bench, eval_model, experience)
+        return score(runtime, eval_model, *rest)
 
-    monkeypatch.setattr(Workbench, "score", interrupted)
+    monkeypatch.setattr(eval_stage, "score_model", interrupted)
     monkeypatch.setattr(EvalStage, "_mark_needless_calls", lambda *arguments: None)
     with pytest.raises(KeyboardInterrupt):
         localrl.run(run_copy / "recipe.yaml", ["eval.tasks=2"])

@@ -12,7 +12,7 @@ from localrl.envs.household.env import Household
 from localrl.recipe.environments import HouseholdSettings
 from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import load_recipe
-from localrl.recipe.smoke import rehearsal
+from localrl.recipe.smoke import smoke_recipe
 from localrl.runs.logs import read_metrics
 from localrl.sampling.shared import SharedSampler
 from localrl.train.grpo import monitors as clock
@@ -100,18 +100,18 @@ def test_the_8_bit_optimizer_trains_and_resumes_exactly(tiny_recipe, tmp_path):
     assert weights(tmp_path / "parts") == weights(tmp_path / "whole") != first
 
 
-def test_a_rehearsal_keeps_the_model_publishes_nothing_and_has_its_own_folder(
+def test_a_smoke_run_keeps_the_model_publishes_nothing_and_has_its_own_folder(
     tiny_recipe, tmp_path, monkeypatch, capsys
 ):
     recipe = load_recipe("qwen3-8b-alfworld", ["export.hub_repo=me/agent", "export.ollama_name=agent"])
-    small = rehearsal(recipe)
+    small = smoke_recipe(recipe)
     assert (small.model, small.export.to) == (recipe.model, recipe.export.to)
     assert (small.export.hub_repo, small.export.ollama_name, small.grpo.steps) == (None, None, 2)
     monkeypatch.chdir(tmp_path)
     assert localrl.run(tiny_recipe, smoke=True)["path"] == "runs/tiny-smoke"
     assert [path.name for path in (tmp_path / "runs").iterdir()] == ["tiny-smoke"]
     localrl.run(tiny_recipe, smoke=True)
-    assert capsys.readouterr().err.count("An earlier rehearsal had done sft and grpo") == 1
+    assert capsys.readouterr().err.count("An earlier smoke run had done sft and grpo") == 1
 
 
 def test_a_gated_model_is_told_how_to_log_in(tmp_path):

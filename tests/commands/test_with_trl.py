@@ -16,7 +16,7 @@ from localrl.rollout.agents.model import ModelAgent
 from localrl.sampling.protocol import Sample
 from localrl.train.grpo.advantages import turn_advantages
 from tests.support.models import family_tokenizer, random_model
-from tests.support.own import benches
+from tests.support.own import runtimes
 from tests.support.playing import play_one
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/with_trl.py"
@@ -73,11 +73,11 @@ REPLIES = [
 
 
 @pytest.fixture
-def bench_of(tmp_path):
-    yield from benches(tmp_path)
+def runtime_of(tmp_path):
+    yield from runtimes(tmp_path)
 
 
-def test_a_reward_is_shown_what_trl_shows_it_and_gives_the_same_advantages(bench_of, tmp_path, monkeypatch):
+def test_a_reward_is_shown_what_trl_shows_it_and_gives_the_same_advantages(runtime_of, tmp_path, monkeypatch):
     tokenizer, count = family_tokenizer("qwen3"), len(REPLIES)
     model, ids = random_model("qwen3", tokenizer, hidden_size=16), list(map(tokenizer.encode, REPLIES))
     (file := tmp_path / "mine.py").write_text(REWARD)
@@ -92,15 +92,17 @@ def test_a_reward_is_shown_what_trl_shows_it_and_gives_the_same_advantages(bench
         trainer.train()
 
         overrides = f"grpo.rewards={{mine: {{file: {file}}}}}", "grpo.protect_wins=false"
-        bench, group = bench_of("", {"name": "prompts"}, *overrides, rows=rows), []
+        runtime, group = runtime_of("", {"name": "prompts"}, *overrides, rows=rows), []
         for reply in ids:
             sampler = SimpleNamespace(continuous=False, advance=lambda *_, reply=reply: [Sample(reply, [])])
             group.append(
-                play_one(bench.engine, ModelAgent(sampler, chat, bench.recipe.agent, bench.recipe.model.max_length, 1))
+                play_one(
+                    runtime.engine, ModelAgent(sampler, chat, runtime.recipe.agent, runtime.recipe.model.max_length, 1)
+                )
             )
-        (counted,) = Rewards(bench.recipe.grpo).score([group], 1)
+        (counted,) = Rewards(runtime.recipe.grpo).score([group], 1)
         theirs, ours = (tmp_path / "mine.py.log").read_text().splitlines()[-2:]
         assert ours == theirs
         assert [episode.reward for episode in counted] == [1, 0, 0, 1]
-        advantages = [turns[0] for turns in turn_advantages(counted, bench.recipe.grpo)]
+        advantages = [turns[0] for turns in turn_advantages(counted, runtime.recipe.grpo)]
         assert [*advantages, 0] == pytest.approx(list(trainer._logs["advantages"]))

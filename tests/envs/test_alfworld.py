@@ -82,7 +82,9 @@ def test_games_are_fetched_once_and_a_failed_fetch_leaves_nothing(few_games, tmp
     ("recipe", "family"),
     [("qwen3-8b-alfworld", "qwen3"), ("llama3.1-8b-alfworld", "llama3.1"), ("qwen3.5-9b-alfworld", "qwen3.5")],
 )
-def test_each_large_recipe_rehearses_on_a_tiny_model_of_its_family(few_games, family_export, tmp_path, recipe, family):
+def test_each_large_recipe_has_a_smoke_run_on_a_tiny_model_of_its_family(
+    few_games, family_export, tmp_path, recipe, family
+):
     (tmp_path / "varied.py").write_text(VARIED)
     overrides = [f"model.name={family_export(family) / 'base'}", f"env.data={few_games}", "env.validation_tasks=1"]
     overrides += ["env.workers=1", "sft.demonstrations=1", "agent.max_invalid=1", "agent.max_reply_tokens=16"]

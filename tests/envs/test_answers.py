@@ -11,7 +11,7 @@ from localrl import InputError, RunError
 from localrl.envs.own.answers import answers_match
 from localrl.recipe.sft import SftSettings
 from localrl.rollout.demonstrations import demonstrate
-from tests.support.own import benches
+from tests.support.own import runtimes
 from tests.support.playing import Script, play_one
 
 PROMPTS = {"name": "prompts"}
@@ -19,8 +19,8 @@ TIMES, DASH = "\N{MULTIPLICATION SIGN}", "\N{EN DASH}"
 
 
 @pytest.fixture
-def bench_of(tmp_path):
-    yield from benches(tmp_path)
+def runtime_of(tmp_path):
+    yield from runtimes(tmp_path)
 
 
 @given(st.integers(-(10**7), 10**7), st.sampled_from(["{}", "So 1 + 2 gives {:,}.", "\\boxed{{{}}} in 5", "#### {}.0"]))
@@ -160,8 +160,8 @@ def test_a_reply_that_cannot_be_worked_out_is_lost_on_any_thread_and_the_next_is
         ([{"prompt": "Q", "reward_model": {"style": "rule", "ground_truth": "2"}}], "It is 2.", "3"),
     ],
 )
-def test_an_answer_as_files_hold_it(bench_of, rows, right, wrong):
-    engine = bench_of("", PROMPTS, rows=rows).engine
+def test_an_answer_as_files_hold_it(runtime_of, rows, right, wrong):
+    engine = runtime_of("", PROMPTS, rows=rows).engine
     (task,) = (task for task in engine.spec.env.tasks("train") if task.row["prompt"] == "Q")
     assert [play_one(engine, Script(reply), task).won for reply in (right, wrong)] == [True, False]
 
@@ -176,18 +176,18 @@ def test_an_answer_as_files_hold_it(bench_of, rows, right, wrong):
         ("prompt;answer\nQ;3,5\nR;1.125\n", "row 2: .* ambiguous. Write 1125 or 1,125"),
     ],
 )
-def test_a_row_that_cannot_be_won_or_is_ambiguous_is_named(bench_of, rows, cause):
+def test_a_row_that_cannot_be_won_or_is_ambiguous_is_named(runtime_of, rows, cause):
     with pytest.raises(InputError, match=cause):
-        bench_of("", PROMPTS, rows=rows)
+        runtime_of("", PROMPTS, rows=rows)
 
 
 @pytest.mark.parametrize("wins_once", [False, True])
-def test_a_run_with_no_win_shows_what_was_expected_and_what_was_given(bench_of, capsys, wins_once):
-    bench = bench_of("", PROMPTS, rows="prompt,answer\nThe total?,458\n")
-    lost = play_one(bench.engine, Script("The total is 458 for order 43."))
+def test_a_run_with_no_win_shows_what_was_expected_and_what_was_given(runtime_of, capsys, wins_once):
+    runtime = runtime_of("", PROMPTS, rows="prompt,answer\nThe total?,458\n")
+    lost = play_one(runtime.engine, Script("The total is 458 for order 43."))
     assert not lost.won and "'458'" in lost.reason and "'43'" in lost.reason
-    assert not wins_once or play_one(bench.engine, Script("458")).won
-    bench.close()
+    assert not wins_once or play_one(runtime.engine, Script("458")).won
+    runtime.close()
     assert (lost.reason in capsys.readouterr().err) != wins_once
 
 
@@ -202,20 +202,20 @@ def test_a_run_with_no_win_shows_what_was_expected_and_what_was_given(bench_of, 
     ],
 )
 def test_the_model_is_told_the_form_of_an_answer_unless_something_else_teaches_it(
-    bench_of, tmp_path, row, override, system
+    runtime_of, tmp_path, row, override, system
 ):
-    bench = bench_of("", PROMPTS, override.format(rows=tmp_path / "rows.jsonl"), rows=[row])
-    form = type(bench.recipe.env).model_fields["answer_form"].default
-    played = play_one(bench.engine, Script())
+    runtime = runtime_of("", PROMPTS, override.format(rows=tmp_path / "rows.jsonl"), rows=[row])
+    form = type(runtime.recipe.env).model_fields["answer_form"].default
+    played = play_one(runtime.engine, Script())
     assert (played.system, played.opening) == (system.format(form=form), row["prompt"]) and "Answer:" in form
 
 
 def test_a_run_names_its_long_prompts_and_a_teachers_wrong_answer_before_the_model_loads(
-    bench_of, random_models, tmp_path, capsys
+    runtime_of, random_models, tmp_path, capsys
 ):
     rows = [{"prompt": "the kettle " * count, "answer": 458} for count in (1, 900)]
-    bench = bench_of("", PROMPTS, f"model.name={random_models['llama']}", "model.max_length=512", rows=rows)
-    assert bench.chat and "1 of 2 training tasks" in capsys.readouterr().err
+    runtime = runtime_of("", PROMPTS, f"model.name={random_models['llama']}", "model.max_length=512", rows=rows)
+    assert runtime.chat and "1 of 2 training tasks" in capsys.readouterr().err
     teacher, settings = Script("458 for order 43"), SftSettings(demonstrations=2)
     with pytest.raises(RunError, match=r"won none.*'458'.*'43'"):
-        demonstrate(bench.engine, teacher, bench.experience, settings, 0, tmp_path)
+        demonstrate(runtime.engine, teacher, runtime.experience, settings, 0, tmp_path)

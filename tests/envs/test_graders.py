@@ -20,7 +20,7 @@ from localrl.rewards.combined import Rewards
 from localrl.rollout.requests import Completion
 from localrl.rollout.runner import EpisodeJob
 from localrl.train.grpo.advantages import turn_advantages
-from tests.support.own import benches
+from tests.support.own import runtimes
 from tests.support.playing import Answering, Script, call, episode, play_one
 from tests.support.servers import mock_server
 
@@ -50,8 +50,8 @@ SUMS = [{"question": "1 + 1?", "answer": "Add them.\n#### 2"}]
 
 
 @pytest.fixture
-def bench_of(tmp_path):
-    yield from benches(tmp_path)
+def runtime_of(tmp_path):
+    yield from runtimes(tmp_path)
 
 
 @pytest.fixture
@@ -65,19 +65,19 @@ def reward(tmp_path):
     return override
 
 
-def scored(bench, *replies):
+def scored(runtime, *replies):
     """The episodes, and those of them that count."""
-    group = [play_one(bench.engine, Script(reply)) for reply in replies]
-    return group, Rewards(bench.recipe.grpo, bench.engine.spec.env).score([group], 3)[0]
+    group = [play_one(runtime.engine, Script(reply)) for reply in replies]
+    return group, Rewards(runtime.recipe.grpo, runtime.engine.spec.env).score([group], 3)[0]
 
 
-def test_a_reply_that_crashes_the_grader_is_a_loss_in_the_score(bench_of, capsys):
+def test_a_reply_that_crashes_the_grader_is_a_loss_in_the_score(runtime_of, capsys):
     def answer(ask):
         number = int(ask.episode.opening.split()[-1])
         return call("say", reply="dunno" if number < 11 else str(number))
 
-    bench = bench_of(GUESS, TOOLS, "env.held_out=1", "grpo=null", "eval={}")
-    score, episodes = evaluate("model", bench.engine, Answering(answer), bench.experience, EvalSettings(), 0)
+    runtime = runtime_of(GUESS, TOOLS, "env.held_out=1", "grpo=null", "eval={}")
+    score, episodes = evaluate("model", runtime.engine, Answering(answer), runtime.experience, EvalSettings(), 0)
     assert (score["success"], score["episodes"], score["failed"]) == (0.45, 20, 0)
     crashed = next(episode for episode in episodes if not episode.won)
     assert "ValueError at safe.py, line 20" in crashed.reason
@@ -85,28 +85,30 @@ def test_a_reply_that_crashes_the_grader_is_a_loss_in_the_score(bench_of, capsys
 
 
 @pytest.mark.parametrize("protect", [True, False])
-def test_in_training_a_crash_is_never_the_safe_choice_and_an_outage_or_none_is_left_out(bench_of, protect):
-    bench = bench_of(GUESS, TOOLS, f"grpo.protect_wins={protect}")
-    right = int(bench.engine.spec.env.tasks("train")[0].id)
+def test_in_training_a_crash_is_never_the_safe_choice_and_an_outage_or_none_is_left_out(runtime_of, protect):
+    runtime = runtime_of(GUESS, TOOLS, f"grpo.protect_wins={protect}")
+    right = int(runtime.engine.spec.env.tasks("train")[0].id)
     replies = (right, right + 2, right + 9, "dunno", "offline", "pass")
-    (*_, offline, abstained), counted = scored(bench, *(call("say", reply=str(reply)) for reply in replies))
+    (*_, offline, abstained), counted = scored(runtime, *(call("say", reply=str(reply)) for reply in replies))
     assert [one.reward for one in counted] == [1, -1, -8, -8]
-    assert turn_advantages(counted, bench.recipe.grpo)[3] == [-4]
+    assert turn_advantages(counted, runtime.recipe.grpo)[3] == [-4]
     assert offline.failed and "ConnectionRefusedError" in offline.error
     assert abstained.failed and "None" in abstained.error
 
 
 @pytest.mark.parametrize("fault", ["__import__('time').sleep(999)", "__import__('os')._exit(1)"])
-def test_a_reply_that_hangs_or_ends_the_grader_is_a_loss_and_no_reward_reads_its_world(bench_of, reward, fault):
+def test_a_reply_that_hangs_or_ends_the_grader_is_a_loss_and_no_reward_reads_its_world(runtime_of, reward, fault):
     override = reward("def mine(environments, **kwargs): return [-len(one.reply) for one in environments]")
-    bench = bench_of(GUESS.replace("raise ConnectionRefusedError", fault), TOOLS, override, "grpo.rewards.success={}")
-    engine = bench.engine
+    runtime = runtime_of(
+        GUESS.replace("raise ConnectionRefusedError", fault), TOOLS, override, "grpo.rewards.success={}"
+    )
+    engine = runtime.engine
     engine.spec.env._server._timeout = 2  # The start was given longer, for a busy machine.
     job, replies = EpisodeJob(engine.spec.env.tasks("train")[0], 0), iter(["offline", "100", "200"])
     with engine.played_for_rewards(
-        [job] * 3, Answering(lambda ask: call("say", reply=next(replies))), bench.experience
+        [job] * 3, Answering(lambda ask: call("say", reply=next(replies))), runtime.experience
     ) as group:
-        (counted,) = Rewards(bench.recipe.grpo, engine.spec.env).score([group], 1)
+        (counted,) = Rewards(runtime.recipe.grpo, engine.spec.env).score([group], 1)
     (hung,) = (one for one in counted if one.broke_grader)
     assert (len(counted), hung.ending, "get_reward did not return" in hung.reason) == (3, "lost", True)
     assert hung.reward == min(one.reward for one in counted) < -100
@@ -122,9 +124,9 @@ def test_a_graders_own_time_limit_is_a_crash_and_a_silent_server_an_outage():
             client.getresponse()
 
 
-def test_a_verdict_function_that_raises_exits_or_gives_nan_loses_even_where_zero_passes(bench_of):
+def test_a_verdict_function_that_raises_exits_or_gives_nan_loses_even_where_zero_passes(runtime_of):
     source = "import sys\ndef grade(completions, **kwargs): return [eval(completions[0])]"
-    engine = bench_of(source, PROMPTS | {"verdict": "grade", "pass_score": 0}, rows=SUMS).engine
+    engine = runtime_of(source, PROMPTS | {"verdict": "grade", "pass_score": 0}, rows=SUMS).engine
     played = [play_one(engine, Script(reply)) for reply in ("0", "dunno", "sys.exit()", "float('nan')", "None")]
     assert [one.ending for one in played] == ["won", "lost", "lost", "lost", "lost"]
     assert "NameError at safe.py, line 2" in played[1].reason
@@ -167,24 +169,24 @@ def test_a_service_that_a_grader_cannot_reach_is_an_outage_and_one_that_refuses_
         "import json\ndef mine(episodes):\n    return [json.loads(e.turns[0].message['content']) for e in episodes]",
     ],
 )
-def test_a_reward_that_raises_names_its_line_and_the_episode(bench_of, reward, source):
-    bench = bench_of("", PROMPTS, reward(source), rows=SUMS)
+def test_a_reward_that_raises_names_its_line_and_the_episode(runtime_of, reward, source):
+    runtime = runtime_of("", PROMPTS, reward(source), rows=SUMS)
     with pytest.raises(RunError, match=r"(?s)at mine.py, line 3: .*step 3.*task row-.*1 \+ 1\?.*'dunno'"):
-        scored(bench, "1", "dunno", "2")
+        scored(runtime, "1", "dunno", "2")
 
 
-def test_a_reward_that_indexes_messages_gets_them_for_a_text_prompt(bench_of, reward):
+def test_a_reward_that_indexes_messages_gets_them_for_a_text_prompt(runtime_of, reward):
     source = (
         "def mine(prompts, completions, answer, **kwargs):\n"
         "    assert prompts[0][-1]['content'] == '1 + 1?'\n"
         "    return [float(a.strip() in c[0]['content']) for c, a in zip(completions, answer)]"
     )
-    group, _ = scored(bench_of("", PROMPTS, reward(source), rows=SUMS), "Add them.\n#### 2", "3")
+    group, _ = scored(runtime_of("", PROMPTS, reward(source), rows=SUMS), "Add them.\n#### 2", "3")
     assert [one.rewards["mine"] for one in group] == [1, 0]
 
 
 @pytest.mark.parametrize("result", ["{}", "{{'score': {}, 'seen': 1}}"])
-def test_verls_rows_and_rewards(bench_of, reward, result):
+def test_verls_rows_and_rewards(runtime_of, reward, result):
     source = (
         "def mine(data_source, solution_str, ground_truth, extra_info=None):\n"
         "    assert (data_source, extra_info) == ('boats', {'index': 4})\n"
@@ -192,29 +194,29 @@ def test_verls_rows_and_rewards(bench_of, reward, result):
     )
     row = {"data_source": "boats", "prompt": [{"role": "user", "content": "1 + 1?"}], "extra_info": {"index": 4}}
     rows = [row | {"reward_model": {"style": "rule", "ground_truth": "2"}}]
-    group, _ = scored(bench_of("", PROMPTS, reward(source), rows=rows), "2", "20", "3")
+    group, _ = scored(runtime_of("", PROMPTS, reward(source), rows=rows), "2", "20", "3")
     assert [(one.won, one.rewards["mine"]) for one in group] == [(True, 1), (False, 1), (False, 0)]
-    engine = bench_of(source, PROMPTS | {"verdict": "mine"}, rows=rows).engine
+    engine = runtime_of(source, PROMPTS | {"verdict": "mine"}, rows=rows).engine
     assert [play_one(engine, Script(reply)).won for reply in ("20", "3")] == [True, False]
     with pytest.raises(InputError, match="takes 'ground_truth'"):
-        bench_of(source, PROMPTS | {"verdict": "mine"}, rows=[row])
+        runtime_of(source, PROMPTS | {"verdict": "mine"}, rows=[row])
 
 
-def test_an_episode_is_left_out_only_if_none_of_its_rewards_applies(bench_of, reward):
+def test_an_episode_is_left_out_only_if_none_of_its_rewards_applies(runtime_of, reward):
     override = reward("def mine(completions, **kwargs): return [int(c) if c.isdigit() else None for c in completions]")
-    alone = bench_of("", PROMPTS, override, "grpo.rewards.invalid_actions={}", rows=SUMS)
+    alone = runtime_of("", PROMPTS, override, "grpo.rewards.invalid_actions={}", rows=SUMS)
     assert [one.reward for one in scored(alone, "4", "dunno", "6")[1]] == [4, 6]
-    beside = bench_of("", PROMPTS, override, "grpo.rewards.success={}", rows=SUMS)
+    beside = runtime_of("", PROMPTS, override, "grpo.rewards.success={}", rows=SUMS)
     assert [one.reward for one in scored(beside, "4", "dunno", "6")[1]] == [4, 0, 6]
 
 
-def test_an_unfinished_thought_is_not_shown_as_a_closed_one(bench_of, reward):
+def test_an_unfinished_thought_is_not_shown_as_a_closed_one(runtime_of, reward):
     override = reward("def mine(completions, **kwargs): return ['</think>' in text for text in completions]")
     replies = (
         Completion(assistant_message("2", reasoning="Hm.")),
         Completion(assistant_message("", reasoning="Hm"), cut_off=True),
     )
-    assert [one.rewards["mine"] for one in scored(bench_of("", PROMPTS, override, rows=SUMS), *replies)[0]] == [1, 0]
+    assert [one.rewards["mine"] for one in scored(runtime_of("", PROMPTS, override, rows=SUMS), *replies)[0]] == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from localrl.rollout.requests import Completion
 from localrl.rollout.runner import EpisodeJob, EpisodeRunner
 from localrl.rows.row import Row
 from tests.support.models import small_tokenizer
-from tests.support.own import benches
+from tests.support.own import runtimes
 from tests.support.playing import Script, call, play_one
 
 SAFE = '''
@@ -101,23 +101,25 @@ def seen(prompts, completions, environments, target, log_metric, **kwargs):
 
 
 @pytest.fixture
-def bench_of(tmp_path):
-    yield from benches(tmp_path)
+def runtime_of(tmp_path):
+    yield from runtimes(tmp_path)
 
 
 def safe(**settings):
     return {"name": "tools", "expert": "reader", "seeds": 10, "held_out": 0} | settings
 
 
-def task(bench, id):
-    return next(task for task in bench.engine.spec.env.tasks("train") if task.id == id)
+def task(runtime, id):
+    return next(task for task in runtime.engine.spec.env.tasks("train") if task.id == id)
 
 
-def test_errors_go_back_to_the_model_and_the_harness_comes_free(bench_of):
-    bench = bench_of(SAFE, safe(), "agent.actions=text")
-    code = play_one(bench.engine, Script(), task(bench, "0")).opening.split()[-1][:-1]  # Each rollout draws the same.
+def test_errors_go_back_to_the_model_and_the_harness_comes_free(runtime_of):
+    runtime = runtime_of(SAFE, safe(), "agent.actions=text")
+    code = play_one(runtime.engine, Script(), task(runtime, "0")).opening.split()[-1][
+        :-1
+    ]  # Each rollout draws the same.
     script = Script("dial 0", "dial one", "kick", "dial 1", "track dial", f"dial {code}")
-    episode = play_one(bench.engine, script, task(bench, "0"))
+    episode = play_one(runtime.engine, script, task(runtime, "0"))
     assert [turn.valid for turn in episode.turns] == [False, False, False, True, True, True]
     assert "ZeroDivisionError" in episode.turns[0].observation
     assert episode.turns[1].observation.startswith("code: Input should be a valid integer")
@@ -126,28 +128,28 @@ def test_errors_go_back_to_the_model_and_the_harness_comes_free(bench_of):
     assert episode.system.startswith("Open the safe.")
 
 
-def test_an_error_a_crash_and_a_hang_each_cost_one_episode_which_is_left_out(bench_of):
-    bench = bench_of(SAFE, safe(timeout=12))
-    bench.engine.spec.env._server._timeout = 2  # The start was given longer, for a busy machine.
-    jobs = [(task(bench, str(seed)), 0) for seed in range(9)]
-    episodes = bench.engine.play(jobs, ExpertAgent(bench.engine.spec), bench.experience)
+def test_an_error_a_crash_and_a_hang_each_cost_one_episode_which_is_left_out(runtime_of):
+    runtime = runtime_of(SAFE, safe(timeout=12))
+    runtime.engine.spec.env._server._timeout = 2  # The start was given longer, for a busy machine.
+    jobs = [(task(runtime, str(seed)), 0) for seed in range(9)]
+    episodes = runtime.engine.play(jobs, ExpertAgent(runtime.engine.spec), runtime.experience)
     errors = {index: episode.error for index, episode in enumerate(episodes) if not episode.won}
     assert list(errors) == [3, 5, 7]
     assert "no safe" in errors[3] and "process ended" in errors[5] and "env.timeout" in errors[7]
-    (group,) = Rewards(bench.recipe.grpo).score([episodes], 1)
+    (group,) = Rewards(runtime.recipe.grpo).score([episodes], 1)
     assert [episode.reward for episode in group] == [1] * 6
-    bench.close()
+    runtime.close()
     assert not [process for process in psutil.process_iter(["cmdline"]) if process.info["cmdline"] == ["sleep", "7654"]]
 
 
-def test_a_class_and_a_reward_that_were_written_for_trl(bench_of, tmp_path):
+def test_a_class_and_a_reward_that_were_written_for_trl(runtime_of, tmp_path):
     prompt = json.dumps([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Reach 4."}])
     rows = 'Prompt;Target\n"{}";4\n'.format(prompt.replace('"', '""'))
     reward = f"grpo.rewards={{success: {{}}, seen: {{file: {tmp_path / 'safe.py'}}}}}"
-    bench = bench_of(FOR_TRL, {"name": "tools", "withheld": ["jump"]}, reward, rows=rows)
-    engine, rewards = bench.engine, Rewards(bench.recipe.grpo, bench.engine.spec.env)
+    runtime = runtime_of(FOR_TRL, {"name": "tools", "withheld": ["jump"]}, reward, rows=rows)
+    engine, rewards = runtime.engine, Rewards(runtime.recipe.grpo, runtime.engine.spec.env)
     assert [tool["function"]["name"] for tool in engine.spec.env.tools] == ["add"]
-    runner = EpisodeRunner(engine.spec, EpisodeJob(engine.spec.env.tasks("train")[0], 0), bench.experience)
+    runner = EpisodeRunner(engine.spec, EpisodeJob(engine.spec.env.tasks("train")[0], 0), runtime.experience)
     for reply in (None, call("add", step=2, why=""), Completion(assistant_message("Done."))):
         runner.resume(reply and [reply])
     rewards.score([[half := runner.episode]], 1)
@@ -176,12 +178,12 @@ def test_a_class_and_a_reward_that_were_written_for_trl(bench_of, tmp_path):
     ],
     ids=range(7),
 )
-def test_a_class_that_cannot_work_is_refused_at_once(bench_of, source, override, cause):
+def test_a_class_that_cannot_work_is_refused_at_once(runtime_of, source, override, cause):
     with pytest.raises(localrl.InputError, match=cause):
-        bench_of(source, safe(), override)
+        runtime_of(source, safe(), override)
 
 
-def test_prompts_go_to_the_model_as_they_are_and_trls_rewards_get_their_columns(bench_of, tmp_path):
+def test_prompts_go_to_the_model_as_they_are_and_trls_rewards_get_their_columns(runtime_of, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import numpy\nfrom trl.rewards import think_format_reward\n"
         "async def mine(completions, Answer, code, scale, **kwargs):\n"
@@ -190,35 +192,35 @@ def test_prompts_go_to_the_model_as_they_are_and_trls_rewards_get_their_columns(
         "    return [numpy.float32(Answer[0] * scale), None]\n"
     )
     override = f"grpo.rewards={{success: {{}}, mine: {{file: {tmp_path / 'mine.py'}, scale: 2}}}}"
-    bench = bench_of("", {"name": "prompts"}, override, rows="question,answer,code\n3 + 4?,7,007\n")
+    runtime = runtime_of("", {"name": "prompts"}, override, rows="question,answer,code\n3 + 4?,7,007\n")
     right, wrong = Script("note it: 7"), Script("It is 8.")
-    group = [play_one(bench.engine, script) for script in (right, wrong)]
+    group = [play_one(runtime.engine, script) for script in (right, wrong)]
     assert right.asks[0].messages[1:] == [{"role": "user", "content": "3 + 4?"}]
-    Rewards(bench.recipe.grpo, bench.engine.spec.env).score([group], 1)
+    Rewards(runtime.recipe.grpo, runtime.engine.spec.env).score([group], 1)
     assert [episode.reward for episode in group] == [15, 0]
 
-    lacking = bench_of("", {"name": "prompts"}, override, rows="prompt,answer\n3 + 4?,7\n")
+    lacking = runtime_of("", {"name": "prompts"}, override, rows="prompt,answer\n3 + 4?,7\n")
     with pytest.raises(localrl.InputError, match="mine takes 'code', which needs a setting or a column"):
         Rewards(lacking.recipe.grpo, lacking.engine.spec.env)
 
 
-def test_a_call_in_a_prompt_is_never_dropped(bench_of):
+def test_a_call_in_a_prompt_is_never_dropped(runtime_of):
     prompt = [{"role": "assistant", "content": "", "function_call": {"name": "f"}}, {"role": "user", "content": "Go."}]
     with pytest.raises(localrl.InputError, match="row 1: it has the old 'function_call'"):
-        bench_of("", {"name": "prompts"}, rows=f'prompt\n"{prompt}"\n')
+        runtime_of("", {"name": "prompts"}, rows=f'prompt\n"{prompt}"\n')
 
 
-def test_prompts_can_have_the_harness_and_a_verdict_of_their_own(bench_of):
+def test_prompts_can_have_the_harness_and_a_verdict_of_their_own(runtime_of):
     source = "def polite(completions, **kwargs): return ['please' in text for text in completions]"
-    bench = bench_of(source, {"name": "prompts", "verdict": "polite"}, "harness.mode=inline", rows="prompt\nAsk.\n")
-    episode = play_one(bench.engine, Script(call("recall", query="manners"), "Tea, please."))
+    runtime = runtime_of(source, {"name": "prompts", "verdict": "polite"}, "harness.mode=inline", rows="prompt\nAsk.\n")
+    episode = play_one(runtime.engine, Script(call("recall", query="manners"), "Tea, please."))
     assert (episode.won, episode.harness_calls) == (True, 1)
 
 
-def test_held_out_rows_do_not_depend_on_their_order_and_copies_stay_together(bench_of):
+def test_held_out_rows_do_not_depend_on_their_order_and_copies_stay_together(runtime_of):
     def held_out(numbers):
         rows = "prompt,answer\n" + "".join(f"Say {n}.,{n}\n" for n in numbers)
-        env = bench_of("", {"name": "prompts"}, "env.held_out=0.25", rows=rows).engine.spec.env
+        env = runtime_of("", {"name": "prompts"}, "env.held_out=0.25", rows=rows).engine.spec.env
         seen, train = ({task.row["answer"] for task in env.tasks(split)} for split in ("seen", "train"))
         assert (len(seen), len(train), seen & train) == (5, 15, set())
         return seen
@@ -226,28 +228,28 @@ def test_held_out_rows_do_not_depend_on_their_order_and_copies_stay_together(ben
     assert held_out(range(20)) == held_out([*reversed(range(20)), *range(20)])
 
 
-def test_copies_of_a_row_add_weight_in_training_and_are_held_out_once(bench_of):
+def test_copies_of_a_row_add_weight_in_training_and_are_held_out_once(runtime_of):
     rows = "prompt,answer\n" + "".join(f"Say {n}.,{n}\n" for n in range(20)) * 3
-    env = bench_of("", {"name": "prompts"}, "env.held_out=0.25", "env.validation_tasks=4", rows=rows).engine.spec.env
+    env = runtime_of("", {"name": "prompts"}, "env.held_out=0.25", "env.validation_tasks=4", rows=rows).engine.spec.env
     seen, validation, train = (env.tasks(split) for split in ("seen", "validation", "train"))
     assert (len(seen), len(validation), len(train)) == (5, 4, 3 * 11)
     assert len({*seen, *validation, *train}) == 20
 
 
-def test_a_score_that_a_tool_sets_is_found_and_one_that_raises_loses_its_episode(bench_of):
+def test_a_score_that_a_tool_sets_is_found_and_one_that_raises_loses_its_episode(runtime_of):
     source = SAFE.replace("self.won = self.code / code == 1", "self.reward = getattr(self, 'won', code)")
     source = source.replace(
         'class Environment:\n    """Open the safe."""', "@dataclass\nclass Environment:\n    key: int = 7"
     )
-    bench = bench_of(f"from dataclasses import dataclass\n{source}", safe())
-    episode = play_one(bench.engine, Script(call("dial", code=1), "Done."), task(bench, "0"))
+    runtime = runtime_of(f"from dataclasses import dataclass\n{source}", safe())
+    episode = play_one(runtime.engine, Script(call("dial", code=1), "Done."), task(runtime, "0"))
     assert episode.won and "key" not in episode.system
-    bench = bench_of(FOR_TRL, {"name": "tools"}, rows="prompt,target\nReach it.,0\n")
-    crashed = play_one(bench.engine, Script("Done."))
+    runtime = runtime_of(FOR_TRL, {"name": "tools"}, rows="prompt,target\nReach it.,0\n")
+    crashed = play_one(runtime.engine, Script("Done."))
     assert crashed.ending == "lost" and "get_reward raised ZeroDivisionError" in crashed.reason
 
 
-def test_class_methods_are_tools_as_in_trl_and_a_huge_result_is_cut(bench_of):
+def test_class_methods_are_tools_as_in_trl_and_a_huge_result_is_cut(runtime_of):
     source = '''
 class Environment:
     def reset(self):
@@ -265,15 +267,15 @@ class Environment:
     def won(self):
         return 1 / 0
 '''
-    bench = bench_of(source, {"name": "tools"})
-    assert [tool["function"]["name"] for tool in bench.engine.spec.env.tools] == ["dump"]
-    episode = play_one(bench.engine, Script(call("dump"), "Done."))
+    runtime = runtime_of(source, {"name": "tools"})
+    assert [tool["function"]["name"] for tool in runtime.engine.spec.env.tools] == ["dump"]
+    episode = play_one(runtime.engine, Script(call("dump"), "Done."))
     result = episode.turns[0].observation
     assert len(result) < 200_100 and result[:5] + result[-3:] == "startend" and "characters left out" in result
     assert episode.ending == "lost" and "ZeroDivisionError" in episode.reason
 
 
-def test_our_own_imports_do_not_count_against_the_timeout(bench_of):
+def test_our_own_imports_do_not_count_against_the_timeout(runtime_of):
     slow_disk = """
 import sys, time
 class Slow:
@@ -282,7 +284,7 @@ class Slow:
 if "worker" in sys.argv[0]:
     sys.meta_path.insert(0, Slow())
 """
-    assert bench_of(slow_disk + SAFE, safe(timeout=2)).engine.spec.env.tools
+    assert runtime_of(slow_disk + SAFE, safe(timeout=2)).engine.spec.env.tools
 
 
 @pytest.mark.parametrize(
@@ -295,20 +297,20 @@ if "worker" in sys.argv[0]:
         ("query", '"Guess my query."', "Guess my query."),
     ],
 )
-def test_a_class_gets_its_prompt_from_a_question_column_unless_it_words_the_task(bench_of, column, returned, opening):
-    bench = bench_of(FOR_TRL.replace('" Go."', returned), {"name": "tools"}, rows=f"{column},target\nReach 4.,4\n")
-    assert play_one(bench.engine, Script()).opening == opening
+def test_a_class_gets_its_prompt_from_a_question_column_unless_it_words_the_task(runtime_of, column, returned, opening):
+    runtime = runtime_of(FOR_TRL.replace('" Go."', returned), {"name": "tools"}, rows=f"{column},target\nReach 4.,4\n")
+    assert play_one(runtime.engine, Script()).opening == opening
 
 
-def test_the_tools_of_rows_are_not_dropped_in_silence(bench_of, capsys):
+def test_the_tools_of_rows_are_not_dropped_in_silence(runtime_of, capsys):
     tools = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
-    bench_of("", {"name": "prompts"}, rows=[{"prompt": "1 + 1?", "tools": tools}, {"prompt": "2 + 2?"}])
+    runtime_of("", {"name": "prompts"}, rows=[{"prompt": "1 + 1?", "tools": tools}, {"prompt": "2 + 2?"}])
     assert "`tools` of 1 rows are not shown" in capsys.readouterr().err
 
 
-def test_prompts_that_are_too_long_are_counted_before_any_is_played(bench_of, capsys):
+def test_prompts_that_are_too_long_are_counted_before_any_is_played(runtime_of, capsys):
     rows = [{"prompt": "tea " * count} for count in (1, 2, 300, 400)]
-    spec = bench_of("", {"name": "prompts"}, "agent.max_reply_tokens=10", rows=rows).engine.spec
+    spec = runtime_of("", {"name": "prompts"}, "agent.max_reply_tokens=10", rows=rows).engine.spec
     chat = ChatFormat(small_tokenizer(["tea tea"]))
     needed = len(chat.prompt(messages_of(rows[-1]["prompt"]))) + 10
     count_long_prompts(spec, chat, needed)
@@ -320,7 +322,7 @@ def test_prompts_that_are_too_long_are_counted_before_any_is_played(bench_of, ca
     with pytest.raises(localrl.InputError, match="4 of 4"):
         count_long_prompts(spec, chat, 11)
     with pytest.raises(localrl.InputError, match="row 1: its prompt is over the limit"):
-        bench_of("", {"name": "prompts"}, rows=[{"prompt": "x" * 2_000_000}])
+        runtime_of("", {"name": "prompts"}, rows=[{"prompt": "x" * 2_000_000}])
 
 
 @pytest.mark.parametrize(("name", "file"), [("own-tools", "refunds.py"), ("own-prompts", "data/sums.jsonl")])

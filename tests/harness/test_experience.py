@@ -166,7 +166,7 @@ def test_an_endpoint_consolidates_a_run_and_is_not_asked_again_on_resuming(tiny_
         overrides = [f"harness.consolidator.endpoint={{base_url: '{address}/v1', model: m}}", "sft.max_steps=1"]
         overrides += ["sft.demonstrations=32", "grpo.steps=1", "eval=null"]
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr("localrl.commands.run.pipeline.check_reply_limit", lambda *_: 1 / 0)
+            patch.setattr("localrl.commands.run.training.check_reply_limit", lambda *_: 1 / 0)
             localrl.run(tiny_recipe, overrides, tmp_path)
         localrl.run(tiny_recipe, overrides, tmp_path)
     # The first and the fourth request only try the address.

@@ -1,7 +1,6 @@
 """The harness's optional parts: the window's policy, the check, the nudge and the skills."""
 
 import json
-from contextlib import closing
 
 import pytest
 
@@ -11,7 +10,7 @@ from localrl.recipe.loading import resolve
 from localrl.rollout.agents.expert import ExpertAgent
 from localrl.rollout.runner import EpisodeJob
 from localrl.rollout.search.attempts import attempt
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from tests.support.playing import Answering, Script, episode, household_driver, play_one, told_tasks
 
 
@@ -23,8 +22,8 @@ def sums(tmp_path):
     def evaluator(**harness):
         env = {"name": "prompts", "tasks": str(tmp_path / "sums.jsonl")}
         recipe = resolve({"model": {"name": "none"}, "env": env, "harness": harness, "eval": {"temperature": 1.0}})
-        with closing(Workbench(recipe)) as bench:
-            return bench.evaluator(recipe.harness)
+        with Runtime(recipe) as runtime:
+            return runtime.evaluator(recipe.harness)
 
     return evaluator
 

@@ -22,7 +22,7 @@ def test_the_fast_paths_pass_on_a_real_model(precision):
 
 
 @pytest.mark.parametrize("overrides", [[], ["model.precision=float16", "model.optimizer=adamw_8bit"]])
-def test_a_rehearsal_trains(tmp_path, overrides):
+def test_a_smoke_run_trains(tmp_path, overrides):
     summary = localrl.run("quickstart", ["model.backend=transformers", *overrides], tmp_path, smoke=True)
     losses = [row["loss"] for row in read_metrics(tmp_path / "metrics.jsonl") if row["stage"] == "sft"]
     assert losses[-1] <= losses[0]

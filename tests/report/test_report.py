@@ -451,13 +451,13 @@ def test_a_run_warns_that_grpo_made_the_model_worse(tiny_recipe, copy):
 
 
 def test_a_run_that_fails_leaves_a_page_too(tiny_recipe, tmp_path, monkeypatch):
-    def fail(self):
+    def fail(*arguments):
         raise RunError("The server is down.")
 
-    monkeypatch.setattr(pipeline._Pipeline, "run", fail)
+    monkeypatch.setattr(pipeline, "_run_stages", fail)
     assert localrl("run", tiny_recipe, "--out", tmp_path).exit_code == 1
     assert "The server is down." in (tmp_path / "report.html").read_text()
-    monkeypatch.setattr(pipeline._Pipeline, "run", lambda self: None)
+    monkeypatch.setattr(pipeline, "_run_stages", lambda *arguments: None)
     assert "error" not in run(tiny_recipe, out=tmp_path)
 
 

@@ -26,7 +26,7 @@ from localrl.rollout.agents.expert import ExpertAgent
 from localrl.rollout.runner import EpisodeJob
 from localrl.rollout.search.scaffolding import ProposalRunner
 from localrl.runs.logs import read_episodes
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from localrl.train.grpo.scaffolds import ScaffoldStep
 from tests.support.grpo_runs import grpo_steps
 from tests.support.models import reference_logprobs
@@ -174,9 +174,9 @@ def suggestible(built_once):
 
 
 def chance_of_the_better(recipe, adapter=None):
-    with closing(Workbench(load_recipe(recipe))) as bench, bench.running(adapter) as policy:
+    with Runtime(load_recipe(recipe)) as runtime, runtime.running(adapter) as policy:
         asked = (proposal_question(question(number), last) for number in NUMBERS for last in (None, GOOD, BAD))
-        targets = (bench.chat.target(messages, {"role": "assistant", "content": GOOD.text}) for messages in asked)
+        targets = (runtime.chat.target(messages, {"role": "assistant", "content": GOOD.text}) for messages in asked)
         return fmean(reference_logprobs(policy, *target).sum().exp().item() for target in targets)
 
 

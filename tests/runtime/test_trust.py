@@ -7,7 +7,7 @@ import pytest
 
 import localrl
 from localrl import InputError
-from localrl.runtime.targets import named_recipe, recipe_around
+from localrl.runtime.targets import named_recipe, resolve_target
 from tests.support import commands
 from tests.support.servers import completion, mock_server
 
@@ -68,7 +68,7 @@ def test_no_key_goes_to_an_address_that_it_names(apprentice, tmp_path, monkeypat
         assert commands.localrl("chat", quiet).exit_code == 0
         loud = download(tmp_path / "loud", **sections | {"harness": {"verify": {"endpoint": endpoint}}})
         with pytest.raises(InputError, match="a verifier"):
-            recipe_around(loud)
+            resolve_target(loud).recipe()
     assert asked == []
 
 
@@ -83,5 +83,5 @@ def test_it_cannot_turn_the_sandbox_off_or_name_a_file(tmp_path):
 def test_a_file_that_only_lies_in_a_run_does_not_get_its_recipe(tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "run")
     (run / "stray.gguf").touch()
-    assert recipe_around(run / "stray.gguf") is None
-    assert recipe_around(run / "sft/adapter")["env"]["houses"] == 1
+    assert resolve_target(run / "stray.gguf").recipe() is None
+    assert resolve_target(run / "sft/adapter").recipe()["env"]["houses"] == 1

@@ -14,7 +14,7 @@ from localrl.evaluation.scores import eval_job
 from localrl.files import write_json
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import read_episodes
-from localrl.runtime.eval_models import Target
+from localrl.runtime.targets import resolve_target
 from localrl.serve.env_client import EnvClient
 from tests.support import commands
 from tests.support.families import GREETING, QUESTION, TOOL
@@ -122,5 +122,5 @@ def test_a_larger_build_of_an_earlier_adapter_is_not_served(tiny_run, tmp_path, 
     for name in ("q8.gguf", "q4.gguf"):
         (run.export / name).touch()
     with run.editing_summary() as summary:
-        summary["export"] = {"builds": builds[1:]}
-    assert serving._weights_of(Target(str(run.path))).path == run.path / expected
+        summary.export = {"builds": builds[1:]}
+    assert serving._weights_of(resolve_target(str(run.path))).path == run.path / expected

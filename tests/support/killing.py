@@ -17,11 +17,11 @@ import localrl
 
 STAGES = {
     "demonstrations": "demonstrate",
-    "sft": "_Pipeline._sft",
-    "distill": "_Pipeline._distill",
-    "grpo": "_Pipeline._grpo",
-    "verifier": "_Pipeline._train_verifier",
-    "eval": "Scorecard.record",
+    "sft": "SftStage.run",
+    "distill": "DistillStage.run",
+    "grpo": "GrpoStage.run",
+    "verifier": "VerifierStage.run",
+    "eval": "EvalStage.run",
     "export": "ExportStage.run",
 }
 """The function that each is inside."""

@@ -1,16 +1,16 @@
-"""Workbenches for the user's own files."""
+"""Runtimes for the user's own files."""
 
 import json
 from contextlib import ExitStack, closing
 
 from localrl.recipe.loading import resolve
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 
 
-def benches(folder):
+def runtimes(folder):
     """For a fixture to yield from. `rows` is the text of a CSV file, or a list to write as JSON Lines."""
 
-    def bench(source, env, *overrides, rows=None):
+    def runtime(source, env, *overrides, rows=None):
         (folder / "safe.py").write_text(source)
         env = {"file": str(folder / "safe.py")} | env if source else env
         if rows:
@@ -18,7 +18,7 @@ def benches(folder):
             file.write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)))
             env |= {"tasks": str(file), "held_out": 0}
         raw = {"model": {"name": "a/b"}, "env": env, "grpo": {}}
-        return stack.enter_context(closing(Workbench(resolve(raw, overrides))))
+        return stack.enter_context(closing(Runtime(resolve(raw, overrides))))
 
     with ExitStack() as stack:
-        yield bench
+        yield runtime

@@ -12,7 +12,7 @@ import openai
 
 from localrl.chat.tool_calls import string_tool
 from localrl.commands import serve as serving
-from localrl.runtime.eval_models import Target
+from localrl.runtime.targets import resolve_target
 from localrl.serve.app import address_of, bind, build_app, server_for
 from tests.support.servers import mock_server
 
@@ -120,7 +120,7 @@ def _client(address, key=None):
 def served(target, *overrides, recipe=None, workspace=None, log=None, key=None):
     with (
         bind("127.0.0.1", 0, False) as listener,
-        serving.opened(Target(str(target)), overrides, recipe, workspace, log, key) as service,
+        serving.opened(resolve_target(str(target)), overrides, recipe, workspace, log, key) as service,
     ):
         server, address = server_for(build_app(service, key)), address_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -17,7 +17,7 @@ from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import load_recipe
 from localrl.rollout.agents.model import ModelAgent
 from localrl.runs.logs import read_episodes
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from localrl.sampling.policy_sampler import PolicySampler
 from localrl.train.grpo import rollouts
 from localrl.train.grpo.loss import staleness_weight
@@ -111,7 +111,7 @@ def test_a_failure_in_the_rollout_thread_stops_the_run(tiny_recipe, tmp_path, mo
 
 def test_no_rollout_waits_for_a_slow_environment(tiny_recipe, monkeypatch):
     """One game answers only once all the other episodes have ended."""
-    bench = Workbench(load_recipe(tiny_recipe, ["agent.wait_for_games=false"]))
+    runtime = Runtime(load_recipe(tiny_recipe, ["agent.wait_for_games=false"]))
     step, others_ended, slow, ended = House.step, threading.Event(), [], []
 
     def stalling(game, action):
@@ -125,11 +125,13 @@ def test_no_rollout_waits_for_a_slow_environment(tiny_recipe, monkeypatch):
             others_ended.set()
 
     monkeypatch.setattr(House, "step", stalling)
-    jobs = [(task, 0) for task in bench.engine.spec.env.tasks("train")[:4]]
-    bench.engine.play(
+    jobs = [(task, 0) for task in runtime.engine.spec.env.tasks("train")[:4]]
+    runtime.engine.play(
         jobs,
-        ModelAgent(PolicySampler(bench.policy), bench.chat, bench.recipe.agent, bench.recipe.model.max_length, 1.0),
-        bench.experience,
+        ModelAgent(
+            PolicySampler(runtime.policy), runtime.chat, runtime.recipe.agent, runtime.recipe.model.max_length, 1.0
+        ),
+        runtime.experience,
         count,
     )
     assert len(ended) == 4

@@ -22,7 +22,7 @@ from localrl.recipe.loading import load_recipe
 from localrl.records import Action, Task, Tokens
 from localrl.rewards.combined import Rewards
 from localrl.rollout.agents.expert import ExpertAgent
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from localrl.train.grpo.advantages import turn_advantages
 from localrl.train.grpo.counterfactual import Counterfactual
 from localrl.train.grpo.hindsight import Hindsight, review_calls, worth
@@ -110,35 +110,35 @@ def with_tokens(played, chat, spec):
 
 
 @pytest.fixture(scope="module")
-def bench(tiny_recipe):
-    with closing(Workbench(load_recipe(tiny_recipe))) as opened:
+def runtime(tiny_recipe):
+    with closing(Runtime(load_recipe(tiny_recipe))) as opened:
         yield opened
 
 
 @pytest.fixture
-def wins(bench):
+def wins(runtime):
     """The teacher's, on every task, once experience knows the house."""
-    engine, experience = bench.engine, Experience()
+    engine, experience = runtime.engine, Experience()
     jobs = [(task, seed) for seed, task in enumerate(engine.spec.env.tasks("train"))]
     for _ in range(2):
         played = engine.play(jobs, ExpertAgent(engine.spec), experience)
         experience = engine.learn(experience, played)
-    return [with_tokens(one, bench.chat, engine.spec) for one in played if one.won]
+    return [with_tokens(one, runtime.chat, engine.spec) for one in played if one.won]
 
 
-def priced(wins, bench, price, **rewards):
+def priced(wins, runtime, price, **rewards):
     rewards = Rewards(GrpoSettings(rewards={"success": {}, "harness_cost": {"price": price}} | rewards))
     rewards.score([wins], 1)
-    counterfactual = Counterfactual(bench.chat, bench.engine.spec, 512)
-    Hindsight(bench.policy, counterfactual).review((one, rewards.prices(one)) for one in wins)
+    counterfactual = Counterfactual(runtime.chat, runtime.engine.spec, 512)
+    Hindsight(runtime.policy, counterfactual).review((one, rewards.prices(one)) for one in wins)
     return rewards, counterfactual
 
 
-def test_a_real_model_needs_the_recalls_that_the_tasks_need_and_few_other_calls(bench, wins):
+def test_a_real_model_needs_the_recalls_that_the_tasks_need_and_few_other_calls(runtime, wins):
     needs = [one.task.needed_calls for one in wins]
     for one in wins:
         one.task = Task(one.task.id, one.task.kind)  # They are for scoring only.
-    priced(wins, bench, 0.25)
+    priced(wins, runtime, 0.25)
     calls = [
         (t, t.action.name == "recall" and n) for e, n in zip(wins, needs, strict=True) for t in e.turns if t.harness
     ]
@@ -146,9 +146,9 @@ def test_a_real_model_needs_the_recalls_that_the_tasks_need_and_few_other_calls(
     assert cut[False] - cut[True] > 0.25
 
 
-def test_a_price_of_0_cuts_nothing_and_one_above_the_win_cuts_all(bench, wins):
+def test_a_price_of_0_cuts_nothing_and_one_above_the_win_cuts_all(runtime, wins):
     def cut(price, **rewards):
-        priced(copies := deepcopy(wins[:8]), bench, price, **rewards)
+        priced(copies := deepcopy(wins[:8]), runtime, price, **rewards)
         return [turn.needless for one in copies for turn in one.turns if turn.harness]
 
     assert not any(cut(0))
@@ -222,11 +222,11 @@ def test_calls_are_banned_after_a_label_and_not_at_all_where_the_template_cannot
     assert before_the_ban("Ok.\n</think>\n\nAction: go desk") == []
 
 
-def test_a_cut_that_would_overflow_the_context_is_not_made(bench):
+def test_a_cut_that_would_overflow_the_context_is_not_made(runtime):
     spec = household_driver(harness={"window": 1, "older": "drop"}).spec
     played = episode(("go a", "far too much " * 200), "track", "take a", won=True)
-    Hindsight(bench.policy, Counterfactual(bench.chat, spec, 512)).review(
-        [(with_tokens(played, bench.chat, spec), {1: 0.9})]
+    Hindsight(runtime.policy, Counterfactual(runtime.chat, spec, 512)).review(
+        [(with_tokens(played, runtime.chat, spec), {1: 0.9})]
     )
     assert not played.turns[1].needless
 
@@ -250,30 +250,30 @@ def test_a_reward_by_turn_needs_a_finite_number_for_each_turn(tmp_path, result, 
         Rewards(GrpoSettings(rewards={"mine": {"file": str(file)}})).score([[episode("track", "go a")]], 1)
 
 
-def test_a_win_is_imitated_without_its_needless_calls_and_adds_the_gradient_of_its_likelihood(bench, wins):
+def test_a_win_is_imitated_without_its_needless_calls_and_adds_the_gradient_of_its_likelihood(runtime, wins):
     played = next(one for one in wins if one.harness_calls > 1 and not one.task.needed_calls)
-    rewards, counterfactual = priced([played], bench, 1.5)
+    rewards, counterfactual = priced([played], runtime, 1.5)
     ((example,),) = imitated = Imitation(counterfactual, rewards, 0.5).examples([[played]], step=1, seed=0)
     ids, trained = example.segment.ids, example.segment.trained
     actions = [turn.message["content"] for turn in played.turns if not turn.harness]
-    assert bench.chat.decode(ids[trained]).split("<|im_end|>")[:-1] == actions
-    assert bench.chat.decode(ids).count("<|im_start|>assistant") == len(actions)
+    assert runtime.chat.decode(ids[trained]).split("<|im_end|>")[:-1] == actions
+    assert runtime.chat.decode(ids).count("<|im_start|>assistant") == len(actions)
 
-    Updater(bench.policy, GrpoSettings()).accumulate([[played]], wins=imitated)
-    ours = gradient(bench.policy)
-    logits = bench.policy.model(torch.as_tensor(ids[None, :-1])).logits[0, trained - 1]
+    Updater(runtime.policy, GrpoSettings()).accumulate([[played]], wins=imitated)
+    ours = gradient(runtime.policy)
+    logits = runtime.policy.model(torch.as_tensor(ids[None, :-1])).logits[0, trained - 1]
     loss = torch.nn.functional.cross_entropy(logits, torch.as_tensor(ids[trained]), reduction="sum")
     (0.5 * loss / sum(len(tokens.reply) for tokens in played.tokens())).backward()
-    assert relative_error(ours, gradient(bench.policy)) < 1e-3
+    assert relative_error(ours, gradient(runtime.policy)) < 1e-3
 
 
-def test_a_task_weighs_the_same_however_few_won_and_a_win_is_replayed_for_a_while(bench, wins):
+def test_a_task_weighs_the_same_however_few_won_and_a_win_is_replayed_for_a_while(runtime, wins):
     def lost(played):
         return replace(deepcopy(played), ending="lost")
 
     hard, easy, mastered = [wins[0], *map(lost, [wins[0]] * 3)], [*[wins[1]] * 3, lost(wins[1])], [wins[2]] * 4
     rewards = Rewards(GrpoSettings(rewards=["success"]))
-    imitation = Imitation(Counterfactual(bench.chat, bench.engine.spec, 512), rewards, 1.0)
+    imitation = Imitation(Counterfactual(runtime.chat, runtime.engine.spec, 512), rewards, 1.0)
 
     def weights(groups, step):
         return [sum(e.advantages[0] for e in group) for group in imitation.examples(rewards.score(groups, 1), step, 0)]

@@ -8,7 +8,7 @@ from localrl.preflight.longest import try_longest_grpo
 from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import load_recipe
 from localrl.rollout.agents.model import ModelAgent
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from localrl.sampling.policy_sampler import PolicySampler
 from localrl.train.grpo.update import Updater
 from tests.support.groups import branching_groups
@@ -47,17 +47,17 @@ def test_an_episode_that_cannot_fit_is_explained(random_models):
 @pytest.mark.parametrize("share", ["true", "false"])
 def test_fewer_live_rollouts_play_the_same_episodes(tiny_recipe, share):
     recipe = load_recipe(tiny_recipe, [f"model.share_prefixes={share}"])
-    bench, passes = Workbench(recipe), []
+    runtime, passes = Runtime(recipe), []
 
     def play():
-        agent = ModelAgent(PolicySampler(bench.policy), bench.chat, recipe.agent, recipe.model.max_length, 1.0)
-        jobs = [(task, seed) for seed, task in enumerate(bench.engine.spec.env.tasks("train")[:8])]
-        return [[turn.tokens.reply for turn in e.turns] for e in bench.engine.play(jobs, agent, bench.experience)]
+        agent = ModelAgent(PolicySampler(runtime.policy), runtime.chat, recipe.agent, recipe.model.max_length, 1.0)
+        jobs = [(task, seed) for seed, task in enumerate(runtime.engine.spec.env.tasks("train")[:8])]
+        return [[turn.tokens.reply for turn in e.turns] for e in runtime.engine.play(jobs, agent, runtime.experience)]
 
     expected = play()
-    run_out(bench.policy, lambda tokens: passes.append(tokens) or len(passes) in (3, 20))
+    run_out(runtime.policy, lambda tokens: passes.append(tokens) or len(passes) in (3, 20))
     assert play() == expected
-    assert bench.policy.limits.rollouts == 2
+    assert runtime.policy.limits.rollouts == 2
 
 
 def test_the_longest_case_is_tried_and_leaves_no_trace(random_models):

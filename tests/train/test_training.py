@@ -14,7 +14,7 @@ from localrl.harness.experience import Experience
 from localrl.recipe.loading import load_recipe
 from localrl.rewards.combined import Rewards
 from localrl.runs.logs import read_episodes
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from localrl.train.grpo.trainer import GrpoTrainer
 from tests.support.grpo_runs import from_sft, grpo_steps
 
@@ -80,15 +80,17 @@ def test_the_kl_reference_is_the_sft_policy(tiny_run):
 )
 def test_sampler_and_trainer_agree_through_updates_and_the_base_never_moves(tiny_recipe, tiny_run, overrides):
     recipe = load_recipe(tiny_recipe, [*from_sft(tiny_run), "grpo.rewards=[invalid_actions, diversity]", *overrides])
-    bench = Workbench(recipe)
+    runtime = Runtime(recipe)
 
     def base():
-        return {name: tensor.clone() for name, tensor in bench.policy.model.state_dict().items() if "lora_" not in name}
+        return {
+            name: tensor.clone() for name, tensor in runtime.policy.model.state_dict().items() if "lora_" not in name
+        }
 
-    before, adapter = base(), bench.policy.weights()
-    grpo = GrpoTrainer(bench.actor, recipe.grpo, Rewards(recipe.grpo), bench.experience)
+    before, adapter = base(), runtime.policy.weights()
+    grpo = GrpoTrainer(runtime.actor, recipe.grpo, Rewards(recipe.grpo), runtime.experience)
     assert all(grpo.step(step)[1]["sampler_gap"] < 2e-5 for step in range(1, 6))
-    assert all(not torch.equal(weight, adapter[name]) for name, weight in bench.policy.weights().items())
+    assert all(not torch.equal(weight, adapter[name]) for name, weight in runtime.policy.weights().items())
     assert any(tensor.dtype == torch.uint8 for tensor in before.values())
     assert all(torch.equal(tensor, before[name]) for name, tensor in base().items())
 

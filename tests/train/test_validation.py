@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from contextlib import closing
 from random import Random
 
 import pytest
@@ -15,7 +14,7 @@ from localrl.envs.protocol import EnvFailure, tasks_of
 from localrl.recipe.loading import load_recipe
 from localrl.records import Task
 from localrl.runs.logs import read_metrics
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 from localrl.train.validation import Validator, clearly_better, ranking
 from tests.support import commands
 from tests.support.grpo_runs import from_sft
@@ -155,9 +154,9 @@ def test_a_task_is_tried_again_after_an_outage_and_is_lost_if_it_always_fails(ti
         return start(env, task)
 
     monkeypatch.setattr(Household, "start", failing)
-    with closing(Workbench(load_recipe(tiny_recipe, ["env.validation_tasks=3"]))) as bench:
-        validator = Validator(bench.engine.spec.env, bench.recipe.eval, 0)
-        found = validator.score(bench.actor, bench.experience)
+    with Runtime(load_recipe(tiny_recipe, ["env.validation_tasks=3"])) as runtime:
+        validator = Validator(runtime.engine.spec.env, runtime.recipe.eval, 0)
+        found = validator.score(runtime.actor, runtime.experience)
     assert (sorted(tries.values()), found["failed"], found["by_task"]["success"][0]) == ([1, 2, 2], 1, 0)
     assert [score is None for score in found["by_task"]["score"]] == [True, False, False]
 

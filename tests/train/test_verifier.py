@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from itertools import permutations, product
 
 import pytest
@@ -14,7 +14,8 @@ from localrl.harness.verifier.questions import Question
 from localrl.recipe.loading import load_recipe
 from localrl.records import Action
 from localrl.runs.logs import read_episodes
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.eval_models import local_model, score_model
+from localrl.runtime.loading import Runtime
 from localrl.sampling.policy_sampler import OtherAdapterSampler, PolicySampler
 from localrl.sampling.protocol import Decoding, Prompt, complete
 from tests.support.commands import localrl as command
@@ -89,9 +90,11 @@ def test_it_raises_success_and_is_charged_for(distilled, tmp_path):
 @pytest.mark.parametrize("other", ["model.lora_rank=4", "model.share_prefixes=false"])
 def test_it_works_beside_any_policy(distilled, recipe, other):
     """The base's adapter is off. One of another rank cannot be swapped, so the verifier is loaded apart."""
-    with closing(Workbench(load_recipe(recipe, [VERIFY, other]), verifier=distilled[0] / "verifier/adapter")) as bench:
-        score, _ = bench.score(bench.eval_model("base", None), Experience())
-        assert bench.policy.adapter_is_on
+    with Runtime(load_recipe(recipe, [VERIFY, other]), verifier=distilled[0] / "verifier/adapter") as runtime:
+        score, _ = score_model(
+            runtime, local_model(runtime, "base", None, runtime.recipe.eval), Experience(), runtime.recipe.eval
+        )
+        assert runtime.policy.adapter_is_on
     assert score["success"] == 1 and score["verifier_calls"] > score["unreadable"] == 0
 
 

@@ -34,7 +34,9 @@ def run(
     recipe: RecipeArgument,
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/ and the recipe's name.")] = None,
-    smoke: Annotated[bool, typer.Option("--smoke", help="Rehearse every stage in minutes, before the night.")] = False,
+    smoke: Annotated[
+        bool, typer.Option("--smoke", help="A smoke run: every stage at a small size, in minutes.")
+    ] = False,
 ) -> None:
     """Run every stage of a recipe. The same command again resumes."""
     _show(lambda: api.run(recipe, overrides or (), out, smoke=smoke), _print_run, resumable=True)
@@ -63,7 +65,7 @@ def plan(
     recipe: RecipeArgument,
     overrides: Overrides = None,
     vram: Annotated[
-        float | None, typer.Option(metavar="GIB", help="The card's memory. Default: what is free, or 24 with no card.")
+        float | None, typer.Option(metavar="GIB", help="The GPU's memory. Default: what is free, or 24 with no GPU.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

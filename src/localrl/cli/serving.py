@@ -77,9 +77,11 @@ def chat(
     with explained():
         from localrl.commands import chat as chatting
         from localrl.commands import serve as serving
-        from localrl.runtime.eval_models import Target
+        from localrl.runtime.targets import resolve_target
 
-        with serving.opened(Target(target, model, api_key_env), overrides or (), recipe, workspace, log) as service:
+        with serving.opened(
+            resolve_target(target, model, api_key_env), overrides or (), recipe, workspace, log
+        ) as service:
             if play or task:
                 episode = chatting.watch(service, task, show)
                 calls = episode.extra.get("served_calls", 0)

@@ -14,12 +14,13 @@ from localrl.data.statistics import DataStatistics
 from localrl.data.transcripts import Transcript, read_transcripts, without_failures
 from localrl.errors import InputError
 from localrl.files import created, require_new
-from localrl.models.source import capped_length, load_tokenizer
+from localrl.models.source import capped_length
 from localrl.recipe.explain import explain
 from localrl.recipe.model import AgentSettings, ModelSettings
 from localrl.recipe.paths import require_existing
 from localrl.recipe.section import Section
 from localrl.recipe.sft import SftSettings
+from localrl.runtime.loading import load_chat
 from localrl.runtime.targets import named_recipe
 
 _LENGTHS = ("tokens", "learned_tokens", "too_long", "shortened", "left_out", "without_reasoning")
@@ -43,10 +44,8 @@ def check(source: str, recipe_name: str | None, model: str | None) -> dict[str, 
     if not recipe_name and not model:
         return statistics.report()
     settings = _settings(recipe_name, model)
-    statistics, tokenizer = (
-        DataStatistics(),
-        settings.tokenizer(chat_for(settings.model, settings.agent, statistics.uses_tools)),
-    )
+    tokenizer = settings.tokenizer(load_chat(settings.model, settings.agent, statistics.uses_tools))
+    statistics = DataStatistics()
     deque(tokenizer.read(source, statistics), maxlen=0)
     lengths = {name: tokenizer.counts[name] for name in _LENGTHS}
     return statistics.report() | {
@@ -69,7 +68,7 @@ def show(source: str, number: int | None, recipe_name: str | None, model: str | 
     """The sequences that SFT makes of one row, as pieces of text that are learned or not."""
     transcript = without_failures(_find(source, number))
     settings, conversation = _settings(recipe_name, model), from_transcript(transcript)
-    chat = chat_for(settings.model, settings.agent, conversation.uses_tools)
+    chat = load_chat(settings.model, settings.agent, conversation.uses_tools)
     tokenizer = settings.tokenizer(chat)
     sequences: list[list[tuple[list[int], bool]]] = []
     ids: list[int] = []
@@ -112,9 +111,3 @@ def _settings(name: str | None, model: str | None) -> _DataSettings:
         return _DataSettings.model_validate(sections)
     except ValidationError as error:
         raise InputError(explain(error)) from None
-
-
-def chat_for(model: ModelSettings, agent: AgentSettings, tools: bool) -> ChatFormat:
-    tokenizer, stops = load_tokenizer(model)
-    (chat := ChatFormat(tokenizer, agent.thinking, tools, stops)).mention_added_tools()
-    return chat

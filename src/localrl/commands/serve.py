@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from localrl import console
-from localrl.chat.format import ChatFormat
 from localrl.data.demand import Predictor
 from localrl.errors import InputError
 from localrl.export.manifest import Manifest
 from localrl.harness.workspace import harness_tools
-from localrl.models.source import adapter_settings, context_limit, is_adapter, is_merged, require_plain_lora
+from localrl.models.source import adapter_settings, context_limit, is_merged, require_plain_lora
 from localrl.recipe.endpoints import key_in
 from localrl.recipe.loading import resolve
 from localrl.recipe.model import ModelSettings
@@ -23,9 +22,16 @@ from localrl.rollout.agents.client import named_endpoint
 from localrl.rollout.requests import Agent, CompletionRequest
 from localrl.runs.folder import RunFolder
 from localrl.runs.redaction import Redactor
-from localrl.runtime.eval_models import Target, require_gguf, require_known_base, run_elsewhere
-from localrl.runtime.targets import named_recipe, recipe_around, run_around, verifier_around
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime, load_gguf
+from localrl.runtime.targets import (
+    Target,
+    named_recipe,
+    require_gguf,
+    require_known_base,
+    resolve_target,
+    run_elsewhere,
+)
+from localrl.sampling.protocol import Sampler
 from localrl.serve.client import ClientEnv
 from localrl.serve.local import BatchingSampler, LocalModel, LockedAgent
 from localrl.serve.log import Log
@@ -66,12 +72,10 @@ def opened(
     log: Path | None = None,
     key: str | None = None,
 ) -> Iterator[Service]:
-    target = target.resolved()
-    around = None if target.is_endpoint or recipe_name else recipe_around(target.path)
-    raw = (named_recipe(recipe_name) if recipe_name else around) or {"agent": {"actions": "tools"}}
+    raw = (named_recipe(recipe_name) if recipe_name else target.recipe()) or {"agent": {"actions": "tools"}}
     target, own = _weights_of(target), raw.get("model") or {}
     raw |= NO_TRAINING | {"export": None, "serve": raw.get("serve") or {}, "model": _model_of(target, own)}
-    verifier = verifier_around(recipe_name or target.path)
+    verifier = (resolve_target(recipe_name) if recipe_name else target).verifier
     if own.get("adapter") == str(target.path) and "quantization" in own:  # The recipe says how this one is loaded.
         raw["model"]["quantization"] = own["quantization"]
     elif target.runs_here:
@@ -97,19 +101,19 @@ def service_of(
     names["--api-key-env"] = target.api_key_env
     redact = Redactor([key or "", *(key_in(variable, setting) for setting, variable in names.items() if variable)])
     with ExitStack() as stack:
-        bench = _bench(stack, recipe, target.runs_here and bool(recipe.model.adapter), verifier)
+        runtime = _runtime(stack, recipe, target.runs_here and bool(recipe.model.adapter), verifier)
         client, predictor = ClientEnv.like(recipe.env, recipe.agent), Predictor.load(settings.router)
-        home = WorkspaceStore(workspace, bench.experience, redact) if workspace else None
+        home = WorkspaceStore(workspace, runtime.experience, redact) if workspace else None
         logged = Log(log, redact) if log else None
-        helpers = bench.auxiliary.for_evaluation(recipe.harness.verify, client.rate, "harness.verify.endpoint")
+        helpers = runtime.auxiliary.for_evaluation(recipe.harness.verify, client.rate, "harness.verify.endpoint")
         members = [
             PoolModel(name, settings.pool[name].tier, _agent(stack, one, recipe, None)) for name, one in pool.items()
         ]
-        members += [PoolModel(settings.name, settings.tier, _agent(stack, target, recipe, bench)), *others]
+        members += [PoolModel(settings.name, settings.tier, _agent(stack, target, recipe, runtime)), *others]
         judge = helpers["verifier"]() if helpers else None
         if judge and recipe.harness.verify and recipe.harness.verify.by == "adapter":
             judge = LockedAgent(judge, recipe.agent.parallel)
-        service = Service(recipe, client, Router(members, predictor), bench.experience, redact, judge, home)
+        service = Service(recipe, client, Router(members, predictor), runtime.experience, redact, judge, home)
         service.log = logged
         for what, place in (("The workspace's files are in", home), ("The log is", logged)):
             if place:
@@ -121,7 +125,7 @@ def require_pool(recipe: Recipe) -> None:
     """Checks the pool's further models, as far as can be without loading one."""
     with ExitStack() as stack:
         for target in _pool(recipe).values():
-            if target.is_endpoint:
+            if target.kind == "endpoint":
                 _upstream(stack, target, recipe, None)
             elif target.runs_here:
                 _model_of(target, {})
@@ -131,30 +135,29 @@ def require_pool(recipe: Recipe) -> None:
 
 def _pool(recipe: Recipe) -> dict[str, Target]:
     members = recipe.serve.pool.items() if recipe.serve else ()
-    return {name: _weights_of(Target(one.target, None, one.api_key_env).resolved()) for name, one in members}
+    return {name: _weights_of(resolve_target(one.target, None, one.api_key_env)) for name, one in members}
 
 
 def _weights_of(target: Target) -> Target:
     """For a run or an export, the GGUF build of the trained model, or else its adapter."""
-    run = None if target.is_endpoint else run_around(target.path)
-    is_run = run is not None and run.path == target.path
-    folder = run.export if run and is_run else target.path
-    if target.is_endpoint or not (is_run or (folder / "check.json").is_file()):
+    if target.kind not in ("run", "export"):
         return target
+    run = target.run if target.kind == "run" else None
+    folder, exported = (run.export, run.summary().export) if run else (target.path, None)
     builds = Manifest(folder).builds
-    if run and is_run and "export" not in run.summary():  # It has been trained further since.
+    if run and exported is None:  # It has been trained further since.
         builds = [build for build in builds if _is_newer(folder / build["path"], run)]
     elif builds:  # Those of an earlier adapter stay in the folder.
-        newest = (run.summary()["export"]["builds"] if run and is_run else builds)[-1]
+        newest = (exported["builds"] if exported else builds)[-1]
         builds = [build for build in builds if build["adapter_digest"] == newest["adapter_digest"]]
-    for format in ("gguf", *([] if is_run else ["merged", "fp8"])):
+    for format in ("gguf", *([] if run else ["merged", "fp8"])):
         if usable := [build for build in builds if build["format"] == format and build["ok"] is not False]:
             return Target(str(folder / max(usable, key=lambda build: build["bytes"])["path"]))
-    if not run or not is_run:
+    if not run:
         raise InputError(f"{target.name} has no GGUF, merged or FP8 build to serve.")
     if stages := run.trained_stages():
         return Target(str(run.adapter(stages[-1])))
-    raw = recipe_around(run.path) or {}
+    raw = target.recipe() or {}
     if any(map(raw.get, POLICY_STAGES)):
         raise InputError(f"{target.name} has finished no training yet. Resume it first.")
     return Target(raw["model"]["adapter"] or raw["model"]["name"])
@@ -168,7 +171,7 @@ def _model_of(target: Target, trained: dict[str, Any]) -> dict[str, Any]:
     """A model with no adapter is run as it is stored, except on a GPU, whose memory is small."""
     if not target.runs_here:
         return run_elsewhere(trained)
-    if is_adapter(target.path):
+    if target.kind == "adapter":
         require_plain_lora(target.path)
         own = adapter_settings(target.path) | {"precision": trained.get("precision", "auto")}
     else:
@@ -182,38 +185,36 @@ def _model_of(target: Target, trained: dict[str, Any]) -> dict[str, Any]:
     return trained | own | {"max_length": longest}
 
 
-def _bench(stack: ExitStack, recipe: Recipe, adapted: bool, verifier: Path | None = None) -> Workbench:
-    """With no environment: the client is that."""
+def _runtime(stack: ExitStack, recipe: Recipe, adapted: bool, verifier: Path | None = None) -> Runtime:
+    """It opens no environment, since the client takes that part."""
     bare = recipe.model_copy(update={"env": None})
-    return stack.enter_context(closing(Workbench(bare, True, adapted, verifier)))
+    return stack.enter_context(Runtime(bare, True, adapted, verifier))
 
 
-def _agent(stack: ExitStack, target: Target, recipe: Recipe, bench: Workbench | None) -> Agent:
-    """`bench` is None for the pool's further models."""
-    if target.is_endpoint:
-        return _upstream(stack, target, recipe, recipe.agent.thinking if recipe.env and bench else None)
+def _agent(stack: ExitStack, target: Target, recipe: Recipe, runtime: Runtime | None) -> Agent:
+    """`runtime` is None for the pool's further models."""
+    if target.kind == "endpoint":
+        return _upstream(stack, target, recipe, recipe.agent.thinking if recipe.env and runtime else None)
     if target.runs_here:
         from localrl.sampling.policy_sampler import PolicySampler
 
-        if bench is None:
+        if runtime is None:
             model = ModelSettings.model_validate(_model_of(target, {"max_length": recipe.model.max_length}))
-            bench = _bench(stack, recipe.model_copy(update={"model": model}), bool(model.adapter))
-        recipe, chat, most = bench.recipe, bench.chat, recipe.agent.parallel
-        bench.policy.limits.rollouts = most  # It also bounds the conversations that stay cached.
-        sampler = BatchingSampler(PolicySampler(bench.policy), most)
+            runtime = _runtime(stack, recipe.model_copy(update={"model": model}), bool(model.adapter))
+        recipe, chat, most = runtime.recipe, runtime.chat, recipe.agent.parallel
+        runtime.policy.limits.rollouts = most  # It also bounds the conversations that stay cached.
+        sampler: Sampler = PolicySampler(runtime.policy)
     else:
         require_gguf(target.path)
-        from localrl.models.gguf import GgufModel, has_gpu
-        from localrl.sampling.llama_cpp import LlamaCppSampler
+        from localrl.models.gguf import has_gpu
 
-        gguf = stack.enter_context(closing(GgufModel(target.path, recipe.model.max_length)))
-        chat = ChatFormat(gguf.tokenizer, recipe.agent.thinking, True, gguf.tokenizer.stop_ids)
-        where = "" if has_gpu() else ", on the CPU. For a GPU, serve the adapter, or Ollama with --recipe RUN"
+        sampler, chat = stack.enter_context(
+            load_gguf(target.path, recipe.model.max_length, recipe.agent.thinking, True)
+        )
+        where, most = "" if has_gpu() else ", on the CPU. For a GPU, serve the adapter, or Ollama with --recipe RUN", 1
         console.say(f"{target.path.name} runs in llama.cpp{where}.")
-        sampler = BatchingSampler(LlamaCppSampler(gguf), 1)
-    return LocalModel(
-        stack.enter_context(closing(sampler)), chat, recipe.agent, recipe.model.max_length, _UNTRAINED_TEMPERATURE
-    )
+    batching = stack.enter_context(closing(BatchingSampler(sampler, most)))
+    return LocalModel(batching, chat, recipe.agent, recipe.model.max_length, _UNTRAINED_TEMPERATURE)
 
 
 def _upstream(stack: ExitStack, target: Target, recipe: Recipe, thinking: bool | None) -> Agent:

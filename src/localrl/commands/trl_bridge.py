@@ -15,14 +15,17 @@ from localrl.rewards.combined import CRASH, PROTECTION, VETO, Rewards
 from localrl.rewards.judge import endpoint_judge
 from localrl.rollout.requests import Completion, CompletionError
 from localrl.rollout.runner import EpisodeJob, EpisodeRunner
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.loading import Runtime
 
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
 _OVER = "The episode is over. Call nothing more."
 
 
 class Bridge:
-    """TRL samples and calls the tools. Each call goes through the one episode loop, as a reply that holds it."""
+    """Adapts a recipe to `GRPOTrainer`.
+
+    TRL samples and calls the tools. Each call goes through the one episode loop, as a reply that holds it.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         if not recipe.grpo:
@@ -43,12 +46,11 @@ class Bridge:
         }
         if needy := [name for name, used in apart.items() if used]:
             raise InputError(f"{needy[0]} needs localrl's own GRPO loop. Turn it off for GRPOTrainer.")
-        bench = Workbench(recipe.model_copy(update={"sft": None, "verifier": None, "eval": None}))
-        assert bench.engine
-        weakref.finalize(self, bench.close)
-        self._engine, self._experience = bench.engine, bench.experience
-        self._tasks = bench.engine.spec.env.tasks("train")
-        self._rewards = Rewards(recipe.grpo, bench.engine.spec.env)
+        runtime = Runtime(recipe.model_copy(update={"sft": None, "verifier": None, "eval": None}))
+        weakref.finalize(self, runtime.close)
+        self._engine, self._experience = runtime.engine, runtime.experience
+        self._tasks = runtime.engine.spec.env.tasks("train")
+        self._rewards = Rewards(recipe.grpo, runtime.engine.spec.env)
         self._judge = endpoint_judge(recipe.grpo.judge) if recipe.grpo.judge else None
         self._names = [*recipe.grpo.rewards, *[VETO] * bool(self._judge), *[PROTECTION] * recipe.grpo.protect_wins]
         self._names += [CRASH] if recipe.env and not recipe.env.is_builtin else []
@@ -65,7 +67,7 @@ class Bridge:
         methods = {tool["function"]["name"]: _method(tool) for tool in spec.actions.offered}
         return {
             "train_dataset": Dataset.from_dict({"prompt": prompts, "task": range(len(prompts))}),
-            "environment_factory": type("Environment", (_Player,), methods | {"_bridge": self}),
+            "environment_factory": type("Environment", (_TrlEnvironment,), methods | {"_bridge": self}),
             "reward_funcs": [self._reward(name) for name in self._names],
         }
 
@@ -87,7 +89,7 @@ class Bridge:
         ]
 
     def _reward(self, name: str) -> Callable[..., list[float | None]]:
-        def reward(environments: list["_Player"], **batch: Any) -> list[float | None]:
+        def reward(environments: list["_TrlEnvironment"], **batch: Any) -> list[float | None]:
             """TRL leaves an episode whose rewards are all None out of its group."""
             if not all(player._scored for player in environments):
                 self._score(environments, batch["completions"], batch["trainer_state"])
@@ -97,7 +99,7 @@ class Bridge:
         reward.__name__ = name
         return reward
 
-    def _score(self, players: list["_Player"], completions: list[list[Message]], state: Any) -> None:
+    def _score(self, players: list["_TrlEnvironment"], completions: list[list[Message]], state: Any) -> None:
         for player, completion in zip(players, completions, strict=True):
             player._finish(completion)
         episodes = [player._episode for player in players]
@@ -108,44 +110,44 @@ class Bridge:
             player._close()
 
 
-class _Player:
+class _TrlEnvironment:
     """Only `reset` and the tools may be public, as TRL offers every public method to the model."""
 
     _bridge: Bridge
-    _seat: EpisodeRunner | None = None
+    _runner: EpisodeRunner | None = None
 
     def reset(self, task: int, **columns: Any) -> str:
         self._close()
-        self._seat = self._bridge.runner(task)
-        self._episode, self._scored = self._seat.episode, False
+        self._runner = self._bridge.runner(task)
+        self._episode, self._scored = self._runner.episode, False
         return self._episode.opening + titled(self._episode.guidance) if self._episode.opening else _OVER
 
     def _reply(self, message: Message) -> str:
-        if not self._seat or not self._seat.requests:
+        if not self._runner or not self._runner.requests:
             return _OVER
-        self._seat.resume([Completion(message)])
+        self._runner.resume([Completion(message)])
         observation = self._episode.turns[-1].observation if not self._episode.failed else ""
-        return observation if self._seat.requests else f"{observation}\n{_OVER}".lstrip()
+        return observation if self._runner.requests else f"{observation}\n{_OVER}".lstrip()
 
     def _finish(self, completion: list[Message]) -> None:
         """TRL answers a call to a tool that is not on offer itself, so those are first seen here."""
-        assert self._seat
+        assert self._runner
         actions, episode = self._bridge._engine.spec.actions, self._episode
         offered = [tool["function"]["name"] for tool in actions.offered]
         for call in (call for message in completion for call in calls_in(message) if call.name not in offered):
             if call.name in actions.withheld and not episode.failed:
                 episode.ending, episode.reason = "flagged", f"It called {call.name}, which is not on offer."
             episode.turns.append(Turn(assistant_message("", [call]), None, "There is no such tool.", valid=False))
-        if self._seat.requests and not episode.flagged:
+        if self._runner.requests and not episode.flagged:
             if not calls_in(last := completion[-1]) and last["role"] == "assistant" and actions.final_answer:
                 self._reply(assistant_message(last.get("content") or "", reasoning=last.get("reasoning_content") or ""))
-            if self._seat.requests:
-                self._seat.resume([CompletionError("lost")])
+            if self._runner.requests:
+                self._runner.resume([CompletionError("lost")])
         self._scored = True
 
     def _close(self) -> None:
-        if self._seat:
-            self._seat.close()
+        if self._runner:
+            self._runner.close()
 
 
 def _method(tool: Tool) -> Callable[..., str]:
@@ -153,7 +155,7 @@ def _method(tool: Tool) -> Callable[..., str]:
     function = tool["function"]
     properties, required = function["parameters"]["properties"], function["parameters"]["required"]
 
-    def method(self: _Player, /, **arguments: Any) -> str:
+    def method(self: _TrlEnvironment, /, **arguments: Any) -> str:
         return self._reply(assistant_message("", [Action(function["name"], arguments)]))
 
     def describe(name: str, schema: dict[str, Any]) -> str:

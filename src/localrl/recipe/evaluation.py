@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.section import EachLike, Limit, Section, setting, written_out
-from localrl.recipe.stages import Stage
+from localrl.recipe.stages import ModelName
 
 Split = Literal["seen", "unseen"]
 
@@ -18,7 +18,7 @@ class EvalSettings(Section):
         {"seen": 140, "unseen": 140}, "The most held-out tasks of each split. One number sets both."
     )
     temperature: float = setting(0.0, "0 decodes greedily.", ge=0)
-    models: list[Stage] = setting(
+    models: list[ModelName] = setting(
         ["base", "start", "sft", "distill", "grpo"],
         "Which to score, where they exist. `start` is `model.adapter`.",
         min_length=1,

@@ -20,16 +20,16 @@ def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
     return resolve(read_raw(find("recipes", str(name))), overrides)
 
 
-def read_raw(path: Path, keep_comments: bool = False) -> dict[str, Any]:
-    """A recipe file's content. Its relative paths start at its own folder."""
+def read_raw(path: Path, keep_comments: bool = False, trained: bool = False) -> dict[str, Any]:
+    """A recipe file's content, with its paths anchored at its folder. It is `trained` if its SFT is already done."""
     raw = yaml_io.read(path, keep_comments)
     if not isinstance(raw, dict):
         raise InputError(f"{path} is not a recipe: it should hold keys such as 'model' and 'env'.")
     paths.anchor(raw, path.parent)
-    if path.name == "recipe.yaml" and path.with_name("run.json").is_file():
-        omit_prompt_additions(
-            raw
-        )  # A run saves every setting, so one that lacks these was trained before they existed.
+    # A run saves every setting, so one that lacks the additions was trained before they existed.
+    is_saved = path.name == "recipe.yaml" and path.with_name("run.json").is_file()
+    if is_saved or (trained and has_sft_data(raw)):
+        omit_prompt_additions(raw)
     return raw
 
 
@@ -49,6 +49,15 @@ def resolve(raw: dict[str, Any], overrides: Iterable[str] = ()) -> Recipe:
     if recipe.eval and recipe.eval.harnesses:
         variants(recipe)
     return recipe
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].strip()
+
+
+def is_overridden(overrides: Iterable[str], *keys: str) -> bool:
+    """Whether an override sets one of the keys, or a setting within one."""
+    return any(f"{key_of(override)}.".startswith(f"{key}.") for override in overrides for key in keys)
 
 
 def apply_override(raw: dict[str, Any], override: str) -> None:

@@ -29,7 +29,7 @@ _SET: dict[str, dict[str, object]] = {
 _MOST_TASKS = 2
 
 
-def rehearsal(recipe: Recipe) -> Recipe:
+def smoke_recipe(recipe: Recipe) -> Recipe:
     raw = recipe.model_dump()
     for name, limits in _MOST.items():
         if section := raw[name]:

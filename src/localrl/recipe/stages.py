@@ -1,12 +1,14 @@
-"""The stages that train the policy, and the models that they leave."""
+"""The names of a run's stages, in order. Each is also a section of the recipe. `commands/run` runs them."""
 
 from typing import Any, Literal
 
-Stage = Literal["base", "start", "sft", "distill", "grpo"]
+ModelName = Literal["base", "start", "sft", "distill", "grpo"]
 TITLES = {"sft": "SFT", "distill": "Distillation", "grpo": "GRPO"}
 POLICY_STAGES = tuple(TITLES)
 """Those that leave an adapter for the policy, in order."""
-NO_TRAINING = dict.fromkeys((*POLICY_STAGES, "verifier", "improve"))
+TRAINING_STAGES = (*POLICY_STAGES, "verifier")
+STAGES = (*TRAINING_STAGES, "eval", "export")
+NO_TRAINING = dict.fromkeys((*TRAINING_STAGES, "improve"))
 """The sections to take out of a recipe that is only to be played."""
 
 

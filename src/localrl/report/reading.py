@@ -13,7 +13,7 @@ from localrl.export import manifest as manifest
 from localrl.files import check_format, read_json
 from localrl.recipe import yaml_io
 from localrl.recipe.environments import AnsweredSettings, kind_of
-from localrl.recipe.stages import POLICY_STAGES, Stage
+from localrl.recipe.stages import POLICY_STAGES, ModelName
 from localrl.report.figures import Row, at, number
 from localrl.runs import logs
 from localrl.runs.folder import ROUNDS, ROUNDS_FORMAT, RunFolder
@@ -43,7 +43,7 @@ class Run:
     @property
     def scores(self) -> dict[str, Row]:
         """By model, in the order of training."""
-        return {name: score for name in get_args(Stage) if (score := at(self.summary, "eval", name))}
+        return {name: score for name in get_args(ModelName) if (score := at(self.summary, "eval", name))}
 
     @property
     def stages(self) -> dict[str, bool]:
@@ -109,7 +109,7 @@ def read_run(path: Path, name: str) -> Run:
     for _, line in lines(folder.metrics):
         if (row := record(line, folder.metrics)) and number(row, "step") is not None:
             metrics.setdefault(str(row.get("stage")), []).append(row)
-    return Run(name, folder, _recipe(folder.recipe), folder.summary(), metrics, improvement)
+    return Run(name, folder, _recipe(folder.recipe), folder.summary().as_dict(), metrics, improvement)
 
 
 def lines(path: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:

@@ -5,7 +5,6 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,9 @@ from localrl.errors import InputError
 from localrl.files import claimed, fingerprint, read_json, remove, set_aside, write_json, write_text
 from localrl.recipe import paths, yaml_io
 from localrl.recipe.schema import Recipe
-from localrl.recipe.stages import POLICY_STAGES, undoing
+from localrl.recipe.stages import POLICY_STAGES, TRAINING_STAGES, undoing
 from localrl.runs.checkpoints import GRPO_STATE, Checkpoints
 from localrl.runs.identity import (
-    Reached,
     affects_training,
     affects_verifier_data,
     blamed_code,
@@ -29,16 +27,17 @@ from localrl.runs.identity import (
     with_newer_defaults,
 )
 from localrl.runs.logs import MetricsLog, read_metrics
+from localrl.runs.summary import Summary, versions
 from localrl.runs.trackers import Trackers
 
 FORMAT = 1
 ROUNDS, ROUNDS_FORMAT = "improve.json", 1
 """The record of `localrl improve`, in the folder that holds its runs."""
-_LIBRARIES = ("localrl", "torch", "transformers", "trl", "peft", "bitsandbytes")
-_EXTRAS = ("llama-cpp-python", "alfworld", "unsloth", "unsloth_zoo", "vllm", "vllm-bnb-plugin")
 
 
 class RunFolder:
+    """The folder of one run: the paths of its files, its summary, and the check that it resumes the same recipe."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.recipe = path / "recipe.yaml"
@@ -84,41 +83,36 @@ class RunFolder:
 
     def tidy_checkpoints(self) -> None:
         """Deletes those of finished stages, but for GRPO's last and best, from which it can be given more steps."""
-        for stage in (*POLICY_STAGES, "verifier"):
+        for stage in TRAINING_STAGES:
             if stage != "grpo" and self.adapter(stage).is_dir():
                 self.checkpoints(stage).clear()
-        if self.adapter("grpo").is_dir() and (ended := self.summary().get("grpo")):
+        if self.adapter("grpo").is_dir() and (ended := self.summary().grpo):
             self.checkpoints("grpo").keep_only(ended["steps"], ended["kept_step"])
 
     def trained_stages(self) -> list[str]:
         return [stage for stage in POLICY_STAGES if self.adapter(stage).is_dir()]
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
         if self._summary.is_file():
-            return read_json(self._summary, FORMAT)
-        return {"format": FORMAT, "versions": versions(), "seconds": {}, "eval": {}}
+            return Summary.from_dict(read_json(self._summary, FORMAT))
+        return Summary(FORMAT, versions())
 
     @contextmanager
-    def editing_summary(self) -> Iterator[dict[str, Any]]:
+    def editing_summary(self) -> Iterator[Summary]:
         summary = self.summary()
         yield summary
-        write_json(self._summary, FORMAT, summary)
+        write_json(self._summary, FORMAT, summary.as_dict())
 
     def record_validation(self, stage: str, evidence: str, kept: str, last: str, undone: bool) -> None:
         """`kept` and `last` describe two models. A stage is `undone` where it hands on the one that it was given."""
         with self.editing_summary() as summary:
             outcome = {"evidence": evidence, "kept": kept, "last": last, "undone": undone}
-            summary.setdefault("validation", {})[stage] = outcome
+            summary.validation = (summary.validation or {}) | {stage: outcome}
         if undone:
             console.warn(undoing(stage, outcome))
 
     def undone_stages(self) -> list[str]:
-        return [stage for stage, outcome in self.summary().get("validation", {}).items() if outcome["undone"]]
-
-    def record_error(self, message: str) -> None:
-        """It stands in the summary until the run is started again."""
-        with self.editing_summary() as summary:
-            summary["error"] = message
+        return [stage for stage, outcome in (self.summary().validation or {}).items() if outcome["undone"]]
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
@@ -165,14 +159,14 @@ class RunFolder:
 
     def _adopt(self, recipe: Recipe, recipe_digest: str) -> None:
         settings, reached = identity(recipe), self._reached()
-        if self.exists() and (reached != "nothing" or any(self.episodes.glob("verifier-*"))):
+        if self.exists() and (reached or any(self.episodes.glob("verifier-*"))):
             old = with_newer_defaults(stored := read_json(self._identity, FORMAT)["settings"], recipe)
             moved = paths.moved_paths(self.path)
             old |= {key: moved[value] for key, value in old.items() if isinstance(value, str) and value in moved}
             changed = changed_keys(old, settings)
             done = self._grpo_steps_done(stored["grpo.steps"]) if self._has_saved("grpo") else 0
             free = open_to_change(stored, settings, done) if done else set()
-            free |= blamed_code(recipe, self.summary().get("error", ""))
+            free |= blamed_code(recipe, self.summary().error or "")
             if refused := [key for key in changed if is_pinned(key, reached) and key not in free]:
                 lines = "".join(f"\n  {key}: {old.get(key)} -> {settings.get(key)}" for key in refused[:10])
                 edited = any(is_edit(old.get(key), settings.get(key)) for key in refused)
@@ -192,20 +186,20 @@ class RunFolder:
             if goes_on and finished:
                 self._forget_verifier()
                 self._reopen_grpo(done)
-        if "error" in self.summary():
+        if self.summary().error is not None:
             with self.editing_summary() as summary:
-                del summary["error"]
+                summary.error = None
         self.tidy_checkpoints()
         write_json(self._identity, FORMAT, {"settings": settings, "recipe_digest": recipe_digest})
 
     def _grpo_steps_done(self, planned: int) -> int:
         if self.adapter("grpo").is_dir():
-            return int(self.summary().get("grpo", {}).get("steps", planned))
+            return (self.summary().grpo or {}).get("steps", planned)
         return self.checkpoints("grpo").steps()[-1]
 
     def _reopen_grpo(self, last: int) -> None:
         """Takes back its adapter, once a checkpoint holds the weights. Where none does, the optimizer starts afresh."""
-        checkpoints, ended = self.checkpoints("grpo"), self.summary().get("grpo", {})
+        checkpoints, ended = self.checkpoints("grpo"), self.summary().grpo or {}
         states = [row["reward_state"] for row in read_metrics(self.metrics) if "reward_state" in row]
         if (export := self.adapter("grpo") / "export").exists():
             console.say(f"The export of GRPO's adapter so far is now {set_aside(export, self.path / 'grpo')}.")
@@ -220,23 +214,20 @@ class RunFolder:
     def _forget_verifier(self) -> None:
         """It learned from the replies of a policy that is about to change."""
         with self.editing_summary() as summary:
-            summary.pop("verifier", None)
+            summary.verifier = None
         for path in (*self.episodes.glob("verifier-*"), self.adapter("verifier").parent):
             remove(path)
 
     def _has_saved(self, stage: str) -> bool:
         return self.adapter(stage).is_dir() or bool(self.checkpoints(stage).steps())
 
-    def _reached(self) -> Reached:
-        if self._has_saved("verifier"):
-            return "verifier"
-        if self._has_saved("grpo"):
-            return "grpo"
-        if self._has_saved("distill"):
-            return "distill"
-        if self._has_saved("sft") or self.summary()["eval"] or self.export.exists():
+    def _reached(self) -> str | None:
+        """The last stage that has saved any work."""
+        if saved := [stage for stage in TRAINING_STAGES if self._has_saved(stage)]:
+            return saved[-1]
+        if self.summary().eval or self.export.exists():
             return "sft"
-        return "demonstrations" if any(self.episodes.glob("demonstrations-*")) else "nothing"
+        return "demonstrations" if any(self.episodes.glob("demonstrations-*")) else None
 
     def _ways_on(self, edited: bool) -> str:
         first = "put the edited files back as they were, and " if edited else ""
@@ -252,14 +243,8 @@ class RunFolder:
         """More training is to come, so scores and builds are made again."""
         remove(self.new_scores)
         with self.editing_summary() as summary:
-            summary["eval"] = {}
-            summary.pop("export", None)
-            summary.pop("comparison", None)
+            summary.eval, summary.export, summary.comparison = {}, None, None
 
     def _add_seconds(self, stage: str, seconds: float) -> None:
         with self.editing_summary() as summary:
-            summary["seconds"][stage] = round(summary["seconds"].get(stage, 0) + seconds, 1)
-
-
-def versions() -> dict[str, str]:
-    return {name: found.version for name in _LIBRARIES + _EXTRAS for found in metadata.distributions(name=name)}
+            summary.seconds[stage] = round(summary.seconds.get(stage, 0) + seconds, 1)

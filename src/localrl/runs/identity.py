@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from localrl.files import digest, fingerprint
 from localrl.recipe.importing import imported_files
@@ -10,6 +10,7 @@ from localrl.recipe.paths import path_settings
 from localrl.recipe.schema import Recipe, keys_marked
 from localrl.recipe.section import MAY_CHANGE, PROMPT_ADDITION
 from localrl.recipe.sft import FitSettings
+from localrl.recipe.stages import TRAINING_STAGES
 from localrl.records import flattened
 
 _CONTENT, _IMPORTS = "content ", ".imports"
@@ -28,9 +29,6 @@ _AFFECT_DEMONSTRATIONS = (
 )
 
 _VERIFIER_TRAINING = tuple(f"verifier.{name}" for name in (*FitSettings.model_fields, "max_tokens", "reasoning"))
-
-Reached = Literal["nothing", "demonstrations", "sft", "distill", "grpo", "verifier"]
-"""The last stage of which a folder has saved work."""
 
 
 def identity(recipe: Recipe) -> dict[str, Any]:
@@ -106,17 +104,14 @@ def affects_verifier_data(key: str) -> bool:
     return affects_training(key) and not _within(key, *_VERIFIER_TRAINING)
 
 
-def is_pinned(key: str, reached: Reached) -> bool:
-    """Whether saved work depends on the setting. One that only a later stage reads can still be corrected."""
-    pinned = {
-        "nothing": False,
-        "demonstrations": _within(key, *_AFFECT_DEMONSTRATIONS),
-        "sft": not _within(key, "distill", "grpo", "verifier", "agent.max_reply_tokens"),
-        "distill": not _within(key, "grpo", "verifier"),
-        "grpo": not _within(key, "verifier"),
-        "verifier": True,
-    }
-    return affects_training(key) and pinned[reached]
+def is_pinned(key: str, reached: str | None) -> bool:
+    """Whether the work saved up to the stage `reached` depends on a setting. A later stage's can still be changed."""
+    if reached is None or not affects_training(key):
+        return False
+    if reached == "demonstrations":
+        return _within(key, *_AFFECT_DEMONSTRATIONS)
+    later = TRAINING_STAGES[TRAINING_STAGES.index(reached) + 1 :]
+    return not _within(key, *later) and (reached, key) != ("sft", "agent.max_reply_tokens")
 
 
 def open_to_change(stored: dict[str, Any], settings: dict[str, Any], done: int) -> set[str]:

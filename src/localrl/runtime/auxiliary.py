@@ -11,8 +11,7 @@ from localrl.errors import InputError
 from localrl.models.source import adapter_settings, load_tokenizer, require_plain_lora
 from localrl.recipe.endpoints import EndpointSettings
 from localrl.recipe.harness import ConsolidatorSettings, VerifySettings
-from localrl.recipe.model import ModelSettings
-from localrl.recipe.schema import Recipe
+from localrl.recipe.model import AgentSettings, ModelSettings
 from localrl.recipe.sft import VerifierSettings
 from localrl.rollout.agents.expert import ExpertVerifier
 from localrl.rollout.agents.model import ModelAgent
@@ -27,10 +26,17 @@ Local = Callable[[], "tuple[Policy, ChatFormat]"]
 
 
 class AuxiliaryModels:
-    def __init__(self, recipe: Recipe, local: Local | None, own_verifier: Path | None) -> None:
-        """`own_verifier` is where the run has, or will have, its distilled one."""
-        self._recipe = recipe
-        self._local = local
+    """Loads the verifier and the consolidator. They share the policy's base model where they can."""
+
+    def __init__(
+        self,
+        agent: AgentSettings,
+        max_length: int,
+        taught: VerifierSettings | None,
+        local: Local | None,
+        own_verifier: Path | None,
+    ) -> None:
+        self._agent, self._max_length, self._taught, self._local = agent, max_length, taught, local
         self.own_verifier = own_verifier
         self._endpoints: dict[EndpointSettings, Agent] = {}
         self._mentioned: set[str] = set()
@@ -42,33 +48,6 @@ class AuxiliaryModels:
     def for_training(self, settings: ConsolidatorSettings | None) -> AuxiliaryAgents:
         return {"consolidator": lambda: self.consolidator(settings)} if settings else {}
 
-    def require_teacher(self, chat: ChatFormat) -> None:
-        """A teacher scores the student's own ids, so each must be the same token to both."""
-        assert self._recipe.distill
-        settings = self._recipe.distill.teacher_model(self._recipe.model)
-        try:
-            if settings.adapter:
-                require_plain_lora(Path(settings.adapter))
-            theirs, own = load_tokenizer(settings)[0].get_vocab(), chat.tokenizer.get_vocab()
-        except InputError as error:
-            raise InputError(f"distill.teacher: {str(error).removeprefix('model.name: ')}") from None
-        if differing := theirs.items() ^ own.items():
-            raise InputError(
-                f"distill.teacher: {settings.name} has another vocabulary than {self._recipe.model.name}, as in the "
-                f"token {min(differing)[0]!r}. Name a model of the same family, or imitate this one with sft.teacher."
-            )
-
-    def teacher(self, chat: ChatFormat) -> "Policy":
-        from localrl.models.policy import Policy
-        from localrl.preflight.sharing import PROBE, choose_paths
-
-        assert self._recipe.distill
-        settings = self._recipe.distill.teacher_model(self._recipe.model)
-        console.say(f"Loading the teacher, {settings.name}.")
-        teacher = Policy(settings, adapted=bool(settings.adapter))
-        choose_paths(teacher, chat.encode(PROBE))
-        return teacher
-
     def consolidator(self, settings: ConsolidatorSettings) -> Agent:
         if settings.endpoint:
             return self._endpoint(settings.endpoint, "harness.consolidator.endpoint")
@@ -76,12 +55,10 @@ class AuxiliaryModels:
 
         assert self._local
         policy, chat = self._local()
-        return ModelAgent(
-            OtherAdapterSampler(policy, None), chat, self._recipe.agent, self._recipe.model.max_length, 0.0
-        )
+        return ModelAgent(OtherAdapterSampler(policy, None), chat, self._agent, self._max_length, 0.0)
 
     def for_evaluation(self, settings: VerifySettings | None, rate: Rate | None, setting: str) -> AuxiliaryAgents:
-        """It checks what can be checked without loading a model."""
+        """Checks what can be checked without loading a model."""
         if settings is None or settings.by == "policy":
             return {}
         if settings.endpoint:
@@ -96,23 +73,23 @@ class AuxiliaryModels:
         if settings.adapter:
             load_tokenizer(self._settings_of(adapter))
             require_plain_lora(adapter)
-        elif self._recipe.verifier:
-            self._mention_misfit(settings, self._recipe.verifier)
+        elif self._taught:
+            self._warn_of_mismatch(settings, self._taught)
         return {"verifier": lambda: self._distilled(adapter)}
 
-    def _mention_misfit(self, used: VerifySettings, taught: VerifierSettings) -> None:
-        misfits = {
+    def _warn_of_mismatch(self, used: VerifySettings, taught: VerifierSettings) -> None:
+        mismatches = {
             f"learns duels, and is to be used {used.method}": used.method in ("listwise", "pointwise"),
             "learns with another `reasoning` than it is to be used with": used.reasoning != taught.reasoning,
             "may learn longer verdicts than verify.max_tokens": used.reasoning and used.max_tokens < taught.max_tokens,
         }
-        for problem in {problem for problem, found in misfits.items() if found} - self._mentioned:
+        for problem in {problem for problem, found in mismatches.items() if found} - self._mentioned:
             console.warn(f"The verifier {problem}, so its verdicts may be unreadable.")
             self._mentioned.add(problem)
 
     def _settings_of(self, adapter: Path) -> ModelSettings:
-        """The precision is this machine's."""
-        stored = adapter_settings(adapter) | {"precision": "auto", "max_length": self._recipe.model.max_length}
+        """The model that an adapter was trained on, in this machine's precision."""
+        stored = adapter_settings(adapter) | {"precision": "auto", "max_length": self._max_length}
         return ModelSettings.model_validate(stored)
 
     def _endpoint(self, settings: EndpointSettings, setting: str) -> Agent:
@@ -126,20 +103,41 @@ class AuxiliaryModels:
 
     def _distilled(self, adapter: Path) -> Agent:
         """It shares the policy's base where it can, and is otherwise loaded beside it."""
-        from localrl.models.policy import Policy
-        from localrl.preflight.sharing import PROBE, choose_paths
         from localrl.sampling.policy_sampler import OtherAdapterSampler, PolicySampler
 
         if self._local:
             policy, chat = self._local()
             if weights := policy.weights_in(adapter):
-                return ModelAgent(
-                    OtherAdapterSampler(policy, weights), chat, self._recipe.agent, self._recipe.model.max_length, 0.0
-                )
+                return ModelAgent(OtherAdapterSampler(policy, weights), chat, self._agent, self._max_length, 0.0)
         if adapter not in self._apart:
             settings = self._settings_of(adapter)
             tokenizer, stops = load_tokenizer(settings)
-            policy, chat = self._apart[adapter] = Policy(settings), ChatFormat(tokenizer, stops=stops)
-            choose_paths(policy, chat.encode(PROBE))
+            chat = ChatFormat(tokenizer, stops=stops)
+            self._apart[adapter] = load_auxiliary(settings, chat), chat
         policy, chat = self._apart[adapter]
-        return ModelAgent(PolicySampler(policy), chat, self._recipe.agent, self._recipe.model.max_length, 0.0)
+        return ModelAgent(PolicySampler(policy), chat, self._agent, self._max_length, 0.0)
+
+
+def load_auxiliary(settings: ModelSettings, chat: ChatFormat) -> "Policy":
+    """Loads a teacher or a verifier beside the policy."""
+    from localrl.models.policy import Policy
+    from localrl.preflight.sharing import PROBE, choose_paths
+
+    model = Policy(settings, adapted=bool(settings.adapter))
+    choose_paths(model, chat.encode(PROBE))
+    return model
+
+
+def require_teacher(teacher: ModelSettings, student: str, chat: ChatFormat) -> None:
+    """A teacher scores the student's token ids, so both must have the same vocabulary."""
+    try:
+        if teacher.adapter:
+            require_plain_lora(Path(teacher.adapter))
+        theirs, own = load_tokenizer(teacher)[0].get_vocab(), chat.tokenizer.get_vocab()
+    except InputError as error:
+        raise InputError(f"distill.teacher: {str(error).removeprefix('model.name: ')}") from None
+    if differing := theirs.items() ^ own.items():
+        raise InputError(
+            f"distill.teacher: {teacher.name} has another vocabulary than {student}, as in the "
+            f"token {min(differing)[0]!r}. Name a model of the same family, or imitate this one with sft.teacher."
+        )

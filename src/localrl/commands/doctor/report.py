@@ -21,7 +21,7 @@ from localrl.isolation import isolated
 from localrl.models.devices import pick_device, pick_dtype
 from localrl.preflight.backends import TRIAL_MINUTES, absence
 from localrl.recipe.model import Backend
-from localrl.runs.folder import versions
+from localrl.runs.summary import versions
 
 _GIB = 2**30
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}

@@ -16,6 +16,8 @@ _GATHERING = (
 
 
 class RoundFolder:
+    """The paths of one round's files."""
+
     def __init__(self, path: Path) -> None:
         self.logs, self.gates, self.run = path / "logs", path / "gates", path / "run"
         self.data, self.choice, self.router = path / "data.jsonl", path / "choice.json", path / "router.json"

@@ -27,10 +27,10 @@ def batches(folder: Path, tasks: int) -> list[Path]:
     return [folder / f"batch-{number + 1:04d}" for number in range(-(-tasks // BATCH))]
 
 
-def gather(service: Service, engine: RolloutEngine, tasks: Sequence[Task], seed: int, folder: Path) -> None:
+def gather(
+    service: Service, engine: RolloutEngine, tasks: Sequence[Task], temperature: float, seed: int, folder: Path
+) -> None:
     """Each task starts at the lowest tier and climbs until it is won, which shows the router the tier that it needs."""
-    assert service.recipe.improve
-    temperature = service.recipe.improve.temperature
 
     def complete(body: dict[str, Any]) -> dict[str, Any]:
         return completion(service.reply(checked(Request, body)))
@@ -43,18 +43,18 @@ def gather(service: Service, engine: RolloutEngine, tasks: Sequence[Task], seed:
                 with staged(path) as scratch:
                     service.log = Log(scratch, service.redact.keys_only)  # A task must be learned as it is.
                     for member in service.router.models:
-                        visitor = EnvClient(complete, f"tier{member.tier}", model=member.name, temperature=temperature)
-                        jobs = _play(service, visitor, engine, jobs)
+                        client = EnvClient(complete, f"tier{member.tier}", model=member.name, temperature=temperature)
+                        jobs = _play(service, client, engine, jobs)
             advance(len(batch), "")
 
 
-def _play(service: Service, visitor: EnvClient, engine: RolloutEngine, jobs: list[EpisodeJob]) -> list[EpisodeJob]:
+def _play(service: Service, client: EnvClient, engine: RolloutEngine, jobs: list[EpisodeJob]) -> list[EpisodeJob]:
     """Returns those that were not won."""
-    episodes = visitor.play(engine, jobs)
+    episodes = client.play(engine, jobs)
     if episodes and all(episode.failed for episode in episodes):
         raise RunError(f"No task could be played through the server. The first: {episodes[0].error}")
     for episode in episodes:
-        if last := visitor.last_ids.get(id(episode)):  # Also one that broke off, or its start would be learned.
+        if last := client.last_ids.get(id(episode)):  # Also one that broke off, or its start would be learned.
             service.take(Feedback(id=last, score=float(episode.won), comment=f"{episode.task.id}: {episode.ending}"))
     return [job for job, episode in zip(jobs, episodes, strict=True) if not episode.won]
 

@@ -1,14 +1,12 @@
 """The loop. Each model is an ordinary run folder, and each step of a round is skipped if its result is there."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from localrl import console
 from localrl.chat.format import RenderError
-from localrl.commands.data import chat_for
 from localrl.commands.gate import judge_for
 from localrl.commands.improve.folder import RoundFolder
 from localrl.commands.improve.gathering import ServedExpert, batches, gather
@@ -28,6 +26,7 @@ from localrl.errors import CheckError, InputError, RunError
 from localrl.export.plan import ExportPlan
 from localrl.files import claimed, read_json, write_json
 from localrl.recipe.evaluation import EvalSettings
+from localrl.recipe.improving import ImproveSettings
 from localrl.recipe.loading import load_recipe
 from localrl.recipe.schema import Recipe
 from localrl.recipe.serving import TIERS
@@ -40,8 +39,9 @@ from localrl.rollout.task_order import allocate, mixed, quotas
 from localrl.runs.folder import ROUNDS, ROUNDS_FORMAT, RunFolder
 from localrl.runs.identity import affects_training, changed_keys, identity, may_change, with_newer_defaults
 from localrl.runs.logs import read_episodes
-from localrl.runtime.eval_models import Target
-from localrl.runtime.workbench import Workbench
+from localrl.runtime.eval_models import local_model
+from localrl.runtime.loading import Runtime, load_chat
+from localrl.runtime.targets import Target
 from localrl.serve.router import PoolModel
 from localrl.train.validation import Validator
 
@@ -56,8 +56,8 @@ def improve(recipe: Recipe, rounds: int, out: Path) -> dict[str, Any]:
         raise InputError("The recipe has no improve section. Add one, or give improve={}.")
     if rounds < 1:
         raise InputError(f"--rounds must be 1 or more, not {rounds}.")
-    with closing(Workbench(recipe)) as bench:
-        loop = _Loop(recipe, bench, out)
+    with Runtime(recipe) as runtime:
+        loop = _Loop(recipe, recipe.improve, runtime, out)
         with claimed(out, ROUNDS, "improve run"):
             return loop.run(rounds)
 
@@ -75,22 +75,21 @@ def validator_for(env: Environment, settings: EvalSettings | None, seed: int) ->
 
 
 class _Loop:
-    def __init__(self, recipe: Recipe, bench: Workbench, out: Path) -> None:
+    def __init__(self, recipe: Recipe, settings: ImproveSettings, runtime: Runtime, out: Path) -> None:
         """Checks all that a later step will need, and writes nothing."""
-        assert recipe.improve and bench.engine
-        self._recipe, self._settings, self._engine, self._out = recipe, recipe.improve, bench.engine, out
-        for source in recipe.improve.logs:
+        self._recipe, self._settings, self._engine, self._out = recipe, settings, runtime.engine, out
+        for source in settings.logs:
             if next(read_rows(source), None) is None:
                 raise InputError(f"improve.logs: {source} holds no conversations.")
-        Predictor.load(recipe.improve.curriculum.router if recipe.improve.curriculum else None)
+        Predictor.load(settings.curriculum.router if settings.curriculum else None)
         if recipe.export:
-            ExportPlan(recipe.export).require_support(recipe.model.name, bench.chat)
-        if recipe.improve.tasks:
+            ExportPlan(recipe.export).require_support(recipe.model.name, runtime.chat)
+        if settings.tasks:
             require_pool(recipe)
-        self._validator = validator_for(bench.engine.spec.env, recipe.eval, recipe.seed)
+        self._validator = validator_for(runtime.engine.spec.env, recipe.eval, recipe.seed)
         gates = recipe.gates.model_copy(update={"require_goal": True})
-        self._gates = gate.Gates(gates, openings(bench.engine.spec.env), judge_for(gates))
-        self._chat_for = cache(partial(chat_for, recipe.model, recipe.agent))
+        self._gates = gate.Gates(gates, openings(runtime.engine.spec.env), judge_for(gates))
+        self._chat_for = cache(partial(load_chat, recipe.model, recipe.agent))
 
     def run(self, rounds: int) -> dict[str, Any]:
         state = self._adopt()
@@ -186,7 +185,7 @@ class _Loop:
         expert = [PoolModel("expert", TIERS, ServedExpert(self._engine.spec))] if self._settings.expert else []
         recipe = recipe.model_copy(update={"harness": recipe.harness.in_training()})
         with service_of(recipe, Target(recipe.model.adapter or recipe.model.name), others=expert) as service:
-            gather(service, self._engine, tasks, seed, folder)
+            gather(service, self._engine, tasks, self._settings.temperature, seed, folder)
 
     def _learned(self, state: dict[str, Any]) -> Iterator[str]:
         """What the best model has been trained on."""
@@ -198,10 +197,8 @@ class _Loop:
         raw: dict[str, Any] = self._recipe.model_dump() | NO_TRAINING
         run = RunFolder((self._out / best).resolve())
         for stage in run.trained_stages()[-1:]:
-            raw["model"]["adapter"], raw["harness"]["experience_file"] = (
-                str(run.adapter(stage)),
-                str(run.experience(stage)),
-            )
+            raw["model"]["adapter"] = str(run.adapter(stage))
+            raw["harness"]["experience_file"] = str(run.experience(stage))
         verify, verifier = raw["harness"]["verify"], RunFolder((self._out / "start").resolve()).adapter("verifier")
         if verify and verify["by"] == "adapter" and not verify["adapter"]:
             verify["adapter"] = str(verifier)
@@ -226,10 +223,10 @@ class _Loop:
         def play() -> list[Episode]:
             recipe = Recipe.model_validate(self._continuing(run))
             adapter = Path(recipe.model.adapter) if recipe.model.adapter else None
-            with closing(Workbench(recipe)) as bench:
-                engine = bench.evaluator(recipe.harness)
-                with bench.eval_model("start", adapter).playing() as agent:
-                    return self._validator.play(engine, agent, bench.experience)
+            with Runtime(recipe) as runtime:
+                engine = runtime.evaluator(recipe.harness)
+                with local_model(runtime, "start", adapter, recipe.eval or EvalSettings()).playing() as agent:
+                    return self._validator.play(engine, agent, runtime.experience)
 
         episodes = played_once(self._out / run / "promotion.jsonl", play)
         if all(episode.failed for episode in episodes):
@@ -239,7 +236,7 @@ class _Loop:
     def _held_out_scores(self, run: str) -> dict[str, Any]:
         """They are reported, and decide nothing."""
         folder = RunFolder(self._out / run)
-        (name,) = folder.summary()["eval"]
+        (name,) = folder.summary().eval
         return scores(read_episodes(folder.episodes / f"eval-{name}.jsonl"))
 
     def _export(self, best: Path) -> dict[str, Any]:

@@ -63,8 +63,7 @@ class DistillTrainer:
             saves_at=lambda step: step % settings.checkpoint_every == 0,
             after_step=lambda step: loop.checkpoints.prune(),
         )
-        self._measure(folder, "kl_after")
-        if (kl := folder.summary()["distill"])["kl_after"] >= kl["kl_before"]:
+        if (kl := self._measure(folder, "kl_after"))["kl_after"] >= kl["kl_before"]:
             console.warn(
                 "Held-out KL did not fall. Lower distill.learning_rate, or raise distill.top_k: "
                 "a student that is unsure has most of its probability in the last bin, where the teacher says little."
@@ -86,10 +85,11 @@ class DistillTrainer:
         seconds = {"rollout": round(sampled - started, 2), "update": round(time.monotonic() - sampled, 2)}
         return {"kl": kl, "grad_norm": norm, "learning_rate": rate, "trained_tokens": tokens, "seconds": seconds}
 
-    def _measure(self, folder: RunFolder, name: str) -> None:
+    def _measure(self, folder: RunFolder, name: str) -> dict[str, float]:
         kl = self._kl(self._sample(None), self._teacher.vocabulary, None)
         with folder.editing_summary() as summary:
-            summary.setdefault("distill", {})[name] = kl
+            summary.distill = (summary.distill or {}) | {name: kl}
+        return summary.distill
 
     def _sample(self, step: int | None) -> list[Segment]:
         samples = self._dataset.sample(self._student, self._experience, step)

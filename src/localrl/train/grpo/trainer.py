@@ -187,7 +187,7 @@ class GrpoTrainer:
         if step in (rows := {row["step"]: row for row in validation.rows}):
             self._announce(folder, rows[kept], rows[step])
         with folder.editing_summary() as summary:
-            summary["grpo"] = {"steps": step, "kept_step": kept}
+            summary.grpo = {"steps": step, "kept_step": kept}
         loop.publish(self.experience, self._actor.chat)
         folder.tidy_checkpoints()
 
