@@ -39,6 +39,8 @@ GIB = 2**30
 
 
 class Peak(NamedTuple):
+    """The planned and the measured memory of one phase, at one context length."""
+
     length: int
     phase: str
     planned: float

@@ -15,6 +15,8 @@ from localrl.rollout.runner import EpisodeRunner
 
 
 class Meter:
+    """Measures the time and the work of each phase of a step."""
+
     def __init__(self, model: Any) -> None:
         """Tokens are counted where they are embedded, so padding counts, and a recomputed layer does not."""
         self.seconds: dict[str, float] = {}

@@ -22,7 +22,7 @@ from localrl.sampling.protocol import Decoding, Prompt, Sample, Sampler
 
 
 class TrlSampler(Sampler):
-    """Each turn is one batched call of whatever the trainer generates with."""
+    """A sampler that makes one batched call of the trainer's generation for each turn."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -33,7 +33,7 @@ class TrlSampler(Sampler):
 
 
 class StepTimer(TrainerCallback):  # type: ignore[misc]
-    """The trainer's setting up is no part of its step."""
+    """Times the trainer's step, without its setting up."""
 
     def __init__(self, meter: Meter, timing: ExitStack) -> None:
         self._meter = meter

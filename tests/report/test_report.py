@@ -125,18 +125,18 @@ def test_differences_and_kinds_agree_with_the_episodes(copy, visit):
     wins = [episode["ending"] == "won" for episode in after[:8] if episode["task"]["kind"] == kind]
     assert (int(tasks), last.split()[0]) == (len(wins), f"{fmean(wins):.0%}")
     page.get_by_text("Newly lost").last.click()
-    visible = page.locator(".shelf").first.locator(".task:visible").all_inner_texts()
+    visible = page.locator(".selection").first.locator(".task:visible").all_inner_texts()
     assert [text for text in visible if text.endswith(" seen")] == [f"{after[1]['task']['id']} seen"]
 
 
 def test_a_task_is_shown_side_by_side_with_its_harness_calls_marked(tiny_run, visit):
     page, played = visit(tiny_run / "report.html"), rows(tiny_run / "episodes/eval-sft.jsonl")
     episode = max(played, key=harness_calls)
-    exhibit = page.locator(".exhibit", has=page.locator(".task", has_text=episode["task"]["id"])).first
-    exhibit.evaluate("element => element.open = true")
-    base, sft, grpo = (column.bounding_box() for column in exhibit.locator(".column").all())
+    task_view = page.locator(".task_view", has=page.locator(".task", has_text=episode["task"]["id"])).first
+    task_view.evaluate("element => element.open = true")
+    base, sft, grpo = (column.bounding_box() for column in task_view.locator(".column").all())
     assert base["y"] == sft["y"] == grpo["y"] and base["x"] < sft["x"] < grpo["x"]
-    marked = exhibit.locator(".column").nth(1).locator("li.call .reply").all_text_contents()
+    marked = task_view.locator(".column").nth(1).locator("li.call .reply").all_text_contents()
     assert marked == [turn["message"]["content"] for turn in episode["turns"] if turn["harness"]] != []
 
 
@@ -186,8 +186,8 @@ def test_wasted_calls_are_counted_marked_and_filtered(written, visit):
         ["unseen", "GRPO", "27", "3", "not known", "4"],
     ]
     page.locator(".filters label", has_text="Wasted calls 37 tasks").click()
-    assert page.locator(".exhibit:visible").count() == 37
-    assert Counter(page.locator(".exhibit:visible .column:last-child .why").all_text_contents()) == {
+    assert page.locator(".task_view:visible").count() == 37
+    assert Counter(page.locator(".task_view:visible .column:last-child .why").all_text_contents()) == {
         "This task needs no call.": 28,
         "Needless in hindsight: without it, the next actions lose 0.02 nats.": 6,
         "It told nothing new, and changed nothing.": 3,
@@ -197,11 +197,11 @@ def test_wasted_calls_are_counted_marked_and_filtered(written, visit):
 def test_a_filter_counts_all_its_tasks_and_says_how_many_are_shown(written, visit, monkeypatch):
     page = visit(write_report(written))
     page.locator(".filters label", has_text="Fewer calls 144 tasks").click()
-    assert page.locator(".exhibit:visible").count() == 144
+    assert page.locator(".task_view:visible").count() == 144
     monkeypatch.setattr(viewer, "_MOST_TASKS", 20)
     page = visit(write_report(written))
     (label := page.locator(".filters label", has_text="Wasted calls")).click()
-    assert label.inner_text() == f"Wasted calls {page.locator('.exhibit:visible').count()} shown of 37 tasks"
+    assert label.inner_text() == f"Wasted calls {page.locator('.task_view:visible').count()} shown of 37 tasks"
 
 
 def test_export_names_a_build_with_its_path_and_a_command(written, visit):
@@ -294,7 +294,7 @@ def test_20000_episodes_give_a_page_under_10_mb(copy, visit):
     assert 3e6 < report.path.stat().st_size < 10e6
     page = visit(report)
     shown = int(re.search(r"Showing (\d+) of 20,000 episodes", page.inner_text("#episodes"))[1])
-    may_repeat = page.locator(".shelf", has_text="early and late").locator(".column").count()
+    may_repeat = page.locator(".selection", has_text="early and late").locator(".column").count()
     assert 0 <= page.locator(".column").count() - shown <= may_repeat
     assert page.locator(".column").first.locator(".gap").inner_text() == "20 steps left out"
     assert "Neighbouring steps are averaged" in page.inner_text("#training")
@@ -320,7 +320,7 @@ def test_a_run_that_is_going_is_only_read(copy, visit):
     text = page.inner_text("body")
     assert all(words in text for words in ("still going", "at step 3 of 4", "the store at GRPO's step 3"))
     assert (table(page, "scores"), page.locator("h4", has_text="SFT").count()) == ([], 0)
-    assert page.locator(".shelf", has_text="Groups in GRPO").locator(".exhibit").count() == 4
+    assert page.locator(".selection", has_text="Groups in GRPO").locator(".task_view").count() == 4
 
 
 def test_a_run_that_has_only_begun(tiny_run, tmp_path, visit):
@@ -435,7 +435,7 @@ def test_bad_input_exits_with_2_and_writes_nothing(copy, monkeypatch, arguments,
 
 def test_a_page_that_cannot_be_written_does_not_fail_the_run(tiny_recipe, copy, monkeypatch):
     (copy / "report.html").unlink()
-    monkeypatch.setattr(rendering, "render", lambda studies: 1 / 0)
+    monkeypatch.setattr(rendering, "render", lambda analyses: 1 / 0)
     result = localrl("run", tiny_recipe, "--out", copy)
     assert (result.exit_code, "Report:" in result.stdout) == (0, False)
     assert "warning: The report could not be written: ZeroDivisionError" in result.stderr

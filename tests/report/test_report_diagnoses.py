@@ -9,9 +9,9 @@ import pytest
 
 from localrl.recipe.loading import load_recipe
 from localrl.report.charts import Series, chart, ticks
-from localrl.report.collapse import find_fall
 from localrl.report.diagnoses import diagnose
-from localrl.report.episodes import Result
+from localrl.report.episodes import TaskResult
+from localrl.report.learning import find_fall
 from localrl.report.reading import read_run
 from localrl.report.scores import Difference, differences
 
@@ -145,7 +145,7 @@ def test_held_out_scores_that_are_clearly_worse_or_nothing(findings):
     ids=["more", "too few tasks", "fewer", "for a gain", "by SFT", "by SFT or GRPO"],
 )
 def test_grpo_that_calls_clearly_more_and_wins_no_more(findings, models, tasks, more, won_more, found):
-    before, after = [Result(False, calls=3)] * tasks, [Result(won_more, calls=3 + more)] * tasks
+    before, after = [TaskResult(False, calls=3)] * tasks, [TaskResult(won_more, calls=3 + more)] * tasks
     split = dict(zip(models, (before, after), strict=True))
     said = findings(eval=scores(), differences=differences({"seen": split, "unseen": split}))
     assert list(said) == ["GRPO raised the harness calls"] * found

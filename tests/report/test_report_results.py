@@ -14,7 +14,7 @@ from localrl.recipe.loading import load_recipe
 from localrl.records import Action, Episode, Task, Turn
 from localrl.report import builds, curves
 from localrl.report.charts import Series, chart
-from localrl.report.page import Study
+from localrl.report.page import RunAnalysis
 from localrl.report.reading import read_run
 from localrl.runs.logs import write_episodes
 
@@ -94,7 +94,7 @@ def write_run(folder, models, exported=(), **sections):
 
 @pytest.fixture
 def said(tmp_path):
-    return lambda models, **more: " ".join(Study.of(read_run(write_run(tmp_path, models, **more), "run")).verdict)
+    return lambda models, **more: " ".join(RunAnalysis.of(read_run(write_run(tmp_path, models, **more), "run")).verdict)
 
 
 @pytest.fixture
@@ -163,10 +163,10 @@ def test_an_older_run_counts_the_waste_that_needs_no_hindsight(tmp_path):
     for turn in (turn for episode in episodes for turn in episode["turns"]):
         del turn["value"], turn["needless"]
     path.write_text("".join(json.dumps(episode) + "\n" for episode in episodes))
-    text = " ".join(Study.of(read_run(tmp_path, "run")).verdict)
+    text = " ".join(RunAnalysis.of(read_run(tmp_path, "run")).verdict)
     assert "28 of 120 on seen tasks and 3 of 26 on unseen tasks. None was measured in hindsight" in text
     path.unlink()
-    assert "asted" not in " ".join(Study.of(read_run(tmp_path, "run")).verdict)
+    assert "asted" not in " ".join(RunAnalysis.of(read_run(tmp_path, "run")).verdict)
 
 
 def test_needless_calls_are_charted_at_the_steps_that_had_a_win(exported):

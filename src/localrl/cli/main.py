@@ -34,9 +34,7 @@ def run(
     recipe: RecipeArgument,
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/ and the recipe's name.")] = None,
-    smoke: Annotated[
-        bool, typer.Option("--smoke", help="A smoke run: every stage at a small size, in minutes.")
-    ] = False,
+    smoke: Annotated[bool, typer.Option("--smoke", help="Run every stage at a small size, in minutes.")] = False,
 ) -> None:
     """Run every stage of a recipe. The same command again resumes."""
     _show(lambda: api.run(recipe, overrides or (), out, smoke=smoke), _print_run, resumable=True)

@@ -79,9 +79,8 @@ def chat(
         from localrl.commands import serve as serving
         from localrl.runtime.targets import resolve_target
 
-        with serving.opened(
-            resolve_target(target, model, api_key_env), overrides or (), recipe, workspace, log
-        ) as service:
+        served = resolve_target(target, model, api_key_env)
+        with serving.opened(served, overrides or (), recipe, workspace, log) as service:
             if play or task:
                 episode = chatting.watch(service, task, show)
                 calls = episode.extra.get("served_calls", 0)

@@ -1,10 +1,11 @@
 """The tables of scores, builds, rounds, plans and checkups."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 
 from localrl import console
 
@@ -17,15 +18,14 @@ def print_scores(scores: dict[str, Any]) -> None:
     caption = "Calls and tokens are means for an episode."
     if env := next(iter(scores.values())).get("env"):
         caption += " One of {name} may take {max_steps} steps.".format(**env)
-    table = Table("split", "model", box=box.SIMPLE_HEAD, caption=caption)
     figures = [score for model in scores.values() for score in model["splits"].values()]
     extras = {
         "score": any(score.get("score", score["success"]) != score["success"] for score in figures),
         **{name: any(score.get(name) for score in figures) for name in ("flagged", "failed")},
     }
     shown = [name for name, needed in extras.items() if needed]
-    for title in ("tasks", "success", "95% interval", *shown, "harness calls", "tokens"):
-        table.add_column(title, justify="right")
+    titles = ("tasks", "success", "95% interval", *shown, "harness calls", "tokens")
+    table = _table(["split", "model"], titles, caption)
     for split in next(iter(scores.values()))["splits"]:
         for name in filter(scores.__contains__, _ORDER):
             score = scores[name]["splits"][split]
@@ -44,10 +44,8 @@ def print_scores(scores: dict[str, Any]) -> None:
 
 def print_builds(builds: list[dict[str, Any]], folder: Path) -> None:
     caption = f"KL is from the trained model, in nats a token. The base's is {builds[0]['kl_base']:.3g}."
-    table = Table("build", box=box.SIMPLE_HEAD, caption=caption)
     played = any(build["play"] for build in builds)
-    for title in ("GB", "KL", "limit", "top-1", *(["tasks won"] if played else []), "check"):
-        table.add_column(title, justify="right")
+    table = _table(["build"], ("GB", "KL", "limit", "top-1", *(["tasks won"] if played else []), "check"), caption)
     for build in builds:
         play = build["play"]
         won = f"{play['outcomes'].count('1')} of {play['episodes']}" if play else "-"
@@ -69,9 +67,7 @@ def print_builds(builds: list[dict[str, Any]], folder: Path) -> None:
 def print_rounds(result: dict[str, Any]) -> None:
     kinds = list(result["start"]["kinds"])
     caption = "For each capability: its success, and the examples of it that the round learned from."
-    table = Table("round", box=box.SIMPLE_HEAD, caption=caption)
-    for title in ("success", *kinds, "promoted"):
-        table.add_column(title, justify="right")
+    table = _table(["round"], ("success", *kinds, "promoted"), caption)
     for record in ({"round": "start", "scores": result["start"]}, *result["rounds"]):
         scores, counts = record["scores"] or {"kinds": {}}, record.get("learned_from")
         cells = [
@@ -87,9 +83,8 @@ def print_rounds(result: dict[str, Any]) -> None:
 def print_plan(plan: dict[str, Any]) -> None:
     from localrl.memory_plan.plan import advice_sentence
 
-    table = Table("GiB", box=box.SIMPLE_HEAD, caption="Every episode is taken to fill the context.")
-    for phase in plan["parts"]:
-        table.add_column(_NAMES.get(phase, phase), justify="right")
+    phases = [_NAMES.get(phase, phase) for phase in plan["parts"]]
+    table = _table(["GiB"], phases, "Every episode is taken to fill the context.")
     for part in sorted(dict.fromkeys(part for parts in plan["parts"].values() for part in parts), key="margin".__eq__):
         table.add_row(part, *(figure(parts.get(part), ".2f") for parts in plan["parts"].values()))
     table.add_row("total", *(f"{total:.2f}" for total in plan["phases"].values()), style="bold")
@@ -108,6 +103,10 @@ def print_checkup(report: dict[str, Any]) -> None:
     notes = [("note", note) for note in report["notes"]]
     for name, text in [*report["machine"].items(), ("versions", versions), *verdicts.items(), *notes]:
         console.show(f"{name:13} {text}")
+
+
+def _table(names: Sequence[str], figures: Sequence[str], caption: str) -> Table:
+    return Table(*names, *(Column(title, justify="right") for title in figures), box=box.SIMPLE_HEAD, caption=caption)
 
 
 def figure(value: float | None, form: str) -> str:

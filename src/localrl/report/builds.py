@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from localrl.export.commands import runtime_command
 from localrl.report.figures import Row, number
-from localrl.report.reading import Run
+from localrl.report.reading import RunSnapshot
 
 _PREFERRED = ("gguf", "merged", "fp8")
 """The order in which `localrl serve` picks from an export folder, and then the build that is meant for vLLM."""
@@ -14,7 +14,7 @@ _PREFERRED = ("gguf", "merged", "fp8")
 
 @dataclass(frozen=True)
 class Usage:
-    """Paths start from the folder that the report was asked for."""
+    """The recommended build or adapter, with commands to run from the folder that the report is about."""
 
     name: str
     path: str
@@ -24,7 +24,7 @@ class Usage:
     """None where the run has no environment to play."""
 
 
-def recommended(run: Run) -> Usage | None:
+def recommended(run: RunSnapshot) -> Usage | None:
     """A build, or else the last adapter. One that passed its check comes before any that is unchecked."""
     if builds := [build for build in _usable(run) if build["format"] in _PREFERRED]:
         best = min(builds, key=lambda b: (not b.get("ok"), _PREFERRED.index(b["format"]), -(number(b, "bytes") or 0)))
@@ -37,7 +37,7 @@ def recommended(run: Run) -> Usage | None:
     return _usage(run, "the adapter", run.folder.adapter(stages[-1]), why) if stages else None
 
 
-def runtime_commands(run: Run) -> dict[str, str]:
+def runtime_commands(run: RunSnapshot) -> dict[str, str]:
     """By build, the model card's command for a runtime other than localrl."""
     length, commands = run.setting("model.max_length"), {}
     for build in _usable(run):
@@ -46,7 +46,7 @@ def runtime_commands(run: Run) -> dict[str, str]:
     return commands
 
 
-def _usable(run: Run) -> list[Row]:
+def _usable(run: RunSnapshot) -> list[Row]:
     """Of each name, the newest entry decides. A Modelfile is only as good as the GGUF build under it."""
     newest = {build.get("name"): build for build in run.builds}
     fit = {
@@ -57,12 +57,12 @@ def _usable(run: Run) -> list[Row]:
     return [build for build in fit.values() if not build.get("gguf") or build["gguf"] in fit]
 
 
-def _usage(run: Run, name: str, place: Path, why: str) -> Usage:
+def _usage(run: RunSnapshot, name: str, place: Path, why: str) -> Usage:
     path = _relative(run, place)
     play = shlex.join(["localrl", "chat", path, "--play"]) if run.setting("env") else None
     return Usage(name, path, why, shlex.join(["localrl", "serve", path]), play)
 
 
-def _relative(run: Run, place: Path) -> str:
+def _relative(run: RunSnapshot, place: Path) -> str:
     within = (run.improvement.get("best") or "start") if run.improvement else ""
     return str(PurePosixPath(within, *place.relative_to(run.folder.path).parts))

@@ -1,4 +1,4 @@
-"""The geometry of a chart over steps. Places are percentages of its width and height, so text keeps its size."""
+"""The geometry of a chart over steps. Positions are percentages of its width and height, so text keeps its size."""
 
 import math
 from collections.abc import Sequence
@@ -17,19 +17,21 @@ _OVERHANG = 3
 
 @dataclass(frozen=True)
 class Series:
+    """One line of a chart. `colour` is a class of the style sheet."""
+
     name: str
     colour: str
-    """A class of the style sheet's."""
     points: list[Point]
     dots: bool = False
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart that is ready to draw: its points and ticks are percentages of its size."""
+
     title: str
     note: str
     series: list[Series]
-    """With their points as places."""
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     tips: list[tuple[float, float, str]]

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from localrl.records import HARNESS_PARAMETERS
 from localrl.report.charts import Chart, Point, Series, chart
 from localrl.report.figures import Row, at, number
-from localrl.report.reading import Run
+from localrl.report.reading import RunSnapshot
 
 _COLOURS = 8
 
 
-def of_run(run: Run) -> list[Chart]:
-    return list(filter(None, [*_grpo(run.steps("grpo"), run.steps("validation")), *_fitting(run)]))
+def of_run(run: RunSnapshot) -> list[Chart]:
+    return list(filter(None, [*_grpo(run.steps("grpo"), run.steps("validation")), *_losses(run)]))
 
 
-def of_runs(runs: Sequence[Run]) -> list[Chart]:
+def of_runs(runs: Sequence[RunSnapshot]) -> list[Chart]:
     def each(key: str) -> list[Series]:
         return [Series(run.name, colour(place), _points(run.steps("grpo"), key)) for place, run in enumerate(runs)]
 
@@ -65,7 +65,7 @@ def _grpo(rows: list[Row], validations: list[Row]) -> Iterator[Chart | None]:
     yield chart("Imitation loss", "On wins without their needless calls, in nats a token.", [imitation])
 
 
-def _fitting(run: Run) -> Iterator[Chart | None]:
+def _losses(run: RunSnapshot) -> Iterator[Chart | None]:
     for stage, key, title in (
         ("sft", "loss", "SFT loss"),
         ("distill", "kl", "KL from the teacher"),

@@ -4,18 +4,17 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from localrl.report.figures import Row, counted, number, numbers, title
-from localrl.report.findings import Finding, share_of_episodes, share_of_replies, steps_of
-from localrl.report.learning import collapse, flat_groups
+from localrl.report.figures import Row, counted, number, numbers, share_of_episodes, share_of_replies, steps_of, title
+from localrl.report.learning import Finding, collapse, flat_groups
 from localrl.report.privacy import pathless
-from localrl.report.reading import Run
+from localrl.report.reading import RunSnapshot
 from localrl.report.scores import Difference
 
 _RECENT_STEPS = 5
 _MANY, _SOME = 0.1, 0.05
 
 
-def diagnose(run: Run, differences: Sequence[Difference]) -> list[Finding]:
+def diagnose(run: RunSnapshot, differences: Sequence[Difference]) -> list[Finding]:
     """Problems come first."""
     recent: dict[str, Finding] = {}
     for where, rows in _latest_play(run):
@@ -34,7 +33,7 @@ def diagnose(run: Run, differences: Sequence[Difference]) -> list[Finding]:
     return sorted(found, key=lambda finding: not finding.problem)
 
 
-def _latest_play(run: Run) -> Iterator[tuple[str, list[Row]]]:
+def _latest_play(run: RunSnapshot) -> Iterator[tuple[str, list[Row]]]:
     """What the newest model did. An untrained model's faults are what training is for."""
     if rows := run.steps("grpo")[-_RECENT_STEPS:]:
         yield f"In GRPO's {steps_of(rows)}", rows
@@ -43,7 +42,7 @@ def _latest_play(run: Run) -> Iterator[tuple[str, list[Row]]]:
             yield f"In the evaluation of {title(model)}", list(score.get("splits", {}).values())
 
 
-def _in_play(run: Run, where: str, rows: list[Row]) -> Iterator[Finding]:
+def _in_play(run: RunSnapshot, where: str, rows: list[Row]) -> Iterator[Finding]:
     if (share := share_of_replies(rows, "cut_off")) >= _MANY:
         yield Finding(
             "Replies are cut off",
@@ -82,12 +81,12 @@ def _in_play(run: Run, where: str, rows: list[Row]) -> Iterator[Finding]:
         )
 
 
-def _stopped(run: Run) -> Iterator[Finding]:
+def _stopped(run: RunSnapshot) -> Iterator[Finding]:
     if error := run.summary.get("error"):
         yield Finding("The run stopped on an error", pathless(error), "Once that is mended, the same command resumes.")
 
 
-def _not_finite(run: Run) -> Iterator[Finding]:
+def _not_finite(run: RunSnapshot) -> Iterator[Finding]:
     for stage, rows in run.metrics.items():
         bad = [
             (row["step"], key)
@@ -107,7 +106,7 @@ def _not_finite(run: Run) -> Iterator[Finding]:
             )
 
 
-def _held_out(run: Run, differences: Sequence[Difference]) -> Iterator[Finding]:
+def _held_out(run: RunSnapshot, differences: Sequence[Difference]) -> Iterator[Finding]:
     stages = {title(model): model for model in run.scores if run.setting(model)}
     for one in differences:
         if one.clear and one.success["mean"] < 0 and one.model in stages:
@@ -134,7 +133,7 @@ def _held_out(run: Run, differences: Sequence[Difference]) -> Iterator[Finding]:
             )
 
 
-def _more_calls(run: Run, differences: Sequence[Difference]) -> Iterator[Finding]:
+def _more_calls(run: RunSnapshot, differences: Sequence[Difference]) -> Iterator[Finding]:
     """Only against the model that GRPO began with: calls that SFT taught are not its doing."""
     began_with = next((stage for stage in ("distill", "sft") if run.setting(stage)), None)
     began_with = began_with or ("start" if run.setting("model.adapter") else "base")
@@ -155,7 +154,7 @@ def _more_calls(run: Run, differences: Sequence[Difference]) -> Iterator[Finding
             )
 
 
-def _builds(run: Run) -> Iterator[Finding]:
+def _builds(run: RunSnapshot) -> Iterator[Finding]:
     for name, build in {build.get("name"): build for build in run.builds}.items():
         if build.get("ok") is False:
             yield Finding(

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from localrl.files import fingerprint
 from localrl.records import Episode
-from localrl.report.reading import Run, lines, record
+from localrl.report.reading import RunSnapshot, lines, record
 from localrl.report.waste import Waste
 
 _EPISODE = TypeAdapter(Episode)
@@ -18,7 +18,9 @@ _TASK_ID = re.compile(rb'"task":\s*\{\s*"id":\s*"((?:[^"\\]|\\.)*)"')
 
 
 @dataclass(frozen=True)
-class Place:
+class EpisodeLocation:
+    """The file and byte offset of a stored episode."""
+
     path: Path
     offset: int
 
@@ -27,7 +29,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Result:
+class TaskResult:
     """One model's episode of one held-out task. Where its file is gone, the summary still says who won."""
 
     won: bool | None
@@ -36,40 +38,41 @@ class Result:
     """A digest, which is the same for the same task in another run."""
     kind: str = ""
     calls: int | None = None
-    place: Place | None = None
+    place: EpisodeLocation | None = None
     waste: Waste | None = None
 
 
-Results = dict[str, dict[str, list[Result]]]
+Results = dict[str, dict[str, list[TaskResult]]]
 """By split and model. A split's lists have the same tasks in the same order."""
 
 
 @dataclass(frozen=True)
-class Index:
+class EpisodeIndex:
+    """Where a run's training episodes are. GRPO's `rollouts` are by step and task."""
+
     total: int
-    rollouts: dict[int, dict[bytes, list[Place]]]
-    """GRPO's, by step and task."""
-    demonstrations: list[Place]
+    rollouts: dict[int, dict[bytes, list[EpisodeLocation]]]
+    demonstrations: list[EpisodeLocation]
 
 
-def held_out(run: Run) -> Results:
+def held_out(run: RunSnapshot) -> Results:
     """Only of the models that the summary has. Another's file is left from before more training."""
     results: Results = {}
     for model, score in run.scores.items():
         outcomes = {split: own.get("outcomes", "") for split, own in score.get("splits", {}).items()}
         played = list(_results(run.folder.episodes / f"eval-{model}.jsonl"))
         if len(played) != sum(map(len, outcomes.values())):
-            played = [Result(None if mark == "-" else mark == "1") for mark in "".join(outcomes.values())]
+            played = [TaskResult(None if mark == "-" else mark == "1") for mark in "".join(outcomes.values())]
         rest = iter(played)
         for split, marks in outcomes.items():
             results.setdefault(split, {})[model] = list(islice(rest, len(marks)))
     return results
 
 
-def index(run: Run) -> Index:
+def index(run: RunSnapshot) -> EpisodeIndex:
     """It parses nothing, as a night's episodes take gigabytes."""
     total, demonstrations = 0, []
-    rollouts: dict[int, dict[bytes, list[Place]]] = {}
+    rollouts: dict[int, dict[bytes, list[EpisodeLocation]]] = {}
     for path in sorted(run.folder.episodes.glob("[!.]*.jsonl")):
         stage, _, step = path.stem.rpartition("-")
         for offset, line in lines(path):
@@ -77,17 +80,19 @@ def index(run: Run) -> Index:
                 continue
             total += 1
             if stage == "grpo" and step.isdecimal():
-                rollouts.setdefault(int(step), {}).setdefault(task[1], []).append(Place(path, offset))
+                rollouts.setdefault(int(step), {}).setdefault(task[1], []).append(EpisodeLocation(path, offset))
             elif stage == "demonstrations":
-                demonstrations.append(Place(path, offset))
-    return Index(total, rollouts, demonstrations)
+                demonstrations.append(EpisodeLocation(path, offset))
+    return EpisodeIndex(total, rollouts, demonstrations)
 
 
-def _results(path: Path) -> Iterator[Result]:
+def _results(path: Path) -> Iterator[TaskResult]:
     for offset, line in lines(path):
         if episode := _parse(line, path):
             task, won = fingerprint(episode.task.id, episode.opening), None if episode.failed else episode.won
-            yield Result(won, task, episode.task.kind, episode.harness_calls, Place(path, offset), Waste.of(episode))
+            yield TaskResult(
+                won, task, episode.task.kind, episode.harness_calls, EpisodeLocation(path, offset), Waste.of(episode)
+            )
 
 
 def _parse(line: bytes, path: Path) -> Episode | None:

@@ -1,13 +1,15 @@
-"""Numbers out of records that may lack them, or hold NaN, and how they are written."""
+"""Reads numbers from records, which may lack them or hold NaN, and formats them."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from localrl.recipe.stages import TITLES
+
 Row = dict[str, Any]
 MISSING = "\N{EN DASH}"
-_TITLES = {"base": "Base", "start": "Start", "sft": "SFT", "distill": "Distillation", "grpo": "GRPO"}
+_TITLES = {"base": "Base", "start": "Start"} | TITLES
 
 
 def at(record: Any, *keys: str) -> Any:
@@ -61,3 +63,19 @@ def listed(parts: Sequence[str]) -> str:
 
 def title(model: str) -> str:
     return _TITLES.get(model, model)
+
+
+def share_of_replies(rows: list[Row], key: str) -> float:
+    """A row holds means over its episodes."""
+    some, replies = (sum(mean([row], name) * mean([row], "episodes") for row in rows) for name in (key, "steps"))
+    return some / (replies or 1)
+
+
+def share_of_episodes(rows: list[Row], *endings: str) -> float:
+    """Of those that were played to an end."""
+    return sum(sum(numbers(rows, "endings", name)) for name in endings) / (sum(numbers(rows, "episodes")) or 1)
+
+
+def steps_of(rows: list[Row]) -> str:
+    first, last = rows[0]["step"], rows[-1]["step"]
+    return f"step {first}" if first == last else f"steps {first} to {last}"

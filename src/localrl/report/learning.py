@@ -1,18 +1,34 @@
 """Diagnoses of how GRPO went: flat groups, and a collapse."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
+from math import sqrt
 
-from localrl.report.collapse import find_fall
-from localrl.report.figures import Row, mean, number, numbers
-from localrl.report.findings import Finding, share_of_episodes, share_of_replies, steps_of
-from localrl.report.reading import Run
+from localrl.report.figures import Row, mean, number, numbers, share_of_episodes, share_of_replies, steps_of
+from localrl.report.reading import RunSnapshot
 
 _FLAT, _PATIENCE = 0.8, 5
 _MASTERED, _HOPELESS = 0.9, 0.05
+_DEVIATIONS = 3.6
+"""High, because every step is tried as the start of the fall."""
+_FEWEST_AFTER, _USUAL_BEFORE = 2, 10
+_LEAST_FALL, _LEAST_SHARE = 0.1, 0.3
 
 
-def flat_groups(run: Run) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class Finding:
+    """One thing that went wrong in a run, with its evidence and what to change."""
+
+    title: str
+    evidence: str
+    advice: str
+    """In both texts, settings and commands are between backticks."""
+    problem: bool = True
+    """Otherwise it only explains something that may look like one."""
+
+
+def flat_groups(run: RunSnapshot) -> Iterator[Finding]:
     """About the flat stretch that the run ends in. One that it got out of needs no advice."""
     rows = [row for row in run.steps("grpo") if row.get("episodes") and number(row, "flat_groups") is not None]
     latest_first = numbers(rows[::-1], "flat_groups")
@@ -39,7 +55,7 @@ def flat_groups(run: Run) -> Iterator[Finding]:
         yield Finding("Flat groups from the start", evidence, advice)
 
 
-def collapse(run: Run) -> Iterator[Finding]:
+def collapse(run: RunSnapshot) -> Iterator[Finding]:
     """It goes by success, or by reward where nothing is ever won and nothing pays for winning."""
     by_success = _pays_for_wins(run) or any(numbers(run.steps("grpo"), "success"))
     key, form = ("success", ".0%") if by_success else ("reward", ".3g")
@@ -50,7 +66,7 @@ def collapse(run: Run) -> Iterator[Finding]:
         rates, tasks = [(rate - low) / (high - low or 1) for rate in rates], 1
     if not (fall := find_fall(rates, tasks)):
         return
-    before, after = rows[fall.before], rows[fall.after]
+    before, after = rows[fall[0]], rows[fall[1]]
     evidence = (
         f"{key.capitalize()} fell from {mean(before, key):{form}} in {steps_of(before)} "
         f"to {mean(after, key):{form}} in {steps_of(after)}."
@@ -70,7 +86,28 @@ def collapse(run: Run) -> Iterator[Finding]:
     yield Finding("Training collapsed", evidence, " ".join(advice))
 
 
-def _why_flat(run: Run, rows: list[Row]) -> str:
+def find_fall(rates: Sequence[float], tasks: int) -> tuple[slice, slice] | None:
+    """The steps before and after a fall that is too large to be chance.
+
+    `rates` lie between 0 and 1, each from `tasks` tasks. A task's rollouts count as one, since they are alike.
+    The fall must last to the end. One that the run has recovered from needs no advice.
+    """
+    sums, count = [0.0, *accumulate(rates)], len(rates)
+    found: list[tuple[float, int, int]] = []
+    for split in range(1, count - _FEWEST_AFTER + 1):
+        for length in (_USUAL_BEFORE, max(count - split, _USUAL_BEFORE)):
+            start = max(split - length, 0)
+            before, after = (sums[split] - sums[start]) / (split - start), (sums[-1] - sums[split]) / (count - split)
+            latest = (sums[-1] - sums[-1 - _FEWEST_AFTER]) / _FEWEST_AFTER
+            if before - after >= max(_LEAST_FALL, _LEAST_SHARE * before) and latest < (before + after) / 2:
+                pooled = (sums[-1] - sums[start]) / (count - start)
+                error = sqrt(pooled * (1 - pooled) * (1 / (split - start) + 1 / (count - split)) / tasks)
+                found.append(((before - after) / error, start, split))
+    deviations, start, split = max(found, default=(0, 0, 0))
+    return (slice(start, split), slice(split, count)) if deviations >= _DEVIATIONS else None
+
+
+def _why_flat(run: RunSnapshot, rows: list[Row]) -> str:
     if share_of_episodes(rows, "flagged", "vetoed") > 0.5:
         return "Most were flagged or vetoed. The episodes below give the reasons."
     if share_of_replies(rows, "cut_off") > 0.5:
@@ -90,11 +127,11 @@ def _why_flat(run: Run, rows: list[Row]) -> str:
     return f"The model must win sometimes before GRPO can help. Train on more `sft.demonstrations` first{more}."
 
 
-def _pays_for_wins(run: Run) -> bool:
+def _pays_for_wins(run: RunSnapshot) -> bool:
     return "success" in (run.setting("grpo.rewards") or ())
 
 
-def _price(run: Run) -> str:
+def _price(run: RunSnapshot) -> str:
     rewards = run.setting("grpo.rewards") or ()
     if "call_budget" in rewards:
         return "raise `grpo.rewards.call_budget.calls`"

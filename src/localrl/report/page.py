@@ -16,10 +16,10 @@ from markupsafe import Markup
 from localrl.records import clipped
 from localrl.report import builds, curves, figures, scores, viewer, waste
 from localrl.report.diagnoses import diagnose
-from localrl.report.episodes import Place, Results, held_out, index
-from localrl.report.findings import Finding
+from localrl.report.episodes import EpisodeLocation, Results, held_out, index
+from localrl.report.learning import Finding
 from localrl.report.privacy import Scrubber, pathless
-from localrl.report.reading import Run
+from localrl.report.reading import RunSnapshot
 from localrl.report.settings import differing, settings_of
 from localrl.report.store import store_of
 from localrl.report.verdict import verdict
@@ -30,8 +30,10 @@ _LONGEST_TEXT = 4_000
 
 
 @dataclass(frozen=True)
-class Study:
-    run: Run
+class RunAnalysis:
+    """A run, and all that the page works out from it."""
+
+    run: RunSnapshot
     results: Results
     differences: list[scores.Difference]
     waste: scores.WasteCounts
@@ -39,18 +41,18 @@ class Study:
     findings: list[Finding]
 
     @classmethod
-    def of(cls, run: Run) -> "Study":
+    def of(cls, run: RunSnapshot) -> "RunAnalysis":
         results = held_out(run)
         differences, wasted = scores.differences(results), scores.waste_counts(results)
         return cls(run, results, differences, wasted, verdict(run, differences, wasted), diagnose(run, differences))
 
 
-def render(studies: Sequence[Study]) -> str:
-    runs, first = [study.run for study in studies], studies[0]
+def render(analyses: Sequence[RunAnalysis]) -> str:
+    runs, first = [analysis.run for analysis in analyses], analyses[0]
     environment = _environment(Scrubber(runs))
     style = (files("localrl.report") / "templates/style.css").read_text(encoding="utf-8")
     return environment.get_template("page.html.jinja").render(
-        studies=studies,
+        analyses=analyses,
         style=Markup(style),
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
@@ -60,29 +62,29 @@ def render(studies: Sequence[Study]) -> str:
         differing=differing(runs),
         between=[
             difference
-            for study in studies[1:]
-            for difference in scores.between(study.run.name, study.results, first.run.name, first.results)
+            for analysis in analyses[1:]
+            for difference in scores.between(analysis.run.name, analysis.results, first.run.name, first.results)
         ],
     )
 
 
-def _viewer(environment: Environment, room: int, study: Study) -> dict[str, Any]:
-    """Fills each shelf until its share of the room is used, which is what bounds the page's size."""
-    template, episodes = environment.get_template("exhibit.html.jinja"), index(study.run)
-    shown: set[Place] = set()
+def _viewer(environment: Environment, budget: int, analysis: RunAnalysis) -> dict[str, Any]:
+    """Fills each selection until its share of the bytes is used, which bounds the page's size."""
+    template, episodes = environment.get_template("task_view.html.jinja"), index(analysis.run)
+    shown: set[EpisodeLocation] = set()
     filled = []
-    for shelf in viewer.shelves(study.results, episodes):
-        left, parts, counts = shelf.share * room, [], Counter[str]()
-        for exhibit in shelf.exhibits:
-            html = template.render(exhibit=exhibit, open=not shown)
+    for selection in viewer.selections(analysis.results, episodes):
+        left, parts, counts = selection.share * budget, [], Counter[str]()
+        for task_view in selection.task_views:
+            html = template.render(task_view=task_view, open=not shown)
             if (left := left - len(html.encode())) < 0:
                 break
             parts.append(Markup(html))
-            counts.update(("all", *exhibit.filters))
-            shown.update(column.place for column in exhibit.columns)
+            counts.update(("all", *task_view.filters))
+            shown.update(column.place for column in task_view.columns)
         if parts:
-            filled.append({"shelf": shelf, "parts": parts, "counts": counts})
-    return {"shelves": filled, "shown": len(shown), "total": episodes.total}
+            filled.append({"selection": selection, "parts": parts, "counts": counts})
+    return {"selections": filled, "shown": len(shown), "total": episodes.total}
 
 
 def _environment(scrubber: Scrubber) -> Environment:

@@ -12,7 +12,7 @@ from typing import Any
 from localrl import console
 from localrl.recipe.paths import path_settings
 from localrl.records import flattened
-from localrl.report.reading import Run
+from localrl.report.reading import RunSnapshot
 from localrl.runs.redaction import HOMES, Redactor
 
 _REST = r"""(?:/[^\s/"'`:;,()<>]+)*"""
@@ -21,9 +21,9 @@ _ANY_PATH = re.compile(rf"{_START}(?=/[\w.]){_REST}")
 
 
 class Scrubber:
-    """For any text. It leaves other paths alone, since those of a task's sandbox are what an episode is about."""
+    """Masks secrets and this machine's paths in any text. Other paths stay, as they may be a task's own."""
 
-    def __init__(self, runs: Sequence[Run]) -> None:
+    def __init__(self, runs: Sequence[RunSnapshot]) -> None:
         variables = (value for run in runs for key, value in flattened(run.recipe).items() if key.endswith("key_env"))
         self._redact = Redactor(os.environ.get(str(name), "") for name in variables)
         named = [Path(setting.value) for run in runs for setting in path_settings(run.recipe)]

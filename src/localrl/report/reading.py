@@ -23,7 +23,9 @@ _COPYING_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSnapshot:
+    """A run's recipe, summary and metrics, as its folder held them when it was read."""
+
     name: str
     folder: RunFolder
     recipe: Row
@@ -98,7 +100,7 @@ class Run:
         return bool(self.metrics) and self.folder.metrics.stat().st_mtime - path.stat().st_mtime > _COPYING_SECONDS
 
 
-def read_run(path: Path, name: str) -> Run:
+def read_run(path: Path, name: str) -> RunSnapshot:
     """Of an `improve` folder, it reads the best run so far."""
     improvement = _optional(path / ROUNDS, ROUNDS_FORMAT)
     folder = RunFolder(path / (improvement.get("best") or "start") if improvement else path)
@@ -109,7 +111,7 @@ def read_run(path: Path, name: str) -> Run:
     for _, line in lines(folder.metrics):
         if (row := record(line, folder.metrics)) and number(row, "step") is not None:
             metrics.setdefault(str(row.get("stage")), []).append(row)
-    return Run(name, folder, _recipe(folder.recipe), folder.summary().as_dict(), metrics, improvement)
+    return RunSnapshot(name, folder, _recipe(folder.recipe), folder.summary().as_dict(), metrics, improvement)
 
 
 def lines(path: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from localrl.evaluation.intervals import is_clear, stored_difference, success_interval
-from localrl.report.episodes import Result, Results
+from localrl.report.episodes import Results, TaskResult
 from localrl.report.figures import Row, title
 from localrl.report.waste import Waste, total
 
@@ -17,7 +17,7 @@ WasteCounts = dict[str, dict[str, Waste]]
 
 @dataclass(frozen=True)
 class Difference:
-    """The first model minus the second. Each estimate has a `mean` and an `interval`."""
+    """A paired difference of two models' scores. Each estimate has a `mean` and an `interval`."""
 
     split: str
     model: str
@@ -50,7 +50,7 @@ def between(name: str, results: Results, other_name: str, other: Results) -> lis
     return list(filter(None, found))
 
 
-def by_kind(models: dict[str, list[Result]]) -> dict[str, dict[str, Row]]:
+def by_kind(models: dict[str, list[TaskResult]]) -> dict[str, dict[str, Row]]:
     """For the commonest kinds of a split, each model's `tasks`, `success` and `interval`."""
     counts = Counter(one.kind for one in [*models.values()][-1])
     kinds = sorted(kind for kind, _ in counts.most_common(MOST_KINDS)) if len(counts) > 1 else []
@@ -67,13 +67,15 @@ def waste_counts(results: Results) -> WasteCounts:
     }
 
 
-def _rate(results: Sequence[Result]) -> Row:
+def _rate(results: Sequence[TaskResult]) -> Row:
     if not (wins := [one.won for one in results if one.won is not None]):
         return {}
     return {"tasks": len(wins), "success": sum(wins) / len(wins), "interval": success_interval(sum(wins), len(wins))}
 
 
-def _difference(split: str, model: str, minus: str, pairs: Iterable[tuple[Result, Result]]) -> Difference | None:
+def _difference(
+    split: str, model: str, minus: str, pairs: Iterable[tuple[TaskResult, TaskResult]]
+) -> Difference | None:
     both = [(a, b) for a, b in pairs if a.won is not None and b.won is not None]
     if len(both) < 2:
         return None

@@ -9,11 +9,11 @@ from localrl.recipe.paths import path_settings
 from localrl.records import flattened
 from localrl.report.figures import MISSING
 from localrl.report.privacy import pathless
-from localrl.report.reading import Run
+from localrl.report.reading import RunSnapshot
 from localrl.runs.redaction import Redactor
 
 
-def settings_of(run: Run) -> dict[str, str]:
+def settings_of(run: RunSnapshot) -> dict[str, str]:
     """Those that are set. A path keeps only its last part, and an adapter's also its stage.
 
     A key is known here by its setting's name. The page masks the rest, as it does in all its text.
@@ -29,7 +29,7 @@ def settings_of(run: Run) -> dict[str, str]:
     }
 
 
-def differing(runs: Sequence[Run]) -> dict[str, list[str]]:
+def differing(runs: Sequence[RunSnapshot]) -> dict[str, list[str]]:
     """A stage that only some of the runs have takes one line."""
     each = [settings_of(run) for run in runs]
     result = {}

@@ -11,21 +11,22 @@ from localrl.harness.entries import BestScaffold, Entry
 from localrl.harness.experience import Experience
 from localrl.recipe.stages import POLICY_STAGES
 from localrl.report.figures import title
-from localrl.report.reading import Run
+from localrl.report.reading import RunSnapshot
 
 _MOST_OF_A_KIND = 50
 
 
 @dataclass(frozen=True)
-class Store:
+class ExperienceView:
+    """The most used entries of a run's experience, by kind."""
+
     source: str
     counts: dict[str, int]
     entries: dict[str, list[Entry]]
-    """By kind, the most used."""
     scaffolds: dict[str, BestScaffold]
 
 
-def store_of(run: Run) -> Store | None:
+def store_of(run: RunSnapshot) -> ExperienceView | None:
     """The newest that can be read. A run that is going may delete a checkpoint at any moment."""
     for source, path in _newest_first(run):
         with suppress(InputError):
@@ -34,11 +35,11 @@ def store_of(run: Run) -> Store | None:
             counts = dict(Counter[str](entry.kind for entry in ranked).most_common())
             entries = {kind: [entry for entry in ranked if entry.kind == kind][:_MOST_OF_A_KIND] for kind in counts}
             scaffolds = dict(list(experience.scaffolds.items())[:_MOST_OF_A_KIND])
-            return Store(source, counts, entries, scaffolds)
+            return ExperienceView(source, counts, entries, scaffolds)
     return None
 
 
-def _newest_first(run: Run) -> Iterator[tuple[str, Path]]:
+def _newest_first(run: RunSnapshot) -> Iterator[tuple[str, Path]]:
     checkpoints = run.folder.checkpoints("grpo")
     for step in () if run.stages.get("grpo") else reversed(checkpoints.steps()):
         yield f"at GRPO's step {step}", checkpoints.path(step) / "experience.json"

@@ -3,9 +3,20 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from localrl.recipe.stages import undoing
-from localrl.report.figures import Row, at, counted, figure, listed, number, numbers, percent, title
-from localrl.report.findings import share_of_episodes, share_of_replies
-from localrl.report.reading import Run
+from localrl.report.figures import (
+    Row,
+    at,
+    counted,
+    figure,
+    listed,
+    number,
+    numbers,
+    percent,
+    share_of_episodes,
+    share_of_replies,
+    title,
+)
+from localrl.report.reading import RunSnapshot
 from localrl.report.scores import Difference, WasteCounts
 from localrl.report.waste import Waste, total
 
@@ -13,7 +24,7 @@ _MUCH_LOWER = 0.2
 _NEAR_ZERO, _MOST = 0.05, 0.5
 
 
-def verdict(run: Run, differences: Sequence[Difference], waste: WasteCounts) -> list[str]:
+def verdict(run: RunSnapshot, differences: Sequence[Difference], waste: WasteCounts) -> list[str]:
     """Short paragraphs. Settings are between backticks."""
     if not run.scores:
         return []
@@ -32,7 +43,7 @@ def verdict(run: Run, differences: Sequence[Difference], waste: WasteCounts) -> 
     return [" ".join(sentences) for sentences in paragraphs if sentences]
 
 
-def _success(run: Run, model: str, before: str | None, paired: Mapping[str, Difference]) -> Iterator[str]:
+def _success(run: RunSnapshot, model: str, before: str | None, paired: Mapping[str, Difference]) -> Iterator[str]:
     for place, (split, score) in enumerate(_splits(run, model).items()):
         tasks = counted(int(number(score, "episodes") or 0), f"{split} task")
         sentence = f"{'It' if place else title(model)} wins {percent(score.get('success'))} of {tasks}"
@@ -60,7 +71,7 @@ def _unseen_gap(splits: Mapping[str, Row]) -> Iterator[str]:
     yield f"It does much worse on unseen tasks, by {100 * (seen - unseen):.0f} points{doubt}."
 
 
-def _grades(run: Run, model: str, before: str | None) -> Iterator[str]:
+def _grades(run: RunSnapshot, model: str, before: str | None) -> Iterator[str]:
     """Where the environment grades an episode."""
     for split, score in _splits(run, model).items():
         if (grade := number(score, "score")) is not None and grade != score.get("success"):
@@ -69,7 +80,7 @@ def _grades(run: Run, model: str, before: str | None) -> Iterator[str]:
             yield f"Its mean score on {split} tasks is {figure(grade, '.3g')}{against}."
 
 
-def _calls(run: Run, model: str, before: str | None, paired: Mapping[str, Difference]) -> Iterator[str]:
+def _calls(run: RunSnapshot, model: str, before: str | None, paired: Mapping[str, Difference]) -> Iterator[str]:
     unit = " harness calls an episode"
     for split, score in _splits(run, model).items():
         calls, needed = number(score, "harness_calls"), number(score, "needed_calls")
@@ -107,7 +118,7 @@ def _wasted(splits: Mapping[str, Waste | None]) -> Iterator[str]:
         )
 
 
-def _bad_replies(run: Run, model: str) -> Iterator[str]:
+def _bad_replies(run: RunSnapshot, model: str) -> Iterator[str]:
     """Why a model won next to nothing, if it hardly got to play. A cut-off reply is also an invalid one."""
     rows = list(_splits(run, model).values())
     invalid, cut_off = (share_of_replies(rows, key) for key in ("invalid", "cut_off"))
@@ -122,5 +133,5 @@ def _bad_replies(run: Run, model: str) -> Iterator[str]:
         yield f"{start} invalid replies: {invalid:.0%} of them were not a valid action."
 
 
-def _splits(run: Run, model: str) -> dict[str, Row]:
+def _splits(run: RunSnapshot, model: str) -> dict[str, Row]:
     return at(run.scores, model, "splits") or {}

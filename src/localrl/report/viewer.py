@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import TypeVar
 
 from localrl.records import Episode, Message, Turn
-from localrl.report.episodes import Index, Place, Result, Results
+from localrl.report.episodes import EpisodeIndex, EpisodeLocation, Results, TaskResult
 from localrl.report.figures import at, number, title
 
 FILTERS = {
@@ -25,14 +25,16 @@ _MOST_TASKS, _MOST_STEPS, _MOST_REPEATS, _MOST_DEMONSTRATIONS = 150, 12, 8, 3
 _FIRST_TURNS, _LAST_TURNS = 55, 25
 _CHARS_AN_EPISODE, _FEWEST_CHARS, _MOST_CHARS = 24_000, 200, 2_000
 _T = TypeVar("_T")
-_Piles = dict[tuple[str, tuple[str, ...]], list[dict[str, Result]]]
+_TaskGroups = dict[tuple[str, tuple[str, ...]], list[dict[str, TaskResult]]]
 """Held-out tasks by their split and the filters that they pass. A task is each model's result."""
 
 
 @dataclass(frozen=True)
 class Column:
+    """One episode, as a column of a task view."""
+
     label: str
-    place: Place
+    place: EpisodeLocation
     episode: Episode
 
     @property
@@ -48,8 +50,8 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Exhibit:
-    """Episodes of one task."""
+class TaskView:
+    """Episodes of one task, side by side."""
 
     tag: str
     columns: list[Column]
@@ -60,41 +62,42 @@ class Exhibit:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class Selection:
+    """A titled list of task views, which are read only as the page asks for them."""
+
     title: str
     picked: str
     share: float
-    """Of the page's room for episodes."""
-    exhibits: Iterator[Exhibit]
-    """Each is read when it is asked for."""
+    """Of the bytes that the page has for episodes."""
+    task_views: Iterator[TaskView]
     totals: Counter[str] = field(default_factory=Counter)
     """The tasks that pass each filter, and `all` of them, whether or not they are shown."""
 
 
-def shelves(results: Results, index: Index) -> list[Shelf]:
-    piles = _piles(results)
+def selections(results: Results, index: EpisodeIndex) -> list[Selection]:
+    task_groups = _task_groups(results)
     return [
-        Shelf(
+        Selection(
             "Held-out tasks, before and after training",
             "Taken in turn from each split and each kind of change between the last two models, so rare ones show.",
             0.65,
-            _held_out(piles, list(results)),
-            Counter(name for (_, filters), tasks in piles.items() for _ in tasks for name in ("all", *filters)),
+            _held_out(task_groups, list(results)),
+            Counter(name for (_, filters), tasks in task_groups.items() for _ in tasks for name in ("all", *filters)),
         ),
-        Shelf(
+        Selection(
             "Training tasks, early and late",
             "The tasks that GRPO played furthest apart, with the first rollout of each time.",
             0.1,
             _repeats(index),
         ),
-        Shelf(
+        Selection(
             "Groups in GRPO",
             "At evenly spaced steps, the worst and the best rollout of one group: one with a flagged, vetoed or failed "
             "episode, or else the one whose rewards differ most.",
             0.2,
             _groups(index),
         ),
-        Shelf("Demonstrations", "The teacher's first.", 0.05, _demonstrations(index)),
+        Selection("Demonstrations", "The teacher's first.", 0.05, _demonstrations(index)),
     ]
 
 
@@ -106,16 +109,16 @@ def reply(message: Message) -> str:
     return "\n".join(filter(None, [str(message.get("content") or ""), *calls]))
 
 
-def _piles(results: Results) -> _Piles:
-    piles: _Piles = {}
+def _task_groups(results: Results) -> _TaskGroups:
+    task_groups: _TaskGroups = {}
     for split, models in results.items():
         for played in zip(*models.values(), strict=False):
             filters = _filters(played[-2:][0], played[-1])
-            piles.setdefault((split, filters), []).append(dict(zip(models, played, strict=True)))
-    return piles
+            task_groups.setdefault((split, filters), []).append(dict(zip(models, played, strict=True)))
+    return task_groups
 
 
-def _filters(before: Result, after: Result) -> tuple[str, ...]:
+def _filters(before: TaskResult, after: TaskResult) -> tuple[str, ...]:
     paired = None not in (before.won, after.won)
     more_calls = after.calls - before.calls if paired and after.calls is not None and before.calls is not None else None
     applies = {
@@ -130,16 +133,16 @@ def _filters(before: Result, after: Result) -> tuple[str, ...]:
     return tuple(name for name in FILTERS if applies[name])
 
 
-def _held_out(piles: _Piles, splits: list[str]) -> Iterator[Exhibit]:
-    order = sorted(piles, key=lambda key: (splits.index(key[0]), -len(piles[key])))
-    in_turn = zip_longest(*([(key, task) for task in piles[key][:_MOST_TASKS]] for key in order))
+def _held_out(task_groups: _TaskGroups, splits: list[str]) -> Iterator[TaskView]:
+    order = sorted(task_groups, key=lambda key: (splits.index(key[0]), -len(task_groups[key])))
+    in_turn = zip_longest(*([(key, task) for task in task_groups[key][:_MOST_TASKS]] for key in order))
     for (split, filters), task in [one for row in in_turn for one in row if one][:_MOST_TASKS]:
         waste = [*task.values()][-1].waste
-        for exhibit in _exhibit(split, ((title(model), one.place) for model, one in task.items())):
-            yield replace(exhibit, filters=filters, wasted=waste.wasted if waste else 0)
+        for task_view in _task_view(split, ((title(model), one.place) for model, one in task.items())):
+            yield replace(task_view, filters=filters, wasted=waste.wasted if waste else 0)
 
 
-def _repeats(index: Index) -> Iterator[Exhibit]:
+def _repeats(index: EpisodeIndex) -> Iterator[TaskView]:
     steps: dict[bytes, list[int]] = {}
     for step, groups in sorted(index.rollouts.items()):
         for task in groups:
@@ -147,18 +150,18 @@ def _repeats(index: Index) -> Iterator[Exhibit]:
     for task in sorted(steps, key=lambda task: steps[task][0] - steps[task][-1])[:_MOST_REPEATS]:
         if steps[task][1:]:
             ends = steps[task][0], steps[task][-1]
-            yield from _exhibit("train", ((f"Step {step}", index.rollouts[step][task][0]) for step in ends))
+            yield from _task_view("train", ((f"Step {step}", index.rollouts[step][task][0]) for step in ends))
 
 
-def _groups(index: Index) -> Iterator[Exhibit]:
+def _groups(index: EpisodeIndex) -> Iterator[TaskView]:
     for step in _spaced(sorted(index.rollouts), _MOST_STEPS):
         if groups := [ranked for places in index.rollouts[step].values() if (ranked := _ranked(places))]:
             group = max(groups, key=lambda ranked: (not ranked[0][0], ranked[-1][1] - ranked[0][1]))
             labels = ("Worst", "Best") if group[0][:2] != group[-1][:2] else ("Flat group: first", "Last")
-            yield from _exhibit(f"step {step}", zip(labels, (group[0][2], group[-1][2]), strict=True))
+            yield from _task_view(f"step {step}", zip(labels, (group[0][2], group[-1][2]), strict=True))
 
 
-def _ranked(places: list[Place]) -> list[tuple[bool, float, Place]]:
+def _ranked(places: list[EpisodeLocation]) -> list[tuple[bool, float, EpisodeLocation]]:
     """Whether each was scored as usual, and its reward. The worst is first."""
     loaded = ((place.load(), place) for place in places)
     rollouts = [
@@ -167,15 +170,15 @@ def _ranked(places: list[Place]) -> list[tuple[bool, float, Place]]:
     return sorted(rollouts, key=lambda rollout: rollout[:2])
 
 
-def _demonstrations(index: Index) -> Iterator[Exhibit]:
+def _demonstrations(index: EpisodeIndex) -> Iterator[TaskView]:
     for place in index.demonstrations[:_MOST_DEMONSTRATIONS]:
-        yield from _exhibit("train", [("Teacher", place)])
+        yield from _task_view("train", [("Teacher", place)])
 
 
-def _exhibit(tag: str, places: Iterable[tuple[str, Place | None]]) -> Iterator[Exhibit]:
+def _task_view(tag: str, places: Iterable[tuple[str, EpisodeLocation | None]]) -> Iterator[TaskView]:
     """Nothing, if the episodes are gone."""
     if columns := [Column(label, place, episode) for label, place in places if place and (episode := place.load())]:
-        yield Exhibit(tag, columns)
+        yield TaskView(tag, columns)
 
 
 def _spaced(items: Sequence[_T], most: int) -> list[_T]:

@@ -15,7 +15,7 @@ _TITLE = " · localrl report</title>"
 
 def write(paths: Sequence[Path], out: Path | None = None) -> Report:
     """It does not hold the run's folder, and writes nothing but the page."""
-    from localrl.report.page import Study, render
+    from localrl.report.page import RunAnalysis, render
     from localrl.report.reading import read_run
 
     if not paths:
@@ -23,7 +23,7 @@ def write(paths: Sequence[Path], out: Path | None = None) -> Report:
     is_named, out = out is not None, out or paths[0] / NAME
     if out.suffix.lower() not in (".html", ".htm") or os.path.isdir(out):  # noqa: PTH112 It never raises.
         raise InputError(f"Cannot write the page to {out}. Name a file that ends in .html with --out.")
-    studies = [Study.of(read_run(path, name)) for path, name in zip(paths, _names(paths), strict=True)]
+    analyses = [RunAnalysis.of(read_run(path, name)) for path, name in zip(paths, _names(paths), strict=True)]
 
     def objection(place: Path) -> str | None:
         """A run's own page must follow the run, so an edited one makes way."""
@@ -33,13 +33,13 @@ def write(paths: Sequence[Path], out: Path | None = None) -> Report:
         return "is not a page of localrl's, or has been edited. Name another file with --out."
 
     destination(out, objection)
-    page = sealed(render(studies), "page")
+    page = sealed(render(analyses), "page")
     with created(out, objection) as partial:
         partial.write_bytes(page.encode())
         if (place := out.resolve()).exists() and not is_sealed(_text_of(place), "page") and not objection(place):
             console.say(f"{out} may have been edited. That one is now {set_aside(place, place.parent)}.")
     out = out if out.is_file() else place
-    return Report(out, {s.run.name: [finding.title for finding in s.findings if finding.problem] for s in studies})
+    return Report(out, {s.run.name: [finding.title for finding in s.findings if finding.problem] for s in analyses})
 
 
 def write_or_warn(path: Path, name_problems: bool = False) -> None:

@@ -30,7 +30,7 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1"}
 def examine() -> dict[str, Any]:
     builds, notes = _builds()
     if pick_device().type == "cpu" and shutil.which("nvidia-smi"):
-        notes.append("There is an NVIDIA driver, but torch sees no card. Is this a CPU build of torch?")
+        notes.append("There is an NVIDIA driver, but torch sees no GPU. Is this a CPU build of torch?")
     backends = {backend: _try(backend, builds) for backend in get_args(Backend)}
     ok = all(entry["status"] != "failed" for entry in backends.values())
     return {"ok": ok, "machine": _machine(), "versions": versions(), "backends": backends, "notes": notes}
@@ -69,14 +69,14 @@ def _machine() -> dict[str, str]:
         "system": f"{platform.platform()}, Python {platform.python_version()}",
         "cpu": f"{os.cpu_count()} threads, {torch.backends.cpu.get_cpu_capability()}",
         "memory": f"{memory.available / _GIB:.1f} of {memory.total / _GIB:.1f} GiB free",
-        "card": _card(device) if device.type == "cuda" else "none",
+        "card": _gpu(device) if device.type == "cuda" else "none",
         "precision": str(pick_dtype("auto", device)).removeprefix("torch."),
         "disk": f"{here:.0f} GB free here, {for_models:.0f} GB for models",
     }
 
 
-def _card(device: torch.device) -> str:
+def _gpu(device: torch.device) -> str:
     free, total = torch.cuda.mem_get_info(device)
     capability = ".".join(map(str, torch.cuda.get_device_capability(device)))
-    room = f"{free / _GIB:.1f} of {total / _GIB:.1f} GiB free"
-    return f"{torch.cuda.get_device_name(device)}, capability {capability}, {room}, CUDA {torch.version.cuda}"
+    memory = f"{free / _GIB:.1f} of {total / _GIB:.1f} GiB free"
+    return f"{torch.cuda.get_device_name(device)}, capability {capability}, {memory}, CUDA {torch.version.cuda}"
