@@ -48,6 +48,11 @@ def open_text(path: Path) -> Iterator[TextIO]:
             raise InputError(f"{path} is damaged: {error}.") from None
 
 
+def read_text(path: Path) -> str:
+    with open_text(path) as stream:
+        return stream.read()
+
+
 def files_in(folder: Path) -> list[Path]:
     """At any depth and in order, less hidden files and Python's caches."""
     named = ((path, path.relative_to(folder).parts) for path in sorted(folder.rglob("*")))
@@ -58,12 +63,10 @@ def files_in(folder: Path) -> list[Path]:
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
     """Reads a file of ours, whose `format` is at most `version`."""
-    with open_text(path) as stream:
-        try:
-            content = json.load(stream)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path} is not valid JSON: {error}.") from None
-    return check_format(content, version, path)
+    try:
+        return check_format(json.loads(read_text(path)), version, path)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
 
 
 def check_format(content: Any, version: int, path: Path) -> dict[str, Any]:

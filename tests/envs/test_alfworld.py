@@ -69,7 +69,7 @@ def test_games_are_fetched_once_and_a_failed_fetch_leaves_nothing(few_games, tmp
     answers = [(404, b""), (200, whole[:-99]), (200, whole)]
     monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path / "cache"))
     with mock_server(lambda path, body: answers.pop(0)) as address:
-        monkeypatch.setattr("localrl.envs.alfworld.download.GAMES_URL", address)
+        monkeypatch.setattr("localrl.envs.alfworld.env.GAMES_URL", address)
         for cause in ("404", "not a zip"):
             with pytest.raises(localrl.RunError, match=cause):
                 Alfworld(AlfworldSettings(name="alfworld"))

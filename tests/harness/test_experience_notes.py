@@ -12,7 +12,7 @@ from benchmarks.consolidation import WORKLOADS, consolidated
 from localrl.harness import markdown
 from localrl.harness.entries import Entry
 from localrl.harness.experience import Experience
-from localrl.harness.progress import Progress
+from localrl.harness.workspace import Progress
 from tests.support.playing import episode, household_driver
 
 PAIRS = [

@@ -7,8 +7,7 @@ from localrl.envs.alfworld import text as alfworld
 from localrl.envs.household.world import perceive
 from localrl.harness.consolidation import consolidate
 from localrl.harness.experience import Experience
-from localrl.harness.progress import Progress
-from localrl.harness.workspace import Workspace
+from localrl.harness.workspace import Progress, Workspace
 from localrl.recipe.harness import HarnessSettings
 from localrl.records import Action
 from tests.support.playing import episode

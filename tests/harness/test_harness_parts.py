@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from localrl.harness.context import CHECK, nudge
 from localrl.harness.experience import Experience
-from localrl.harness.prompts import CHECK, nudge
 from localrl.recipe.loading import resolve
 from localrl.rollout.agents.expert import ExpertAgent
 from localrl.rollout.runner import EpisodeJob

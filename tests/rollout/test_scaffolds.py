@@ -13,11 +13,9 @@ from hypothesis import strategies as st
 import localrl
 from localrl.chat.tool_calls import assistant_message
 from localrl.envs.trl_form import TrlFunction
-from localrl.harness.context import guided
+from localrl.harness.context import CHECK, guided, proposal_question
 from localrl.harness.entries import BestScaffold
 from localrl.harness.experience import Experience
-from localrl.harness.prompts import CHECK, proposal_question
-from localrl.harness.scaffolds import challenged, rewards_under
 from localrl.recipe.grpo import ScaffoldingSettings
 from localrl.recipe.loading import load_recipe
 from localrl.recipe.scaffold import Scaffold
@@ -27,7 +25,7 @@ from localrl.rollout.runner import EpisodeJob
 from localrl.rollout.search.scaffolding import ProposalRunner
 from localrl.runs.logs import read_episodes
 from localrl.runtime.loading import Runtime
-from localrl.train.grpo.scaffolds import ScaffoldStep
+from localrl.train.grpo.scaffolds import ScaffoldStep, challenged, rewards_under
 from tests.support.grpo_runs import grpo_steps
 from tests.support.models import reference_logprobs
 from tests.support.playing import Answering, Script, episode, household_driver, play_one

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from localrl.chat.tool_calls import assistant_message
 from localrl.envs.household import world
-from localrl.envs.household.preferences import rate
+from localrl.envs.household.expert import rate
 from localrl.evaluation.agreement import Judged, agreement
 from localrl.harness.experience import Experience
 from localrl.harness.verifier import tournament

@@ -13,7 +13,7 @@ from localrl.chat.wire import to_wire
 from localrl.data.conversations import from_transcript
 from localrl.data.demand import Predictor, RatedTurn, features, tier_for, words
 from localrl.data.transcripts import read_transcripts
-from localrl.harness.progress import Progress
+from localrl.harness.workspace import Progress
 from localrl.runs.redaction import MASK, Redactor
 from localrl.serve import project, workspace_files
 from tests.support import commands

@@ -15,7 +15,6 @@ from localrl import RunError
 from localrl.chat.format import ChatFormat
 from localrl.harness.context import context
 from localrl.harness.experience import Experience
-from localrl.harness.pruning import pruned
 from localrl.models.logprobs import NO_BAN
 from localrl.recipe.grpo import GrpoSettings
 from localrl.recipe.loading import load_recipe
@@ -24,7 +23,7 @@ from localrl.rewards.combined import Rewards
 from localrl.rollout.agents.expert import ExpertAgent
 from localrl.runtime.loading import Runtime
 from localrl.train.grpo.advantages import turn_advantages
-from localrl.train.grpo.counterfactual import Counterfactual
+from localrl.train.grpo.counterfactual import Counterfactual, pruned
 from localrl.train.grpo.hindsight import Hindsight, review_calls, worth
 from localrl.train.grpo.imitation import REPLAY_STEPS, Imitation
 from localrl.train.grpo.update import Updater

@@ -36,7 +36,7 @@ def from_episode(episode: Episode, spec: EpisodeSpec) -> Conversation:
     """A teacher's invalid actions stay in the context, and are not imitated."""
     turns = [turn if turn.tokens else replace(turn, message=_renderable(turn.message)) for turn in episode.turns]
     if not spec.agent.thinking:  # The model will play without thinking, so it must learn without the teacher's.
-        turns = [replace(turn, message=_without_reasoning(turn.message)) for turn in turns]
+        turns = [replace(turn, message=_less(turn.message, "reasoning_content")) for turn in turns]
     episode = replace(episode, turns=turns)
     exchanges = [
         (context(episode, number, turn.shown, spec.harness), turn.message)
@@ -60,12 +60,11 @@ def _renderable(message: Message) -> Message:
     if len(calls := calls_in(message)) < 2:
         return message
     lines = [json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) for call in calls]
-    kept = {key: value for key, value in message.items() if key != "tool_calls"}
-    return kept | {"content": "\n".join([message["content"], *lines]).strip()}
+    return _less(message, "tool_calls") | {"content": "\n".join([message["content"], *lines]).strip()}
 
 
-def _without_reasoning(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "reasoning_content"}
+def _less(message: Message, left_out: str) -> Message:
+    return {key: value for key, value in message.items() if key != left_out}
 
 
 def from_transcript(transcript: Transcript) -> Conversation:

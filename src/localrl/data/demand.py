@@ -65,10 +65,9 @@ class Predictor:
     def load(cls, path: str | Path | None) -> "Predictor":
         if path is None:
             return cls(PRIOR)
+        weights = read_json(Path(path), FORMAT).get("weights")
         try:
-            return cls(
-                TypeAdapter(dict[str, FiniteFloat]).validate_python(read_json(Path(path), FORMAT).get("weights"))
-            )
+            return cls(TypeAdapter(dict[str, FiniteFloat]).validate_python(weights))
         except ValidationError:
             raise InputError(f"{path} is not a router: its 'weights' must give a number for each feature.") from None
 

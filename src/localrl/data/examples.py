@@ -14,7 +14,7 @@ from localrl.data.curriculum import demand_of
 from localrl.data.demand import Predictor
 from localrl.data.statistics import DataStatistics
 from localrl.errors import InputError
-from localrl.harness.prompts import proposal_question
+from localrl.harness.context import proposal_question
 from localrl.recipe.scaffold import Scaffold
 from localrl.records import Episode, Message, Tokens, Tool, derive_seed
 

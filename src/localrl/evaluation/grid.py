@@ -17,8 +17,8 @@ from localrl.harness.experience import Experience
 from localrl.harness.workspace import is_on
 from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.harness import HarnessSettings
+from localrl.recipe.loading import variant, variants
 from localrl.recipe.schema import Recipe
-from localrl.recipe.variants import variant, variants
 from localrl.records import HARNESS_PARAMETERS, Episode
 from localrl.rollout.engine import RolloutEngine
 from localrl.rollout.requests import Agent
@@ -137,9 +137,8 @@ class Grid:
         key = fingerprint(identity, evaluation_identity(recipe, self._verifier), column.experience.digest)
         splits = held_out(engine.spec.env, self._settings)
         runs = range(self._settings.runs)
-        with console.progress(
-            f"{eval_model.name}, {column.name}", len(runs) * sum(map(len, splits.values()))
-        ) as advance:
+        total = len(runs) * sum(map(len, splits.values()))
+        with console.progress(f"{eval_model.name}, {column.name}", total) as advance:
 
             def play(jobs: list[EpisodeJob]) -> list[Episode]:
                 return attempt(engine, jobs, agent(), column.experience, lambda episode: None)

@@ -1,6 +1,5 @@
 """Writes builds into a scratch folder. The merge and the 16-bit GGUF file, which others start from, are made once."""
 
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ class Builder:
     def write(self, preset: Preset, path: Path) -> dict[str, Any]:
         """Returns the record of the merge base."""
         if preset.format == "fp8":
-            with self._merged_copy() as merged:
+            with defaults.own_files(self._merged(), self._merged_files) as merged:
                 write_fp8(merged, path)
         elif preset.format == "merged":
             self._merged()
@@ -65,15 +64,12 @@ class Builder:
             self._built["merged"] = path
         return self._built["merged"]
 
-    def _merged_copy(self) -> AbstractContextManager[Path]:
-        return defaults.own_files(self._merged(), self._merged_files)
-
     def _f16(self) -> Path:
         if "gguf-f16" not in self._built:
             assert self._plan.converter
             model = self._source.recipe.model.name
             path = self._scratch / Preset(format="gguf", type="f16").place(model)
-            with self._merged_copy() as merged:
+            with defaults.own_files(self._merged(), self._merged_files) as merged:
                 console.say("Converting to GGUF.")
                 defaults.fit_to_llama_cpp(merged, self._source.offers_thinking(self._reference.probes))
                 converter.convert(self._plan.converter, merged, path, plain_name(model))

@@ -11,8 +11,7 @@ from jinja2 import Environment, FileSystemLoader
 
 from localrl import console
 from localrl.errors import InputError
-from localrl.export.commands import runtime_command
-from localrl.export.manifest import BuildEntry, Manifest
+from localrl.export.manifest import BuildEntry, Manifest, runtime_command
 from localrl.export.presets import plain_name
 from localrl.export.source import ExportSource
 from localrl.files import is_sealed, sealed, write_json, write_text

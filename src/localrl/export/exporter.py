@@ -15,9 +15,8 @@ from localrl.export.check.in_transformers import check_folder
 from localrl.export.check.in_vllm import can_run_vllm, check_in_vllm
 from localrl.export.check.reference import Fidelity, Reference, reference_of
 from localrl.export.check.result import CheckResult
-from localrl.export.commands import vllm_parsers
 from localrl.export.hub import Repository
-from localrl.export.manifest import BuildEntry, Manifest
+from localrl.export.manifest import BuildEntry, Manifest, vllm_parsers
 from localrl.export.ollama import server
 from localrl.export.plan import ExportPlan
 from localrl.export.presets import Preset
@@ -76,7 +75,7 @@ def _push(source: ExportSource, plan: ExportPlan, local: Manifest, builds: list[
 
 
 def _way_to_run(source: ExportSource, name: str, folder: Path) -> str:
-    if not source.calls_harness:
+    if not source.engine or not source.engine.spec.harness_actions:
         return f"Try it with: ollama run {name}"
     command = ["localrl", "serve", server.users_address(), "--model", name]
     command += ["--recipe", source.recipe_name or str(folder)]
@@ -181,7 +180,21 @@ class _Exporter:
         if gguf and gguf["ok"] is False:
             return CheckResult(problems=[f"It needs {gguf['name']}, which failed."])
         console.say(f"Checking {preset.name}.")
-        return _check_in_runtime(preset, path, self._source, self._reference, gguf, self._scratch)
+        source, reference = self._source, self._reference
+        max_kl_share = preset.max_kl_share if source.settings.enforce_kl else math.inf
+        if preset.format == "gguf":  # These two import llama.cpp, which is an extra.
+            from localrl.export.check.in_llama_cpp import check_gguf
+
+            return check_gguf(path, source, reference, max_kl_share)
+        if gguf:  # A Modelfile has the figures of the build under it.
+            from localrl.export.check.in_ollama import check_ollama
+
+            result = check_ollama(path, path.parent / gguf["path"], source, reference.probes, self._scratch)
+            return replace(result, fidelity=Fidelity(gguf["kl"], gguf["top1"], gguf["stopping"]))
+        result = check_folder(path, source, reference, max_kl_share)
+        if preset.format == "fp8" and result.ok and can_run_vllm():
+            check_in_vllm(path, reference, max_kl_share, result)
+        return result
 
     def _record(self, preset: Preset, result: CheckResult, path: Path, origin: BuildEntry) -> None:
         settings, under, reference = self._plan.settings, self._plan.under(preset), self._reference
@@ -225,24 +238,3 @@ class _Exporter:
         if under := self._plan.under(preset):
             parts += [under, source.max_length, source.system]
         return fingerprint(*parts)
-
-
-def _check_in_runtime(
-    preset: Preset, path: Path, source: ExportSource, reference: Reference, gguf: BuildEntry | None, scratch: Path
-) -> CheckResult:
-    """`gguf` is the build under a Modelfile, whose figures are the Modelfile's too."""
-    max_kl_share = preset.max_kl_share if source.settings.enforce_kl else math.inf
-    if preset.format == "gguf":  # These two import llama.cpp, which is an extra.
-        from localrl.export.check.in_llama_cpp import check_gguf
-
-        return check_gguf(path, source, reference, max_kl_share)
-    if preset.format == "ollama":
-        from localrl.export.check.in_ollama import check_ollama
-
-        assert gguf
-        result = check_ollama(path, path.parent / gguf["path"], source, reference.probes, scratch)
-        return replace(result, fidelity=Fidelity(gguf["kl"], gguf["top1"], gguf["stopping"]))
-    result = check_folder(path, source, reference, max_kl_share)
-    if preset.format == "fp8" and result.ok and can_run_vllm():
-        check_in_vllm(path, reference, max_kl_share, result)
-    return result

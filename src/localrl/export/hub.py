@@ -10,9 +10,9 @@ import httpx
 
 from localrl import console
 from localrl.errors import InputError, RunError
-from localrl.export import manifest as manifest
+from localrl.export import manifest
 from localrl.export.manifest import BuildEntry, Manifest
-from localrl.files import digest, open_text, read_json, write_json, write_text
+from localrl.files import digest, read_json, read_text, write_json, write_text
 from localrl.harness.experience import Experience
 from localrl.recipe import yaml_io
 from localrl.runs.redaction import Redactor
@@ -141,8 +141,7 @@ def _content(
 
 def _copy_redacted(source: Path, target: Path, redact: Redactor) -> None:
     """Data is redacted value by value, so that it still parses."""
-    with open_text(source) as stream:
-        text = stream.read()
+    text = read_text(source)
     if source.suffix == ".json":
         text = json.dumps(redact(json.loads(text)), indent=2) + "\n"
     else:

@@ -1,6 +1,7 @@
 """`check.json`: every build in an export folder, those that the last export withheld, and the files written."""
 
 import os
+import shlex
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from localrl import console
+from localrl.chat import tool_calls
+from localrl.chat.format import ChatFormat
 from localrl.errors import InputError
 from localrl.export.presets import Preset
 from localrl.files import digest, fingerprint, publish, read_json, set_aside, write_json
@@ -15,6 +18,11 @@ from localrl.files import digest, fingerprint, publish, read_json, set_aside, wr
 FORMAT = 1
 NAME = "check.json"
 BuildEntry = dict[str, Any]
+_VLLM_TOOL_PARSERS: dict[tool_calls.Parser | None, str] = {
+    tool_calls.parse_tagged_json: "hermes",
+    tool_calls.parse_tagged_xml: "qwen3_coder",
+    tool_calls.parse_bare_json: "llama3_json",
+}
 
 
 class Manifest:
@@ -108,6 +116,25 @@ class Manifest:
 
     def save(self) -> None:
         write_json(self.folder / NAME, FORMAT, {"builds": self.builds, "files": self._files})
+
+
+def vllm_parsers(chat: ChatFormat, thinks: bool) -> dict[str, Any]:
+    """For a build's entry. vLLM reads no calls and no thoughts unless it is told their form."""
+    return {"tool_call_parser": _VLLM_TOOL_PARSERS.get(chat.parser), "reasoning_parser": "qwen3" if thinks else None}
+
+
+def runtime_command(build: BuildEntry, path: str, max_length: int) -> str:
+    """The command that runs a build, for the model card and the report."""
+    if build["format"] == "ollama":
+        return shlex.join(["ollama", "create", "my-agent", "--file", f"{path}/Modelfile"])
+    if build["format"] == "gguf":
+        return shlex.join(["llama-server", "--model", path, "--ctx-size", str(max_length)])
+    words = ["vllm", "serve", path, "--max-model-len", str(max_length)]
+    if parser := build.get("tool_call_parser"):
+        words += ["--enable-auto-tool-choice", "--tool-call-parser", str(parser)]
+    if parser := build.get("reasoning_parser"):
+        words += ["--reasoning-parser", str(parser)]
+    return shlex.join(words)
 
 
 def stamp(path: Path) -> str:

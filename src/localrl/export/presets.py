@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from localrl.errors import InputError, suggest
-from localrl.files import open_text
+from localrl.files import read_text
 from localrl.recipe import yaml_io
 from localrl.recipe.export import ExportSettings
 from localrl.recipe.lookup import bundled, find
@@ -90,8 +90,7 @@ def _load(name: str) -> Preset:
         raise InputError(f"{path} is not an export preset. {f'{key}: ' if key else ''}{cause}.") from None
     if preset.template is None:
         return preset
-    with open_text(path.parent / Path(preset.template).expanduser()) as stream:
-        template = stream.read()
+    template = read_text(path.parent / Path(preset.template).expanduser())
     if '"""' in template:
         raise InputError(
             f'{preset.template} holds three quotes in a row, which end a Modelfile\'s template. Use "\\x22".'

@@ -60,10 +60,6 @@ class ExportSource:
         return self.engine.spec.system if self.engine else ""
 
     @property
-    def calls_harness(self) -> bool:
-        return bool(self.engine and self.engine.spec.harness_actions)
-
-    @property
     def plays(self) -> bool:
         return bool(self.engine and self.settings.play)
 
@@ -82,9 +78,8 @@ class ExportSource:
     @cached_property
     def identity(self) -> str:
         """Changes when the adapter or its template does."""
-        files = [
-            digest(Path(str(self.recipe.model.adapter), name)) for name in (ADAPTER_WEIGHTS, "adapter_config.json")
-        ]
+        folder = Path(str(self.recipe.model.adapter))
+        files = [digest(folder / name) for name in (ADAPTER_WEIGHTS, "adapter_config.json")]
         return fingerprint(files, self.chat.tokenizer.chat_template)
 
     @cached_property
@@ -112,7 +107,5 @@ class ExportSource:
         helped = any(scored.get("harness", {}).get(name) for name in ("verify", "attempts"))  # A build plays alone.
         comparable = len(trained) == len(outcomes) and "-" not in trained + outcomes and not helped
         figures = {key: score[key] for key in ("split", "episodes", "success", "interval", "harness_calls")}
-        return figures | {
-            "outcomes": outcomes,
-            "trained_success": trained.count("1") / len(trained) if comparable else None,
-        }
+        trained_success = trained.count("1") / len(trained) if comparable else None
+        return figures | {"outcomes": outcomes, "trained_success": trained_success}

@@ -15,7 +15,7 @@ from localrl.harness.experience import Experience
 from localrl.harness.transcript import quoted, record_of
 from localrl.harness.words import keywords
 from localrl.recipe.harness import ConsolidatorSettings
-from localrl.recipe.section import Section
+from localrl.recipe.section import Section, first_problem
 from localrl.records import Episode, Message
 
 _MOST_EDITS = 12
@@ -83,9 +83,8 @@ class Review:
             *(entry for entry in experience.entries if entry.kind == "note" and entry.updated == experience.generation),
             *(entry for row in zip_longest(*matches) for entry in row if entry),
         ]
-        return cls(
-            experience, episodes, [e for e in dict.fromkeys(bearing) if e.kind != "solution"][: settings.entries]
-        )
+        editable = [entry for entry in dict.fromkeys(bearing) if entry.kind != "solution"]
+        return cls(experience, episodes, editable[: settings.entries])
 
     def question(self, most: int) -> list[Message]:
         entries = [
@@ -149,7 +148,7 @@ def _read(answer: str) -> list[_Edit]:
     try:
         return _EDITS.validate_python(json.loads(answer[answer.index("[") : answer.rindex("]") + 1]))
     except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, first['loc'])) or 'the list'}: {first['msg']}") from None
+        where, problem = first_problem(error)
+        raise ValueError(f"{where or 'the list'}: {problem}") from None
     except (ValueError, RecursionError):
         raise ValueError(f"it holds no JSON list: {answer!r:.80}") from None

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from localrl.errors import InputError
-from localrl.files import fingerprint, open_text, read_json, write_json, write_text
+from localrl.files import fingerprint, read_json, read_text, write_json, write_text
 from localrl.harness import markdown
 from localrl.harness.entries import BestScaffold, Entry
 from localrl.harness.words import keywords
@@ -39,8 +39,7 @@ class Experience:
     @classmethod
     def load(cls, path: Path) -> "Experience":
         if path.suffix.lower() in (".md", ".markdown"):
-            with open_text(path) as stream:
-                return cls(*markdown.read(stream.read(), path))
+            return cls(*markdown.read(read_text(path), path))
         content = read_json(path, FORMAT)
         content.setdefault("scaffolds", {})
         try:
@@ -69,11 +68,8 @@ class Experience:
     def with_scaffolds(self, kept: Mapping[str, BestScaffold]) -> "Experience":
         return Experience(self.entries, self.generation, self.scaffolds | dict(kept))
 
-    def kept_for(self, kind: str) -> BestScaffold:
-        return self.scaffolds.get(kind, BestScaffold())
-
     def scaffold_for(self, kind: str) -> Scaffold | None:
-        return self.kept_for(kind).scaffold
+        return self.scaffolds.get(kind, BestScaffold()).scaffold
 
     def recall(self, query: str, scope: str, limit: int, places: Collection[str] = ()) -> list[Found]:
         """Lines that share a word with the query: hints first, then the best matches of the rest.

@@ -1,6 +1,7 @@
 """One episode's workspace, and the four actions that reach it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from localrl.chat.tool_calls import string_tool
@@ -8,8 +9,7 @@ from localrl.envs.protocol import Perceive
 from localrl.harness.belief import Belief
 from localrl.harness.entries import Entry
 from localrl.harness.experience import Experience
-from localrl.harness.progress import Progress
-from localrl.harness.words import kind_of
+from localrl.harness.words import gist, kind_of
 from localrl.recipe.harness import HarnessSettings
 from localrl.records import HARNESS_PARAMETERS, Action, Task, Tool, Turn
 
@@ -44,6 +44,31 @@ def harness_instructions(settings: HarnessSettings) -> str:
     """What the tool schemas would say, for a model that acts in text."""
     usages = [f"{name} {HARNESS_PARAMETERS[name].upper()} ({_ACTIONS[name][1]})" for name in offered_actions(settings)]
     return f"{USAGE} {', '.join(usages)}." if usages else ""
+
+
+@dataclass
+class Progress:
+    """The agent's subgoals, which `commit` updates. Committing to one marks the one before it done."""
+
+    done: list[str] = field(default_factory=list)
+    current: str = ""
+    planned: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    """Only a person writes these two, in a served workspace's file."""
+
+    def commit(self, subgoal: str) -> bool:
+        """Returns whether anything changed. An empty subgoal closes the current one, and an old one is reopened."""
+        if gist(subgoal) == gist(self.current):
+            return False
+        self.done = [goal for goal in (*self.done, self.current) if goal and gist(goal) != gist(subgoal)]
+        self.planned = [goal for goal in self.planned if gist(goal) != gist(subgoal)]
+        self.current = subgoal
+        return True
+
+    def summary(self) -> str:
+        lists = {"Done": self.done, "Now": [self.current] if self.current else [], "Next": self.planned}
+        parts = [f"{title}: {'; '.join(goals)}." for title, goals in lists.items() if goals]
+        return " ".join(parts + self.remarks) or "No subgoals yet."
 
 
 class Workspace:
@@ -83,7 +108,7 @@ class Workspace:
             repeated = text.lower() in self._notes
             self._notes.add(text.lower())
             return "Noted.", repeated
-        answer = self._track(text) if action.name == "track" else self._recall(text)
+        answer = self.belief.track(text) if action.name == "track" else self._recall(text)
         earlier = (turn.observation for turn in in_view if turn.action and turn.action.name == action.name)
         return answer, answer in earlier
 
@@ -92,14 +117,11 @@ class Workspace:
         if self._settings.mode != "always_on":
             return {}
         views: dict[str, Callable[[], str]] = {
-            "track": partial(self._track, ""),
+            "track": self.belief.summary,
             "commit": self.progress.summary,
             "recall": partial(self._recall, ""),
         }
         return {_ACTIONS[name][0]: view() for name, view in views.items() if is_on(name, self._settings)}
-
-    def _track(self, query: str) -> str:
-        return self.belief.track(query)
 
     def _recall(self, query: str) -> str:
         belief, query = self.belief, query or self.belief.goal

@@ -33,10 +33,8 @@ def advise(recipe: Recipe, fits: Callable[[Recipe], bool]) -> Changes | None:
     for stage, fit in sft_stages(recipe).items():
         if size := changes.get(f"{stage}.batch_size"):  # An optimizer step keeps its examples.
             changes[f"{stage}.accumulation"] = fit.accumulation * fit.batch_size // size
-    if "model.lora_rank" in changes:  # The adapter keeps its scale.
-        changes["model.lora_alpha"] = max(
-            recipe.model.lora_alpha * changes["model.lora_rank"] // recipe.model.lora_rank, 1
-        )
+    if rank := changes.get("model.lora_rank"):  # The adapter keeps its scale.
+        changes["model.lora_alpha"] = max(recipe.model.lora_alpha * rank // recipe.model.lora_rank, 1)
     return changes
 
 

@@ -1,6 +1,5 @@
 """Compares a recipe's memory needs with a GPU, or with the machine that a run is on."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -108,7 +107,7 @@ class _Planner:
             "phases": _rounded(totals),
             "available_gib": round(self._machine.gib, 2),
             "machine": self._machine.description,
-            "advice": None if advice is None else [f"{key}={_as_yaml(value)}" for key, value in advice.items()],
+            "advice": None if advice is None else [f"{key}={str(value).lower()}" for key, value in advice.items()],
             "disk_gb": _rounded(_disk(recipe, self._shape, self._teacher)),
         }
 
@@ -120,11 +119,8 @@ class _Planner:
     def _parts(self, recipe: Recipe) -> dict[str, Parts]:
         phases = Tensors(recipe, self._shape, self._machine.itemsize).phases()
         if recipe.distill and self._teacher:
-            teacher = Tensors(
-                recipe.model_copy(update={"model": recipe.distill.teacher_model(recipe.model)}),
-                self._teacher,
-                self._machine.itemsize,
-            )
+            as_teacher = recipe.model_copy(update={"model": recipe.distill.teacher_model(recipe.model)})
+            teacher = Tensors(as_teacher, self._teacher, self._machine.itemsize)
             for name in ("distill", "distill_rollout"):
                 phases[name]["teacher"] = teacher.weights()
         for parts in phases.values():
@@ -151,7 +147,3 @@ def _disk(recipe: Recipe, shape: Shape, teacher: Shape | None) -> Parts:
 
 def _rounded(sizes: Parts) -> Parts:
     return {name: round(size, 2) for name, size in sizes.items()}
-
-
-def _as_yaml(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)

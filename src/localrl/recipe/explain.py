@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from localrl.errors import suggest
 from localrl.recipe.environments import BY_NAME
 from localrl.recipe.schema import Recipe
+from localrl.recipe.section import sections_in
 
 _MOST_NAMED = 20
 _briefly = reprlib.Repr()
@@ -53,17 +54,12 @@ def _explain(detail: ErrorDetails) -> str:
 def _nearest(location: list[str]) -> str:
     *parents, name = location
     section = _section_at(parents) or Recipe
-    homes = [f"{top}.{name}" for top in Recipe.model_fields if name in _keys_of(top)]
-    if homes:
+    tops = {top: _section_at([top]) for top in Recipe.model_fields if top != "env"}
+    if homes := [f"{top}.{name}" for top, own in tops.items() if own and name in own.model_fields]:
         return f"Did you mean {' or '.join(map(repr, homes))}?"
     prefix = "env." if parents[:1] == ["env"] else "".join(f"{parent}." for parent in parents)
     sentence = suggest(name, section.model_fields)
     return sentence.replace("mean '", f"mean '{prefix}")
-
-
-def _keys_of(top: str) -> list[str]:
-    section = None if top == "env" else _section_at([top])
-    return list(section.model_fields) if section else []
 
 
 def _section_at(names: Sequence[str]) -> type[BaseModel] | None:
@@ -73,7 +69,5 @@ def _section_at(names: Sequence[str]) -> type[BaseModel] | None:
     for name in names:
         if section is None or name not in section.model_fields:
             return None
-        annotation = section.model_fields[name].annotation
-        options = (annotation, *get_args(annotation))
-        section = next((kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+        section = next(iter(sections_in(section.model_fields[name].annotation)), None)
     return section

@@ -129,9 +129,8 @@ class GrpoSettings(Section):
 
     @model_validator(mode="after")
     def _one_estimator(self) -> Self:
-        if self.advantage and (
-            ignored := [name for name in ("scale_advantages", "step_credit") if getattr(self, name)]
-        ):
+        ignored = [name for name in ("scale_advantages", "step_credit") if getattr(self, name)]
+        if self.advantage and ignored:
             raise ValueError(f"{ignored[0]} is part of the built-in advantages, which advantage replaces. Remove one")
         return self
 

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from localrl.errors import InputError
-from localrl.files import digest, fingerprint, open_text
+from localrl.files import digest, fingerprint, read_text
 from localrl.recipe.lookup import bundled_folder
 
 _imported: dict[Path, tuple[str, ModuleType]] = {}
@@ -32,8 +32,7 @@ def import_as(path: Path, name: str) -> ModuleType:
     """It can import the files beside it, which never hide an installed package."""
     if str(path.parent) not in sys.path and not _is_bundled(path):
         sys.path.append(str(path.parent))
-    with open_text(path) as stream:
-        code = compile(stream.read(), path, "exec", dont_inherit=True)
+    code = compile(read_text(path), path, "exec", dont_inherit=True)
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     exec(code, vars(module))
@@ -57,8 +56,7 @@ def imported_files(path: Path) -> list[Path]:
 
 def _named_in(file: Path, root: Path) -> Iterator[Path]:
     try:
-        with open_text(file) as stream:
-            tree = ast.parse(stream.read())
+        tree = ast.parse(read_text(file))
     except (SyntaxError, ValueError):  # Importing it will say more.
         return
     for node in ast.walk(tree):

@@ -1,4 +1,4 @@
-"""From a name or a path, and overrides, to a checked recipe."""
+"""From a name or a path, and overrides, to a checked recipe and its variants under other harnesses."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +13,9 @@ from localrl.recipe.explain import default_at, explain
 from localrl.recipe.lookup import find
 from localrl.recipe.schema import Recipe
 from localrl.recipe.section import written_out
-from localrl.recipe.variants import variants
+from localrl.recipe.stages import NO_TRAINING
+
+OWN = "own"
 
 
 def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
@@ -83,3 +85,26 @@ def apply_override(raw: dict[str, Any], override: str) -> None:
         del node[last]
     else:
         node[last] = value
+
+
+def variants(recipe: Recipe) -> dict[str, Recipe]:
+    """Those of `eval.harnesses`, or else the recipe's own. The others are measured against the first."""
+    named = (recipe.eval and recipe.eval.harnesses) or {OWN: {}}
+    return {name: variant(recipe, name, changes) for name, changes in named.items()}
+
+
+def variant(recipe: Recipe, name: str, changes: dict[str, Any]) -> Recipe:
+    raw: dict[str, Any] = recipe.model_dump() | NO_TRAINING | {"export": None}
+    harness, verify = raw["harness"] | {"consolidator": None}, changes.get("verify")
+    if harness["verify"] and isinstance(verify, dict) and {"by", "endpoint", "adapter"} & verify.keys():
+        harness["verify"] |= {"by": "policy", "endpoint": None, "adapter": None}  # It names a verifier of its own.
+    try:
+        return Recipe.model_validate(raw | {"harness": _merged(harness, changes)})
+    except ValidationError as error:
+        raise InputError(f"eval.harnesses.{name}: {explain(error)}") from None
+
+
+def _merged(settings: Any, changes: Any) -> Any:
+    if not isinstance(settings, dict) or not isinstance(changes, dict):
+        return changes
+    return settings | {key: _merged(settings.get(key), value) for key, value in changes.items()}

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import ValidationError, field_validator, model_validator
 
-from localrl.recipe.section import Section, setting
+from localrl.recipe.section import Section, first_problem, setting
 
 LONGEST_PART = 400
 _MARKUP = re.compile(r"```|<[|/\w][^>]*>|<\||\[/?[A-Z_]{3,}\]")
@@ -34,8 +34,7 @@ class Scaffold(Section):
         try:
             return cls(**parts)
         except ValidationError as error:
-            first = error.errors()[0]
-            raise ValueError(" ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])) from None
+            raise ValueError(" ".join(first_problem(error)).strip()) from None
 
     @property
     def text(self) -> str:

@@ -112,11 +112,10 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _replies_fit(self) -> Self:
         verify, editor, attempts = self.harness.verify, self.harness.consolidator, self.harness.attempts
+        scaffolding = self.grpo.scaffolding if self.grpo else None
         limits = {
             "agent.max_reply_tokens": self.agent.max_reply_tokens,
-            "grpo.scaffolding.max_tokens": self.grpo.scaffolding.max_tokens
-            if self.grpo and self.grpo.scaffolding
-            else 0,
+            "grpo.scaffolding.max_tokens": scaffolding.max_tokens if scaffolding else 0,
             "verifier.max_tokens": self.verifier.max_tokens if self.verifier and self.verifier.reasoning else 0,
             "harness.verify.max_tokens": verify.max_tokens if verify and verify.is_written_here else 0,
             "harness.consolidator.max_tokens": editor.max_tokens if editor and not editor.endpoint else 0,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 M = TypeVar("M")
@@ -90,6 +90,12 @@ def all_settings(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[s
         like = mark_of(field, EachLike)
         for inner in [like.section] if like else sections_in(field.annotation):
             yield from all_settings(inner, inner_prefix)
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """The dotted key of the first value that is wrong, and what is wrong with it."""
+    first = error.errors()[0]
+    return ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
 
 
 def written_out(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The settings of the stages that learn from a teacher: SFT, distillation and the verifier."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -10,12 +10,7 @@ from localrl.recipe.model import ModelSettings
 from localrl.recipe.scaffold import Scaffold
 from localrl.recipe.section import ADAPTER, DATA, FILE, MAY_CHANGE, MODEL, Limit, Section, setting
 
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-Sources = Annotated[list[str], BeforeValidator(_listed)]
+Sources = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class FitSettings(Section):

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from localrl.export.commands import runtime_command
+from localrl.export.manifest import runtime_command
 from localrl.report.figures import Row, number
 from localrl.report.reading import RunSnapshot
 

@@ -71,9 +71,8 @@ def endpoint_judge(settings: JudgeSettings) -> Judge:
     probe = Episode(Task("probe", "probe"), 1, opening="Do nothing.", ending="won")
 
     def judge_one(question: Question) -> Judgement:
-        ((reply,),) = run_requests(
-            agent, [shrink_to_fit(lambda n: [CompletionRequest(question(n), (), 0, probe)], settings.max_chars)], 1
-        )
+        routine = shrink_to_fit(lambda chars: [CompletionRequest(question(chars), (), 0, probe)], settings.max_chars)
+        ((reply,),) = run_requests(agent, [routine], 1)
         if isinstance(reply, CompletionError):
             return None, reply.error or "the episode is too long for it."
         if match := _VERDICT.match(reply.message["content"]):

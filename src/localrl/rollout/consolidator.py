@@ -46,9 +46,8 @@ class Consolidator:
 
         ((completion,),) = run_requests(agent, [shrink_to_fit(requests, self._settings.max_chars)], 1)
         if isinstance(completion, CompletionError):
-            raise ValueError(
-                completion.error or "the question is too long for it. Lower its episodes, entries or max_tokens."
-            )
+            too_long = "the question is too long for it. Lower its episodes, entries or max_tokens."
+            raise ValueError(completion.error or too_long)
         if completion.cut_off:
             raise ValueError("its completion was cut off. Raise its max_tokens.")
         return str(completion.message["content"])

@@ -32,16 +32,13 @@ class RolloutEngine:
 
     def one_at_a_time(self) -> "RolloutEngine":
         """For a runtime that caches one conversation."""
-        spec = self.spec
-        return RolloutEngine(
-            EpisodeSpec(spec.env, spec.agent.model_copy(update={"parallel": 1}), spec.harness), self.auxiliary
-        )
+        agent = self.spec.agent.model_copy(update={"parallel": 1})
+        return RolloutEngine(EpisodeSpec(self.spec.env, agent, self.spec.harness), self.auxiliary)
 
     def with_verifier(self, policy: Agent) -> Agent:
         """The policy, with verifier requests routed to the verifier if that is a separate agent."""
-        return (
-            RoleRouter(policy, {"verifier": self.auxiliary["verifier"]()}) if "verifier" in self.auxiliary else policy
-        )
+        verifier = self.auxiliary.get("verifier")
+        return RoleRouter(policy, {"verifier": verifier()}) if verifier else policy
 
     def scheduler(self, agent: Agent) -> RolloutScheduler:
         return RolloutScheduler(self.spec, self.with_verifier(agent), self._failing)

@@ -9,9 +9,8 @@ from typing import Any
 
 from localrl.chat.actions import InvalidAction, WithheldAction
 from localrl.envs.protocol import StepResult
-from localrl.harness.context import context, in_view
+from localrl.harness.context import CHECK, context, in_view, nudge
 from localrl.harness.experience import Experience
-from localrl.harness.prompts import CHECK, nudge
 from localrl.harness.workspace import Workspace
 from localrl.records import FINAL, Action, Choice, Ending, Episode, Turn, derive_seed
 from localrl.rollout.requests import Completion, CompletionError, CompletionRequest, Requesting

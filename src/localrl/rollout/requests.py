@@ -1,6 +1,8 @@
 """Completion requests, their results, and the protocol of the agents that serve them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeVar
 
@@ -68,6 +70,19 @@ class Agent(Protocol):
         """One entry for each request, in order."""
 
 
+class ThreadedAgent(ABC):
+    """An agent that answers each request in a thread of its own, as most of its time is spent waiting."""
+
+    def reply(self, requests: Sequence[CompletionRequest]) -> Completions:
+        if len(requests) == 1:
+            return [self._reply(requests[0])]
+        with ThreadPoolExecutor(len(requests)) as threads:
+            return list(threads.map(self._reply, requests))
+
+    @abstractmethod
+    def _reply(self, request: CompletionRequest) -> Completion | CompletionError: ...
+
+
 def shrinking(chars: int) -> Iterator[int]:
     """The sizes at which to try a question, until it fits."""
     yield chars
@@ -80,12 +95,8 @@ def shrink_to_fit(requests_within: Callable[[int], list[CompletionRequest]], cha
     whole, *smaller = shrinking(chars)
     completions = yield requests_within(whole)
     for size in smaller:
-        again = [
-            i
-            for i, one in enumerate(completions)
-            if isinstance(one, CompletionError) and one.ending == "out_of_context"
-        ]
-        if not again:
+        endings = (isinstance(one, CompletionError) and one.ending for one in completions)
+        if not (again := [index for index, ending in enumerate(endings) if ending == "out_of_context"]):
             break
         shorter = requests_within(size)
         for index, completion in zip(again, (yield [shorter[index] for index in again]), strict=True):

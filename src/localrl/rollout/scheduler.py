@@ -95,9 +95,7 @@ class RoleRouter:
     def reply(self, requests: Sequence[CompletionRequest]) -> list[Polled]:
         completions: dict[CompletionRequest, Polled] = {}
         for role, agent in self._agents.items():
-            if own := [
-                request for request in requests if (request.role if request.role in self._agents else "policy") == role
-            ]:
+            if own := [one for one in requests if (one.role if one.role in self._agents else "policy") == role]:
                 completions |= zip(own, agent.reply(own), strict=True)
         return [completions[request] for request in requests]
 
@@ -121,11 +119,8 @@ class RequestQueue:
 
     def take(self, requests: Sequence[CompletionRequest]) -> Completions | None:
         """The completions, once all are there."""
-        return (
-            [self._completions.pop(request) for request in requests]
-            if all(request in self._completions for request in requests)
-            else None
-        )
+        is_done = all(request in self._completions for request in requests)
+        return [self._completions.pop(request) for request in requests] if is_done else None
 
 
 def run_requests(agent: Agent, routines: Sequence[Requesting[T]], most: int) -> list[T]:

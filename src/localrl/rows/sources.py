@@ -1,17 +1,20 @@
-"""From a file, a folder or a hub name to rows."""
+"""From a file, a folder or the name of a dataset on the Hugging Face Hub to rows."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from localrl import console
 from localrl.errors import InputError
-from localrl.files import files_in, open_text
+from localrl.files import files_in, open_text, read_json, write_json
 from localrl.recipe.paths import is_hub_data
-from localrl.rows.hub import hub_files
 from localrl.rows.json_files import json_rows
 from localrl.rows.row import Row
 from localrl.rows.tables import csv_rows, parquet_rows
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj", ".csv", ".tsv", ".parquet")
+FORMAT = 1
 
 
 def files_of(source: str) -> list[Path]:
@@ -24,7 +27,7 @@ def files_of(source: str) -> list[Path]:
     if path.is_file():
         return [path]
     if is_hub_data(source) and not path.exists():
-        return hub_files(source)
+        return _hub_files(source)
     raise InputError(f"There is no file or folder at {path}.")
 
 
@@ -38,12 +41,68 @@ def rows_of(path: Path) -> Iterator[Row]:
         return parquet_rows(path)
     if magic == b"PK\x03\x04":
         raise InputError(f"{path} is a spreadsheet or a zip archive. Save it as CSV, or unpack it.")
-    return csv_rows(path) if is_csv(path) else json_rows(path)
+    return csv_rows(path) if _is_csv(path) else json_rows(path)
 
 
-def is_csv(path: Path) -> bool:
+def _is_csv(path: Path) -> bool:
     name = path.name.lower().removesuffix(".gz")
     if name.endswith(_SUFFIXES):
         return name.endswith((".csv", ".tsv"))
     with open_text(path) as stream:
         return not stream.read(4096).lstrip().startswith(("{", "["))
+
+
+def _hub_files(source: str) -> list[Path]:
+    """`owner/name`, `owner/name:split` or `owner/name:config:split`. If the hub fails, a cached copy is read."""
+    name, *parts = source.split(":")
+    config, split = [None, *parts][-2:] if parts else (None, "train")
+    assert split is not None
+    try:
+        files = _downloaded(name, config, split)
+    except InputError:
+        raise
+    except Exception as error:  # The two libraries and their HTTP client raise a dozen unrelated kinds.
+        with suppress(Exception):
+            files = _listed(name, config, split) or _from_arrow(name, config, split)
+            console.say(f"The hub did not give {source}, so the cached copy is read.")
+            return files
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(f"There is no file or folder {source}, and it cannot be read from the hub: {cause}") from None
+    with suppress(OSError):  # The cache may be read-only.
+        write_json(_folder(name, config, split) / "files.json", FORMAT, {"files": list(map(str, files))})
+    return files
+
+
+def _downloaded(name: str, config: str | None, split: str) -> list[Path]:
+    """The files are read by our own readers, as Arrow would force the tools of all rows into one type."""
+    import datasets
+    from huggingface_hub import HfFileSystem, hf_hub_download
+
+    if (splits := datasets.load_dataset_builder(name, config).config.data_files) is None:
+        raise ConnectionError("it is out of reach, and the cache lacks this split.")
+    if split not in splits:
+        raise InputError(f"{name} has no split '{split}'. It has: {', '.join(map(str, splits))}.")
+    places: list[Any] = [HfFileSystem().resolve_path(address) for address in splits[split]]
+    return [Path(hf_hub_download(p.repo_id, p.path_in_repo, repo_type="dataset", revision=p.revision)) for p in places]
+
+
+def _listed(name: str, config: str | None, split: str) -> list[Path]:
+    """The files of the last whole download. The cache alone does not say whether a split has further shards."""
+    listing = _folder(name, config, split) / "files.json"
+    files = list(map(Path, read_json(listing, FORMAT)["files"])) if listing.is_file() else []
+    return files if all(file.is_file() for file in files) else []
+
+
+def _from_arrow(name: str, config: str | None, split: str) -> list[Path]:
+    """What `datasets.load_dataset` has cached for another program."""
+    from datasets.packaged_modules.cache.cache import Cache
+
+    cached = Cache(repo_id=name, dataset_name=name.partition("/")[2], config_name=config, version="auto", hash="auto")
+    cached.as_dataset(split).to_parquet(file := _folder(name, config, split) / "rows.parquet")
+    return [file]
+
+
+def _folder(name: str, config: str | None, split: str) -> Path:
+    from huggingface_hub import cached_assets_path
+
+    return cached_assets_path("localrl", name, f"{config or 'default'}.{split}")

@@ -47,9 +47,8 @@ def _csv_row(path: Path, number: int, names: list[str], cells: list[str], delimi
         return Row(path, number, problem=f"it has {len(cells)} cells, and the header ({header!r}) has {width}")
     if sum(map(len, cells)) > LONGEST:
         return Row(path, number, problem=TOO_LONG)
-    return Row(
-        path, number, {name: cell for name, cell in zip(names, cells, strict=False) if name}, delimiter=delimiter
-    )
+    fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    return Row(path, number, fields, delimiter=delimiter)
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from localrl import console
 from localrl.errors import InputError
@@ -24,11 +24,6 @@ _DISCREET: dict[str, Any] = {
 }
 
 
-class _Tracker(Protocol):
-    def write(self, stage: str, step: int, figures: Figures) -> None: ...
-    def close(self, failed: bool) -> None: ...
-
-
 def require_trackers(settings: TrackerSettings) -> None:
     for name, wanted in settings:
         if wanted and find_spec(name) is None:
@@ -40,7 +35,7 @@ class Trackers:
 
     def __init__(self, run: Path) -> None:
         self._run = run
-        self._open: dict[str, _Tracker] = {}
+        self._open: dict[str, _TensorBoard | _Wandb] = {}
 
     @contextmanager
     def opened(self, settings: TrackerSettings) -> Iterator[None]:
@@ -61,7 +56,7 @@ class Trackers:
         figures = {name: float(value) for name, value in flat.items() if isinstance(value, int | float)}
         self._each(lambda tracker: tracker.write(stage, step, figures))
 
-    def _each(self, action: Callable[[_Tracker], None]) -> None:
+    def _each(self, action: Callable[["_TensorBoard | _Wandb"], None]) -> None:
         for name, tracker in list(self._open.items()):
             try:
                 action(tracker)

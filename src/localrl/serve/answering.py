@@ -46,16 +46,14 @@ class ReplyLoop:
         """Plays at most `most` turns, and says whether the last is the client's."""
         episode, steps = self._episode, play_on(self._episode, spec, workspace, seed, verified)
         episode.max_steps, episode.ending, first = len(episode.turns) + most, None, len(episode.turns)
-        self._pending = [
-            m for m in self._pending if parameters_of(calls_in(m)[0].name, spec.actions.offered) is not None
-        ]
+        offered = spec.actions.offered
+        self._pending = [one for one in self._pending if parameters_of(calls_in(one)[0].name, offered) is not None]
         try:
             needed = next(steps)
             while not (episode.turns[first:] and episode.turns[-1].cut_off):
                 self._report_hidden_turns(len(episode.turns), spec)
-                needed = steps.send(
-                    StepResult("", done=True) if isinstance(needed, Action) else self._answer(needed, spec)
-                )
+                result = StepResult("", done=True) if isinstance(needed, Action) else self._answer(needed, spec)
+                needed = steps.send(result)
         except StopIteration:
             pass
         if episode.ending == "out_of_context":

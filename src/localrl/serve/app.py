@@ -136,9 +136,8 @@ class _Call:
             self._put(refusal)
         except Exception as error:  # A bug costs one request.
             console.say_traceback(type(error), error, error.__traceback__)
-            self._put(
-                RequestError(500, "server_error", f"localrl failed with {type(error).__name__}. Its output has more.")
-            )
+            problem = f"localrl failed with {type(error).__name__}. Its output has more."
+            self._put(RequestError(500, "server_error", problem))
         finally:
             slots.release()
 
@@ -160,9 +159,8 @@ def _admit(http: fastapi.Request, key: str | None) -> None:
     except ValueError:
         is_local = False
     if not is_local:
-        raise RequestError(
-            403, "key_needed", "With no key, only localhost is served. Start the server with --client-key-env."
-        )
+        problem = "With no key, only localhost is served. Start the server with --client-key-env."
+        raise RequestError(403, "key_needed", problem)
 
 
 async def _body(http: fastapi.Request, most: int) -> Any:
@@ -171,9 +169,8 @@ async def _body(http: fastapi.Request, most: int) -> Any:
         async for piece in http.stream():
             data += piece
             if len(data) > most:
-                raise RequestError(
-                    413, "request_too_large", f"The request is over {most / 2**20:g} MB (serve.max_request_mb)."
-                )
+                problem = f"The request is over {most / 2**20:g} MB (serve.max_request_mb)."
+                raise RequestError(413, "request_too_large", problem)
         return json.loads(data, parse_constant=_refuse_constant)
     except ClientDisconnect:
         raise hung_up() from None

@@ -1,7 +1,6 @@
 """Plays an environment's tasks as a client of the server, which knows nothing of the harness."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from localrl.chat.wire import from_wire, to_wire
@@ -9,7 +8,7 @@ from localrl.harness.experience import Experience
 from localrl.recipe.harness import HarnessSettings
 from localrl.records import Ending, Episode
 from localrl.rollout.engine import RolloutEngine
-from localrl.rollout.requests import Completion, CompletionError, CompletionRequest
+from localrl.rollout.requests import Completion, CompletionError, CompletionRequest, ThreadedAgent
 from localrl.rollout.runner import EpisodeJob
 from localrl.serve.requests import NO_VALID_CALL, RequestError
 
@@ -18,7 +17,7 @@ Complete = Callable[[dict[str, Any]], dict[str, Any]]
 _ENDINGS: dict[str, Ending] = {"context_length_exceeded": "out_of_context", NO_VALID_CALL: "stuck"}
 
 
-class EnvClient:
+class EnvClient(ThreadedAgent):
     """An agent that plays through the server. Hidden steps count against an episode's limit, as in `localrl eval`."""
 
     def __init__(self, complete: Complete, conversations: str, **fields: Any) -> None:
@@ -33,10 +32,6 @@ class EnvClient:
 
     def play(self, engine: RolloutEngine, jobs: Sequence[EpisodeJob]) -> list[Episode]:
         return engine.under(HarnessSettings(mode="off")).play(jobs, self, Experience())
-
-    def reply(self, requests: Sequence[CompletionRequest]) -> list[Completion | CompletionError]:
-        with ThreadPoolExecutor(len(requests)) as threads:
-            return list(threads.map(self._reply, requests))
 
     def _reply(self, request: CompletionRequest) -> Completion | CompletionError:
         episode = request.episode

@@ -17,7 +17,7 @@ from itertools import accumulate
 from localrl.chat.tool_calls import calls_in
 from localrl.files import fingerprint
 from localrl.harness.belief import Belief
-from localrl.harness.progress import Progress
+from localrl.harness.workspace import Progress
 from localrl.records import Message, Turn
 from localrl.serve.requests import CONVERSATION, Request
 from localrl.serve.router import Route

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from localrl.chat.wire import from_wire
 from localrl.data.transcripts import order_results, schemas_of
+from localrl.recipe.section import first_problem
 from localrl.records import Message, Tool
 from localrl.rollout.requests import CompletionRequest
 from localrl.rows.row import require_sound
@@ -182,9 +183,8 @@ def checked(kind: type[Body], body: Any) -> Body:
         require_sound(body)
         return kind.model_validate({name: value for name, value in body.items() if value is not None})
     except ValidationError as error:
-        first = error.errors()[0]
-        param = ".".join(map(str, first["loc"])) or None
-        raise bad_request(param, f"{param or 'request'}: {first['msg'].removeprefix('Value error, ')}.") from None
+        param, problem = first_problem(error)
+        raise bad_request(param or None, f"{param or 'request'}: {problem}.") from None
     except ValueError as error:
         raise bad_request(None, f"request: {error}.") from None
 

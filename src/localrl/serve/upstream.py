@@ -1,54 +1,36 @@
 """An OpenAI-compatible endpoint as a served model."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-
 from localrl.chat.tool_calls import assistant_message
 from localrl.chat.wire import from_wire, to_wire
 from localrl.recipe.endpoints import EndpointSettings
 from localrl.records import Message
-from localrl.rollout.agents.client import (
-    LIMITS,
-    REASONING,
-    Body,
-    ChatClient,
-    ChatReply,
-    ContextOverflow,
-    EndpointError,
-    thinking_switches,
-)
-from localrl.rollout.requests import Completion, CompletionError, CompletionRequest
+from localrl.rollout.agents import client
+from localrl.rollout.requests import Completion, CompletionError, CompletionRequest, ThreadedAgent
 from localrl.serve.requests import ENDED, GenerationOptions, RequestError, ServedRequest, hung_up
 
 
-class UpstreamModel:
+class UpstreamModel(ThreadedAgent):
     """An agent that passes a client's request on to an endpoint, streams the reply back, and never retries."""
 
     def __init__(self, settings: EndpointSettings, thinking: bool | None) -> None:
         """`thinking` is how the model was trained, or None to leave it to the endpoint."""
         self._settings = settings
         self._thinking = thinking
-        self._client = ChatClient(settings, "--api-key-env", retries=False)
+        self._client = client.ChatClient(settings, "--api-key-env", retries=False)
 
     def close(self) -> None:
         self._client.close()
 
-    def reply(self, requests: Sequence[CompletionRequest]) -> list[Completion | CompletionError]:
-        if len(requests) == 1:
-            return [self._reply(requests[0])]
-        with ThreadPoolExecutor(len(requests)) as threads:
-            return list(threads.map(self._reply, requests))
-
     def _reply(self, request: CompletionRequest) -> Completion | CompletionError:
         options = request.options if isinstance(request, ServedRequest) else GenerationOptions(request.max_tokens)
         thinking = False if request.max_tokens else self._thinking
-        optional = ({} if thinking is None else thinking_switches(thinking)) | {"seed": request.seed % 2**31}
+        optional = ({} if thinking is None else client.thinking_switches(thinking)) | {"seed": request.seed % 2**31}
         optional |= {"stream_options": {"include_usage": True}} if options.watch else {}
         # With none, Ollama would take 1, whatever the model's own file says.
         optional["temperature"] = self._settings.temperature if request.temperature is None else request.temperature
-        limits = dict.fromkeys(LIMITS, options.max_tokens) if options.max_tokens else {}
+        limits = dict.fromkeys(client.LIMITS, options.max_tokens) if options.max_tokens else {}
 
-        def watch(reply: ChatReply) -> None:
+        def watch(reply: client.ChatReply) -> None:
             if not options.wanted():
                 raise hung_up()
             if options.watch:
@@ -56,9 +38,9 @@ class UpstreamModel:
 
         try:
             return _completion(self._client.complete(self._body(request, options), optional, limits, watch=watch))
-        except ContextOverflow:
+        except client.ContextOverflow:
             return CompletionError("out_of_context")
-        except EndpointError as error:
+        except client.EndpointError as error:
             name = f"The endpoint {self._settings.base_url}"
             if error.timed_out:
                 raise RequestError(504, "upstream_timeout", f"{name} did not answer in time (serve.timeout).") from None
@@ -66,7 +48,7 @@ class UpstreamModel:
             status = error.status if error.status in (400, 413, 422, 429) else None
             raise RequestError(status or 502, "upstream_error", f"{name} {error}") from None
 
-    def _body(self, request: CompletionRequest, options: GenerationOptions) -> Body:
+    def _body(self, request: CompletionRequest, options: GenerationOptions) -> client.Body:
         fields = {
             "temperature": request.temperature if "temperature" in options.passed_on else None,
             "stop": list(options.stops) or None,
@@ -75,12 +57,12 @@ class UpstreamModel:
         }
         left_out = () if request.tools else ("tool_choice", "parallel_tool_calls")
         passed_on = {name: value for name, value in options.passed_on.items() if name not in left_out}
-        messages = to_wire(request.messages, REASONING if self._thinking is not False else ())
+        messages = to_wire(request.messages, client.REASONING if self._thinking is not False else ())
         own = {name: value for name, value in fields.items() if value is not None}
         return passed_on | own | {"model": self._settings.model, "messages": messages}
 
 
-def _text_of(reply: ChatReply) -> Message:
+def _text_of(reply: client.ChatReply) -> Message:
     content, reasoning = reply.content, reply.reasoning
     if content.lstrip().startswith("<think>"):
         reasoning, _, content = content.lstrip().removeprefix("<think>").partition("</think>")
@@ -88,7 +70,7 @@ def _text_of(reply: ChatReply) -> Message:
     return assistant_message(content, reasoning=reasoning.strip())
 
 
-def _completion(reply: ChatReply) -> Completion:
+def _completion(reply: client.ChatReply) -> Completion:
     message, is_stopped = _text_of(reply), reply.cut_off or bool(reply.refusal)
     try:
         message = from_wire(message | {"tool_calls": reply.calls})

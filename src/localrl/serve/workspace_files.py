@@ -8,12 +8,13 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from localrl.errors import InputError
-from localrl.files import check_format, fingerprint, open_text
+from localrl.files import check_format, fingerprint, read_text
 from localrl.harness.belief import Belief
 from localrl.harness.entries import Entry
 from localrl.harness.markdown import escaped, unescaped
-from localrl.harness.progress import Progress
 from localrl.harness.words import gist
+from localrl.harness.workspace import Progress
+from localrl.recipe.section import first_problem
 
 FORMAT = 1
 _BELIEF_FORMAT = 2
@@ -33,7 +34,7 @@ _BELIEF = TypeAdapter(Belief)
 def read_belief(path: Path) -> tuple[Belief, bool]:
     """Also says whether a person wrote its goal."""
     try:
-        content = json.loads(_text(path).strip() or "{}")
+        content = json.loads(read_text(path).strip() or "{}")
         stamped = {"format": FORMAT} | content if isinstance(content, dict) else content
         fields = check_format(stamped, _BELIEF_FORMAT, path)
         if unknown := sorted(fields.keys() - {"format", _TAKEN, *asdict(Belief())}):
@@ -41,8 +42,7 @@ def read_belief(path: Path) -> tuple[Belief, bool]:
         belief = _BELIEF.validate_python(fields)
         return belief, bool(belief.goal) and fields.get(_TAKEN) != fingerprint(belief.goal)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+        raise InputError(f"{path}: {': '.join(first_problem(error))}.") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
 
@@ -111,12 +111,7 @@ def _one_line(text: str) -> str:
 
 
 def _lines(path: Path) -> list[str]:
-    lines = [line.rstrip() for line in _text(path).split("\n")]
+    lines = [line.rstrip() for line in read_text(path).split("\n")]
     if stamp := _STAMPED.fullmatch(lines[0]):
         check_format({"format": int(stamp[1])}, FORMAT, path)
     return lines[1:] if stamp else lines
-
-
-def _text(path: Path) -> str:
-    with open_text(path) as stream:
-        return stream.read()

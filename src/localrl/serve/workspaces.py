@@ -15,7 +15,7 @@ from localrl.errors import InputError
 from localrl.files import files_in, fingerprint, staged, write_text
 from localrl.harness.belief import Belief
 from localrl.harness.experience import Experience
-from localrl.harness.progress import Progress
+from localrl.harness.workspace import Progress
 from localrl.recipe.harness import HarnessSettings
 from localrl.records import Action, Turn, clipped
 from localrl.runs.redaction import Redactor
@@ -35,7 +35,7 @@ class WorkspaceStore:
         if not folder.is_dir():
             raise InputError(f"--workspace: there is no folder at {folder}.")
         self.project, self.path = folder, folder / ".localrl"
-        self.redact, self._redact_all = redact.keys_only, redact
+        self.redact, self.redact_all = redact.keys_only, redact
         self.lock = threading.RLock()
         self._learned = learned
         self._indexed = lru_cache(MOST_INDEXES)(self._read)
@@ -62,9 +62,6 @@ class WorkspaceStore:
 
     def _read(self, stamped: tuple[tuple[Path, int, int], ...]) -> Experience:
         return with_notes(self._learned, [note for path, _, _ in stamped for note in forms.read_notes(path)])
-
-    def describe(self, query: str) -> str:
-        return project.describe(self.project, query, self._redact_all)
 
     def note(self, user: str, scope: str, text: str) -> None:
         """It only ever appends."""
@@ -159,7 +156,7 @@ class FileWorkspace(ServedWorkspace):
         """Nothing else lets a model read its progress without changing it."""
         goal = f"Goal: {self.belief.goal}" if self._has_own_goal and not query else ""
         progress = self.progress.summary() if self.progress != Progress() and not query else ""
-        seen = self._files.describe(query)
+        seen = project.describe(self._files.project, query, self._files.redact_all)
         is_blank = known in (Belief().track(query), "")
         return "\n".join(filter(None, [goal, "" if is_blank and seen else known, progress, seen]))
 

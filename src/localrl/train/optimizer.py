@@ -1,6 +1,5 @@
 """AdamW, with its state in 32 bits or in 8."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -13,15 +12,6 @@ STATE_BYTES = {"adamw": 8, "adamw_8bit": 2}
 TRAINER_NAMES = {"adamw": "adamw_torch_fused", "adamw_8bit": "adamw_bnb_8bit"}
 
 
-def new_optimizer(kind: str, parameters: Sequence[torch.nn.Parameter], rate: float) -> torch.optim.Optimizer:
-    if kind == "adamw":
-        return torch.optim.AdamW(parameters, rate, weight_decay=0.0, fused=True)
-    from bitsandbytes.optim import AdamW8bit
-
-    optimizer: torch.optim.Optimizer = AdamW8bit(parameters, rate, weight_decay=0.0)
-    return optimizer
-
-
 class AdapterOptimizer:
     """The adapter's optimizer, with clipping, and with loss scaling in float16."""
 
@@ -29,7 +19,12 @@ class AdapterOptimizer:
         self.policy = policy
         self._parameters = list(policy.parameters().values())
         assert all(parameter.dtype == torch.float32 for parameter in self._parameters)
-        self._optimizer = new_optimizer(policy.settings.optimizer, self._parameters, 0.0)
+        if policy.settings.optimizer == "adamw":
+            self._optimizer = torch.optim.AdamW(self._parameters, 0.0, weight_decay=0.0, fused=True)
+        else:
+            from bitsandbytes.optim import AdamW8bit
+
+            self._optimizer = AdamW8bit(self._parameters, 0.0, weight_decay=0.0)
         self._scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
         self._max_norm, self._stage = max_norm, stage
 

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -143,16 +144,14 @@ def _arguments(policy: Policy, settings: FitSettings, steps: int, seed: int, out
     return arguments
 
 
+@dataclass(eq=False)
 class _Recorder(TrainerCallback):
     """Logs each step, and moves each checkpoint into place once the trainer has written all of it."""
 
-    def __init__(
-        self, policy: Policy, checkpoints: Checkpoints, log: MetricsLog, advance: Callable[[int, str], None]
-    ) -> None:
-        self._policy = policy
-        self._checkpoints = checkpoints
-        self._log = log
-        self._advance = advance
+    policy: Policy
+    checkpoints: Checkpoints
+    log: MetricsLog
+    advance: Callable[[int, str], None]
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" not in logs:
@@ -160,10 +159,10 @@ class _Recorder(TrainerCallback):
         if not math.isfinite(logs["loss"]):
             raise RunError("The loss is not finite. Lower the stage's learning_rate, or set model.precision=float32.")
         names = ("loss", "learning_rate", "grad_norm", "mean_token_accuracy")
-        self._log.append(state.global_step, {name: logs[name] for name in names if math.isfinite(logs[name])})
-        self._advance(1, f"loss {logs['loss']:.3f}")
+        self.log.append(state.global_step, {name: logs[name] for name in names if math.isfinite(logs[name])})
+        self.advance(1, f"loss {logs['loss']:.3f}")
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._policy.mark(written := Path(args.output_dir, f"checkpoint-{state.global_step}"))
-        self._checkpoints.take(written, state.global_step)
-        self._checkpoints.prune()
+        self.policy.mark(written := Path(args.output_dir, f"checkpoint-{state.global_step}"))
+        self.checkpoints.take(written, state.global_step)
+        self.checkpoints.prune()

@@ -49,7 +49,7 @@ class Validator:
         purpose: str = "validation",
         most_training_tasks: int = USUAL_VALIDATION_TASKS,
     ) -> None:
-        self._env, self._evaluation = env, evaluation or EvalSettings(temperature=0.0)
+        self._env, self._evaluation = env, evaluation or EvalSettings()
         self.split = "validation" if env.tasks("validation") else "train"
         self.tasks = env.tasks("validation") or list(dict.fromkeys(env.tasks("train")))[:most_training_tasks]
         self._jobs = [EpisodeJob(task, derive_seed(seed, purpose, task.id)) for task in self.tasks]

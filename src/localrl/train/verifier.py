@@ -104,10 +104,8 @@ class VerifierDataset:
                     if len(chat.prompt(request.messages)) <= longest:
                         break
                 assert request.question
-                yield (
-                    request.messages,
-                    assistant_message(duel.verdict if settings.reasoning else request.question.answer(duel.scores)),
-                )
+                verdict = duel.verdict if settings.reasoning else request.question.answer(duel.scores)
+                yield request.messages, assistant_message(verdict)
 
 
 def _judged(episode: Episode) -> Iterator[tuple[Episode, Turn]]:

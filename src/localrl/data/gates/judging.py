@@ -11,10 +11,11 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from localrl.chat.tool_calls import calls_in
-from localrl.data.gates.verdicts import BY_MODEL, CHECKS, CheckResult, GoalSpan
+from localrl.data.gates.verdicts import BY_MODEL, CHECKS, GateFinding, GoalSpan
 from localrl.data.transcripts import Transcript
 from localrl.files import fingerprint, read_json, remove, write_json
 from localrl.harness.transcript import quoted, written
+from localrl.recipe.section import first_problem
 from localrl.records import Episode, Task, clipped
 from localrl.rollout.requests import Agent, CompletionError, CompletionRequest, shrink_to_fit
 from localrl.rollout.scheduler import run_requests
@@ -74,7 +75,7 @@ class GateJudge:
         yield
         remove(folder)
 
-    def meaning(self, transcript: Transcript) -> dict[str, CheckResult]:
+    def meaning(self, transcript: Transcript) -> dict[str, GateFinding]:
         return self._request(transcript, _MEANING, _findings)
 
     def segments(self, transcript: Transcript) -> list[GoalSpan]:
@@ -105,11 +106,11 @@ class GateJudge:
         return verdict
 
 
-def _findings(answer: dict[str, Any]) -> dict[str, CheckResult]:
+def _findings(answer: dict[str, Any]) -> dict[str, GateFinding]:
     checks = _checked(dict[str, _Said], {name: answer.get(name) for name in CHECKS})
     if all(said.result == "not evaluated" for said in checks.values()):
         raise NoVerdict("it evaluated nothing")
-    return {name: CheckResult(said.result, said.reason[:_LONGEST_REASON], BY_MODEL) for name, said in checks.items()}
+    return {name: GateFinding(said.result, said.reason[:_LONGEST_REASON], BY_MODEL) for name, said in checks.items()}
 
 
 def _segments(messages: int, answer: dict[str, Any]) -> list[GoalSpan]:
@@ -123,8 +124,7 @@ def _checked(kind: type[Answer], answer: Any) -> Answer:
     try:
         return TypeAdapter(kind).validate_python(answer)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise NoVerdict(f"its '{'.'.join(map(str, first['loc']))}' is wrong: {first['msg']}") from None
+        raise NoVerdict("its '{}' is wrong: {}".format(*first_problem(error))) from None
 
 
 def _shown(transcript: Transcript, most: int) -> str:

@@ -6,7 +6,7 @@ from itertools import groupby, pairwise, takewhile
 from typing import Any
 
 from localrl.chat.tool_calls import calls_in, parameters_of
-from localrl.data.gates.verdicts import CheckResult, GoalSpan, Structure
+from localrl.data.gates.verdicts import GateFinding, GoalSpan, Structure
 from localrl.data.transcripts import Transcript, is_learned
 from localrl.records import Action, clipped
 
@@ -27,14 +27,14 @@ _LOOP = 4
 _LONGEST_GOAL = 200
 
 
-def by_rule(transcript: Transcript, structure: Structure, pass_score: float) -> dict[str, CheckResult]:
+def by_rule(transcript: Transcript, structure: Structure, pass_score: float) -> dict[str, GateFinding]:
     """Whether instructions were followed, and claims have evidence, only a judge can say."""
     steps = list(_steps(transcript))
     return {
         "goal": _goal(transcript, pass_score),
-        "instructions": CheckResult(),
+        "instructions": GateFinding(),
         "tool_use": _tool_use(transcript),
-        "evidence": CheckResult(),
+        "evidence": GateFinding(),
         "recovery": _recovery(steps),
         "termination": _termination(steps, structure),
     }
@@ -46,16 +46,11 @@ def segments(transcript: Transcript, pass_score: float) -> list[GoalSpan]:
     first = next(index for index, message in enumerate(messages) if message["role"] == "user")
     scores = {turn.start: turn.score for turn in labels.turns if turn.start < len(messages)} or {first: labels.score}
     scene = labels.kind or ("tool use" if transcript.tools else "conversation")
-    outcomes = {None: "unknown", True: "reached", False: "failed"}
-    return [
-        GoalSpan(
-            start,
-            scene,
-            clipped(messages[start]["content"], _LONGEST_GOAL),
-            outcomes[None if score is None else score >= pass_score],
-        )
-        for start, score in scores.items()
-    ]
+    spans = []
+    for start, score in scores.items():
+        outcome = "unknown" if score is None else "reached" if score >= pass_score else "failed"
+        spans.append(GoalSpan(start, scene, clipped(messages[start]["content"], _LONGEST_GOAL), outcome))
+    return spans
 
 
 def scores_of(transcript: Transcript) -> list[float]:
@@ -63,41 +58,36 @@ def scores_of(transcript: Transcript) -> list[float]:
     return [score for score in (labels.score, *(turn.score for turn in labels.turns)) if score is not None]
 
 
-def _goal(transcript: Transcript, pass_score: float) -> CheckResult:
+def _goal(transcript: Transcript, pass_score: float) -> GateFinding:
     scores = scores_of(transcript)
     if not scores:
-        return CheckResult()
+        return GateFinding()
     low = sum(score < pass_score for score in scores)
     result = "fail" if low == len(scores) else "warn" if low else "pass"
-    return CheckResult(result, f"its feedback is {', '.join(f'{score:g}' for score in scores)}")
+    return GateFinding(result, f"its feedback is {', '.join(f'{score:g}' for score in scores)}")
 
 
-def _tool_use(transcript: Transcript) -> CheckResult:
+def _tool_use(transcript: Transcript) -> GateFinding:
     calls = [call for message in transcript.messages if is_learned(message) for call in calls_in(message)]
     if not calls or not transcript.tools:
-        return CheckResult()
+        return GateFinding()
     doubt = ""
     for call in calls:
         if (schema := parameters_of(call.name, transcript.tools)) is None:
-            return CheckResult("fail", f"it calls {call.name}, which is not on offer")
-        required, known = (
-            schema.get(name) if isinstance(schema, dict) else None for name in ("required", "properties")
-        )
-        if (
-            missing := [name for name in required if str(name) not in call.arguments]
-            if isinstance(required, list)
-            else []
-        ):
-            return CheckResult("fail", f"it calls {call.name} without its required {missing[0]}")
-        doubt = doubt or _doubt(call, known if isinstance(known, dict) else None)
-    return CheckResult("warn", doubt) if doubt else CheckResult("pass", f"{len(calls)} calls fit their schemas")
+            return GateFinding("fail", f"it calls {call.name}, which is not on offer")
+        schema = schema if isinstance(schema, dict) else {}
+        required, known = schema.get("required"), schema.get("properties")
+        if isinstance(required, list) and (missing := [name for name in required if str(name) not in call.arguments]):
+            return GateFinding("fail", f"it calls {call.name} without its required {missing[0]}")
+        doubt = doubt or (_doubt(call, known) if isinstance(known, dict) else "")
+    return GateFinding("warn", doubt) if doubt else GateFinding("pass", f"{len(calls)} calls fit their schemas")
 
 
-def _doubt(call: Action, properties: dict[str, Any] | None) -> str:
-    for name, value in call.arguments.items() if properties is not None else ():
-        if properties is not None and name not in properties:
+def _doubt(call: Action, properties: dict[str, Any]) -> str:
+    for name, value in call.arguments.items():
+        if name not in properties:
             return f"{call.name} takes no {name}"
-        wanted = properties[name].get("type") if properties and isinstance(properties[name], dict) else None
+        wanted = properties[name].get("type") if isinstance(properties[name], dict) else None
         if isinstance(wanted, str) and value is not None and not isinstance(value, _TYPES.get(wanted, object)):
             return f"the {name} of {call.name} is no {wanted}"
     return ""
@@ -112,20 +102,20 @@ def _steps(transcript: Transcript) -> Iterator[tuple[str, str]]:
             yield repr(calls_in(message) or message["content"]), "\n".join(answer["content"] for answer in answers)
 
 
-def _recovery(steps: list[tuple[str, str]]) -> CheckResult:
+def _recovery(steps: list[tuple[str, str]]) -> GateFinding:
     """One more try may be reasonable."""
     failed = [(action, result) for action, result in steps[:-1] if _ERROR.search(result)]
     again = [first[0] for first, second in pairwise(steps) if first[0] == second[0] and first in failed]
     if not failed:
-        return CheckResult()
+        return GateFinding()
     if not again:
-        return CheckResult("pass", "after each error it tries something else")
+        return GateFinding("pass", "after each error it tries something else")
     most = max(again, key=again.count)
-    return CheckResult("fail" if again.count(most) > 1 else "warn", f"after an error it repeats {clipped(most, 120)}")
+    return GateFinding("fail" if again.count(most) > 1 else "warn", f"after an error it repeats {clipped(most, 120)}")
 
 
-def _termination(steps: list[tuple[str, str]], structure: Structure) -> CheckResult:
+def _termination(steps: list[tuple[str, str]], structure: Structure) -> GateFinding:
     for (action, _), run in groupby(steps):
         if (times := len(list(run))) >= _LOOP:
-            return CheckResult("fail", f"it does {clipped(action, 120)} {times} times in a row, with the same result")
-    return CheckResult("warn", structure.reason) if structure.defect else CheckResult("pass", "it ends with a reply")
+            return GateFinding("fail", f"it does {clipped(action, 120)} {times} times in a row, with the same result")
+    return GateFinding("warn", structure.reason) if structure.defect else GateFinding("pass", "it ends with a reply")

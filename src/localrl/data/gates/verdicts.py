@@ -11,7 +11,7 @@ BY_RULE, BY_MODEL = "rule", "model-labelled"
 
 
 @dataclass(frozen=True)
-class CheckResult:
+class GateFinding:
     """The result of one check on a conversation, by a rule or by a model."""
 
     result: str = "not evaluated"
@@ -54,7 +54,7 @@ class GateVerdict:
     """The one that rejected it."""
     reason: str = ""
     structure: Structure | None = None
-    meaning: dict[str, list[CheckResult]] = field(default_factory=dict)
+    meaning: dict[str, list[GateFinding]] = field(default_factory=dict)
     labels: list[GoalSpan] = field(default_factory=list)
     judge: str | None = None
 
@@ -62,5 +62,5 @@ class GateVerdict:
         if self.gate is None:
             self.gate, self.reason = gate, reason
 
-    def result(self, check: str) -> CheckResult:
+    def result(self, check: str) -> GateFinding:
         return max(self.meaning[check], key=lambda finding: RESULTS.index(finding.result))

@@ -1,9 +1,11 @@
-"""The real ALFWorld games, played in worker processes."""
+"""The real ALFWorld games, which are fetched on first use and played in worker processes."""
 
 import json
 import os
 import sys
+import tempfile
 import threading
+import zipfile
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import count
@@ -12,12 +14,16 @@ from random import Random
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
+import httpx
+from filelock import FileLock
+
+from localrl import console
 from localrl.envs.alfworld import text
-from localrl.envs.alfworld.download import fetch_games
 from localrl.envs.alfworld.expert import expert
 from localrl.envs.protocol import EnvFailure, Environment, EnvSession, StepResult, tasks_of
 from localrl.envs.worker_process import WorkerProcess
-from localrl.errors import InputError
+from localrl.errors import InputError, RunError
+from localrl.files import publish, remove
 from localrl.recipe.environments import AlfworldSettings
 from localrl.records import Action, Task
 
@@ -31,6 +37,8 @@ _KINDS = {
     "pick_two_obj_and_place": "two",
 }
 _GAME = "game.tw-pddl"
+GAMES_URL = "https://github.com/alfworld/alfworld/releases/download/0.4.0/json_2.1.2_tw-pddl.zip"
+"""Of the archives that `alfworld-download` takes, the one that text games need."""
 
 
 class _Worker(WorkerProcess):
@@ -102,6 +110,32 @@ class Alfworld(Environment):
         while self._workers:
             self._workers.pop().close()
         self._translations.cleanup()
+
+
+def fetch_games(root: Path) -> None:
+    """`root` appears whole or not at all."""
+    root.parent.mkdir(parents=True, exist_ok=True)
+    scratch = root.with_name(".partial-games")
+    with FileLock(root.with_name(".lock")), tempfile.TemporaryFile(dir=root.parent) as archive:
+        if root.is_dir():  # Another run fetched them meanwhile.
+            return
+        console.say(f"Fetching ALFWorld's games into {root.parent}.")
+        remove(scratch)
+        try:
+            with httpx.stream("GET", GAMES_URL, follow_redirects=True, timeout=60) as response:
+                archive.writelines(response.raise_for_status().iter_bytes())
+            with zipfile.ZipFile(archive) as games:
+                games.extractall(scratch)
+            if not (scratch / root.name).is_dir():
+                raise zipfile.BadZipFile(f"it holds no {root.name}")
+            publish(scratch / root.name, root)
+        except (httpx.HTTPError, zipfile.BadZipFile) as error:
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            raise RunError(
+                f"Cannot fetch {GAMES_URL}: {cause}. Unpack it elsewhere, and set env.data to that folder."
+            ) from None
+        finally:
+            remove(scratch)
 
 
 def _playable(game: Path) -> bool:

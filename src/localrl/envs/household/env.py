@@ -9,8 +9,7 @@ from itertools import product
 from random import Random
 
 from localrl.envs.household import world
-from localrl.envs.household.expert import expert
-from localrl.envs.household.preferences import rate
+from localrl.envs.household.expert import expert, rate
 from localrl.envs.protocol import Environment, tasks_of
 from localrl.recipe.environments import HouseholdSettings
 from localrl.records import Task, derive_seed

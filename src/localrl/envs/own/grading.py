@@ -54,9 +54,6 @@ class Grading:
             self._watch(episode, verdict)
         return verdict
 
-    def close(self) -> None:
-        self._show_a_loss()
-
     def _watch(self, episode: Episode, verdict: Verdict) -> None:
         example = f"In task {episode.task.id}: {verdict.reason}"
         self._has_won |= verdict.won
@@ -68,12 +65,13 @@ class Grading:
             if verdict.reason and not episode.broke_grader:
                 self._loss = self._loss or example
         if self._is_past_the_start():
-            self._show_a_loss()
+            self.show_a_loss()
 
     def _is_past_the_start(self) -> bool:
         return len(self._first) >= _EPISODES_AT_FIRST or len(set(self._first)) >= _TASKS_AT_FIRST
 
-    def _show_a_loss(self) -> None:
+    def show_a_loss(self) -> None:
+        """Also to be called when the environment closes, for a run too short to have shown one."""
         loss, self._loss = self._loss, ""
         if loss and not self._has_won:
             console.warn(f"None of the first {len(self._first)} episodes was won. {loss}")

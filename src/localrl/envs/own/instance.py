@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import ConfigDict, ValidationError, validate_call
 
 from localrl.envs.crashes import users_code
+from localrl.recipe.section import first_problem
 from localrl.records import Tool, clipped
 
 _NOT_TOOLS = ("reset", "get_reward")
@@ -74,8 +75,7 @@ class UserInstance:
             tool = validate_call(config=_VALIDATION)(self._methods[name])
             result, valid = _text(self._awaited(tool(**arguments))), True
         except ValidationError as error:
-            problem = error.errors()[0]
-            result, valid = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}.", False
+            result, valid = f"{': '.join(first_problem(error))}.", False
         except (Exception, SystemExit) as error:
             result, valid = f"{type(error).__name__}: {error}", False
         text = clipped(result, _LONGEST_RESULT).encode(errors="replace").decode()
@@ -100,9 +100,8 @@ class UserInstance:
 def _is_method(world: Any, name: str) -> bool:
     """As for TRL, class methods count and static ones do not. No property is evaluated."""
     found = inspect.getattr_static(world, name, None)
-    if isinstance(found, classmethod) or callable(found):
-        return inspect.isfunction(found) or inspect.ismethod(getattr(world, name))
-    return False
+    can_be_called = isinstance(found, classmethod) or callable(found)
+    return can_be_called and (inspect.isfunction(found) or inspect.ismethod(getattr(world, name)))
 
 
 def _text(result: Any) -> str:

@@ -38,24 +38,23 @@ class PromptsEnv(Environment):
         return self._splits[split]
 
     def start(self, task: Task) -> EnvSession:
-        session: EnvSession = _Question(task, self._verdict)
-        session.history = told(session.history, self.instructions)
-        return session
+        return _Question(task, self._verdict, self.instructions)
 
     @staticmethod
     def perceive(observation: str) -> ParsedObservation:
         return ParsedObservation(goal=observation)
 
     def close(self) -> None:
-        self._grading.close()
+        self._grading.show_a_loss()
 
     def _verdict(self, episode: Episode) -> Verdict | None:
         return self._grading.verdict(episode, self._grader) if self._grader else None
 
 
 class _Question(EnvSession):
-    def __init__(self, task: Task, verdict: Callable[[Episode], Verdict | None]) -> None:
-        *self.history, last = messages_of(task.row["prompt"])
+    def __init__(self, task: Task, verdict: Callable[[Episode], Verdict | None], form: str) -> None:
+        *history, last = messages_of(task.row["prompt"])
+        self.history = told(history, form)
         self.opening = last["content"]
         self._verdict = verdict
 

@@ -82,14 +82,14 @@ class ToolsEnv(Environment):
 
     def close(self) -> None:
         self._server.close()
-        self._grading.close()
+        self._grading.show_a_loss()
 
     def _describe(self, tasks: list[Task]) -> tuple[dict[str, Any], bool]:
         """The class, and whether it leaves the question to the rows.
 
         One task may be at fault. Several that fail mean that the class is.
         """
-        for task in tasks[:_TASKS_TRIED]:
+        for task in tasks:
             try:
                 session = _Session(self._server, task, self._verdict)
             except EnvFailure as failure:

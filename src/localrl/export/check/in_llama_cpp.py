@@ -21,11 +21,7 @@ def check_gguf(path: Path, source: ExportSource, reference: Reference, max_kl_sh
         with closing(GgufModel(path, length, repack=False)) as model:
             tokenizer = model.tokenizer
             chat = ChatFormat(tokenizer, source.chat.thinking, stops=tokenizer.stop_ids)
-            result.compare_prompts(
-                source.prompts(probes),
-                lambda prompt: chat.render(prompt.messages, prompt.tools, prompt.thinking, prompt=True),
-                lambda text: _encode_as_served(tokenizer, text),
-            )
+            result.compare_prompts(source.prompts(probes), chat, lambda text: _encode_as_served(tokenizer, text))
             result.problems += _stop_problems(tokenizer, source.chat)
             logits = torch.cat([model.logits(*pair) for pair in zip(probes.rows, probes.places, strict=True)])
             result.judge(reference.compare(logits), reference.kl_base, max_kl_share)

@@ -155,9 +155,6 @@ def _compare_replies(
 def _request(name: str, prompt: ProbePrompt, thinks: bool, tokens: int = 1) -> dict[str, Any]:
     """A model that does not think must get that right with no help from the client."""
     messages = [{**message, "thinking": message.get("reasoning_content", "")} for message in prompt.messages]
-    request = {"model": name, "messages": messages, "tools": prompt.tools}
-    return (
-        request
-        | {"options": {"temperature": 0, "num_predict": tokens}}
-        | ({"think": prompt.thinking} if thinks else {})
-    )
+    options = {"temperature": 0, "num_predict": tokens}
+    request = {"model": name, "messages": messages, "tools": prompt.tools, "options": options}
+    return request | ({"think": prompt.thinking} if thinks else {})

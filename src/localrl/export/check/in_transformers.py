@@ -55,11 +55,7 @@ def fits_in_memory(folder: Path) -> bool:
 def _check_tokenizer(settings: ModelSettings, trained: ChatFormat, probes: Probes, result: CheckResult) -> ChatFormat:
     tokenizer, stops = load_tokenizer(settings)
     chat = ChatFormat(tokenizer, trained.thinking, stops=stops)
-    result.compare_prompts(
-        probes.prompts(trained),
-        lambda prompt: chat.render(prompt.messages, prompt.tools, prompt.thinking, prompt=True),
-        chat.encode,
-    )
+    result.compare_prompts(probes.prompts(trained), chat, chat.encode)
     if stops != trained.stop_ids or tokenizer.eos_token_id != trained.tokenizer.eos_token_id:
         result.problems.append(
             f"Its stop tokens are {sorted(stops)} with {tokenizer.eos_token!r} as the tokenizer's, and the trained "

@@ -41,9 +41,8 @@ def check_in_vllm(folder: Path, reference: Reference, max_kl_share: float, resul
         answers = json.loads(exchange.read_text())
     size = text_config(str(folder)).vocab_size
     result.runtime = f"{result.runtime}, and vLLM"
-    result.judge(
-        reference.compare(torch.stack([spread(row, size) for row in answers])), reference.kl_base, max_kl_share
-    )
+    logits = torch.stack([spread(row, size) for row in answers])
+    result.judge(reference.compare(logits), reference.kl_base, max_kl_share)
 
 
 def spread(likeliest: Likeliest, size: int) -> torch.Tensor:

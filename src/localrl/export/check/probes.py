@@ -57,15 +57,11 @@ class Probes:
         width = max(map(len, self.rows))
         ids = torch.tensor([row + [0] * (width - len(row)) for row in self.rows])
         flat = [number * width + place for number, places in enumerate(self.places) for place in places]
-        head = model.get_output_embeddings()
+        head, weight = model.get_output_embeddings(), model.get_input_embeddings().weight
+        device = stream_device() if weight.is_meta else weight.device
         with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[flat][None], prepend=True):
-            logits: torch.Tensor = model(input_ids=ids.to(_device_of(model)), use_cache=False).logits[0]
+            logits: torch.Tensor = model(input_ids=ids.to(device), use_cache=False).logits[0]
         return logits.float().cpu()
-
-
-def _device_of(model: Any) -> torch.device:
-    weight = model.get_input_embeddings().weight
-    return stream_device() if weight.is_meta else torch.device(weight.device)
 
 
 def choose_probes(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from localrl.chat.format import ChatFormat
 from localrl.export.check.probes import ProbePrompt
 from localrl.export.check.reference import Fidelity
 
@@ -47,11 +48,10 @@ class CheckResult:
                 f"It stops at only {fidelity.stopping:.0%} of the places where the trained model does."
             )
 
-    def compare_prompts(
-        self, prompts: Iterable[ProbePrompt], render: Callable[[ProbePrompt], str], encode: Callable[[str], list[int]]
-    ) -> None:
+    def compare_prompts(self, prompts: Iterable[ProbePrompt], chat: ChatFormat, encode: Callable[[str], Any]) -> None:
+        """`chat` and `encode` are the build's own."""
         for prompt in prompts:
-            if (text := render(prompt)) != prompt.text:
+            if (text := chat.render(prompt.messages, prompt.tools, prompt.thinking, prompt=True)) != prompt.text:
                 self.problems.append(
                     f"Its chat template is not the one it was trained with. {contrast(prompt.text, text)}"
                 )

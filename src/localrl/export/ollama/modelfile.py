@@ -31,7 +31,8 @@ def modelfile(
     for word in dict.fromkeys([*stop_words(chat), *(own if isinstance(own, list) else [own])]):
         lines.append(f'PARAMETER stop "{word}"')
     lines += [f"PARAMETER {name} {str(value).lower()}" for name, value in parameters.items()]
-    if system and _can_be_quoted(system):
+    # A Modelfile has no escapes, and its reader drops what is not printable. Other texts go in the template.
+    if system and '"""' not in system and system.replace("\n", "").isprintable():
         lines.append(f'SYSTEM """{system}"""')
         system = ""
     return "\n".join([*lines, f'TEMPLATE """{preset.template or go_template(chat, thinks, bos, system)}"""', ""])
@@ -46,8 +47,3 @@ def default_system(text: str, trained: str) -> str:
     """The system message that a Modelfile should give where a request has none. One with no such text gives none."""
     has_one = re.search("^SYSTEM ", instructions(text), re.MULTILINE) or go_string(trained) in text
     return trained if has_one else ""
-
-
-def _can_be_quoted(text: str) -> bool:
-    """A Modelfile has no escapes, and its reader drops what is not printable. Other texts go in the template."""
-    return '"""' not in text and text.replace("\n", "").isprintable()

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,14 +65,11 @@ def require_registrable(name: str, own_template: str | None) -> None:
     """In the user's own Ollama, at `$OLLAMA_HOST` or the usual port. `ollama create` replaces a model unasked."""
     if not shutil.which("ollama"):
         raise InputError("Registering a model needs the ollama program, which is not on the PATH.")
-    if _ollama(["list"], None).returncode:
+    if run_child(["ollama", "list"]).returncode:
         raise InputError("No Ollama is running to register the model with. Start `ollama serve`, or set OLLAMA_HOST.")
-    shown = _ollama(["show", name, "--template"], None)
-    is_ours = (
-        any(sign in shown.stdout for sign in _OUR_TEMPLATES)
-        or shown.stdout.strip() == (own_template or "").strip() != ""
-    )
-    if not shown.returncode and not is_ours:
+    shown = run_child(["ollama", "show", name, "--template"])
+    is_own = shown.stdout.strip() == (own_template or "").strip() != ""
+    if not shown.returncode and not is_own and not any(sign in shown.stdout for sign in _OUR_TEMPLATES):
         raise InputError(
             f"Ollama has a model {name} that localrl did not make. Name another, or run `ollama rm {name}`."
         )
@@ -89,7 +85,7 @@ def users_address() -> str:
 
 
 def create(name: str, modelfile: Path, environment: dict[str, str] | None = None) -> None:
-    result = _ollama(["create", name, "--file", str(modelfile.absolute())], environment)
+    result = run_child(["ollama", "create", name, "--file", str(modelfile.absolute())], environment)
     if result.returncode:
         raise OllamaError(_ESCAPES.sub("", result.stderr).rpartition("Error:")[2].strip()[-500:])
 
@@ -109,7 +105,7 @@ def private_ollama(scratch: Path) -> Iterator[Ollama]:
                 wait=wait_fixed(0.1),
                 retry_error_callback=lambda _: 1,
             )
-            if until_it_answers(lambda: _ollama(["list"], environment).returncode):
+            if until_it_answers(lambda: run_child(["ollama", "list"], environment).returncode):
                 raise RunError(f"Ollama did not start: {Path(home, 'log').read_text(errors='replace')[-300:]}")
             yield Ollama(f"http://{host}", environment)
 
@@ -118,7 +114,3 @@ def free_port() -> int:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return int(listener.getsockname()[1])
-
-
-def _ollama(arguments: list[str], environment: dict[str, str] | None) -> subprocess.CompletedProcess[str]:
-    return run_child(["ollama", *arguments], environment)

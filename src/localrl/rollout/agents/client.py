@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from localrl.chat.wire import text_of
 from localrl.errors import InputError
 from localrl.recipe.endpoints import EndpointSettings, key_in
+from localrl.recipe.section import first_problem
 
 Body = dict[str, Any]
 REASONING = ("reasoning_content", "reasoning")
@@ -222,7 +223,7 @@ def named_endpoint(address: str, model: str | None, api_key_env: str | None, **o
     try:
         settings = EndpointSettings(base_url=address, model=model or "unnamed", api_key_env=api_key_env, **others)
     except ValidationError as error:
-        raise InputError(f"The endpoint {error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
+        raise InputError(f"The endpoint {first_problem(error)[1]}.") from None
     return settings if model else settings.model_copy(update={"model": _only_model(settings)})
 
 

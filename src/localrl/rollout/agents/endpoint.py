@@ -1,8 +1,6 @@
 """An OpenAI-compatible endpoint as the agent."""
 
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from localrl import console
@@ -12,17 +10,8 @@ from localrl.errors import InputError
 from localrl.recipe.endpoints import EndpointSettings
 from localrl.recipe.model import AgentSettings
 from localrl.records import Episode, Message, Task
-from localrl.rollout.agents.client import (
-    REASONING,
-    Body,
-    ChatClient,
-    ChatReply,
-    ContextOverflow,
-    EndpointError,
-    named_endpoint,
-    thinking_switches,
-)
-from localrl.rollout.requests import Completion, CompletionError, CompletionRequest
+from localrl.rollout.agents import client
+from localrl.rollout.requests import Completion, CompletionError, CompletionRequest, ThreadedAgent
 
 _HIDDEN_REASONING = 8192
 """Tokens for the reasoning that `max_completion_tokens` counts, which would otherwise leave none for the reply."""
@@ -38,7 +27,7 @@ class _Scoring:
     max_length: int
 
 
-class EndpointAgent:
+class EndpointAgent(ThreadedAgent):
     """A model at an endpoint, which plays, teaches or judges."""
 
     def __init__(
@@ -49,17 +38,13 @@ class EndpointAgent:
         self._scoring = scoring
         self._warned: set[str] = set()
         self._warning = threading.Lock()
-        self._client = ChatClient(settings, key_setting)
+        self._client = client.ChatClient(settings, key_setting)
 
     def require_answer(self, setting: str) -> None:
         """Sends one request, so that a wrong address or key is found before any long work."""
         probe = Episode(Task("probe", "probe"), 1, opening="Say OK.")
         if isinstance(reply := self._reply(CompletionRequest(probe.prompt, (), 0, probe)), CompletionError):
             raise InputError(f"{setting}: {reply.error}")
-
-    def reply(self, requests: Sequence[CompletionRequest]) -> list[Completion | CompletionError]:
-        with ThreadPoolExecutor(len(requests)) as threads:
-            return list(threads.map(self._reply, requests))
 
     def _reply(self, request: CompletionRequest) -> Completion | CompletionError:
         """A teacher or a judge keeps its own limit and temperature, unless it is to answer with one token."""
@@ -68,9 +53,10 @@ class EndpointAgent:
         thinking = bool(scoring and scoring.thinking and not request.max_tokens)
         limit = request.max_tokens if held and request.max_tokens else settings.max_tokens
         temperature = request.temperature if held and request.temperature is not None else settings.temperature
-        body: Body = {"model": settings.model, "messages": to_wire(request.messages, REASONING if thinking else ())}
+        messages = to_wire(request.messages, client.REASONING if thinking else ())
+        body: client.Body = {"model": settings.model, "messages": messages}
         body |= {"tools": list(request.tools)} if request.tools else {}
-        optional = thinking_switches(thinking) if held else {}
+        optional = client.thinking_switches(thinking) if held else {}
         if scoring:
             optional["seed"] = request.seed % 2**31
         elif request.tools:  # A turn is one action. A model that is being scored gets no such help.
@@ -78,11 +64,11 @@ class EndpointAgent:
         limits = {"max_tokens": limit, "max_completion_tokens": limit + _HIDDEN_REASONING}
         try:
             reply = self._client.complete(body, optional, limits, wanted={"temperature": temperature})
-        except ContextOverflow:
+        except client.ContextOverflow:
             problem = f"A conversation is over the context length of {settings.model} at {settings.base_url}."
             self._warn_once(f"{problem} Raise it there: in Ollama, with OLLAMA_CONTEXT_LENGTH or the model's num_ctx.")
             return CompletionError("out_of_context", problem)
-        except EndpointError as error:
+        except client.EndpointError as error:
             if error.status in (401, 403):
                 raise InputError(f"{settings.base_url} refused the key. Check {self._key_setting}.") from None
             if error.status == 404:
@@ -108,13 +94,13 @@ def scored_agent(
     address: str, model: str | None, api_key_env: str | None, agent: AgentSettings, max_length: int, temperature: float
 ) -> EndpointAgent:
     """An endpoint that is evaluated, under the same limits and thinking mode as a local model."""
-    settings = named_endpoint(
+    settings = client.named_endpoint(
         address, model, api_key_env, temperature=temperature, max_tokens=agent.max_reply_tokens, timeout=_SCORED_SECONDS
     )
     return EndpointAgent(settings, scoring=_Scoring(agent.thinking, max_length))
 
 
-def _message_of(reply: ChatReply) -> Message:
+def _message_of(reply: client.ChatReply) -> Message:
     """With all its calls. A malformed one is the model's mistake, and is left in the text as a local model's is."""
     message = assistant_message(reply.content or reply.refusal, reasoning=reply.reasoning)
     try:

@@ -26,9 +26,7 @@ class ExpertAgent:
 
     def _expert_for(self, request: CompletionRequest) -> Expert:
         episode = request.episode
-        if episode.turns:
-            return self._experts[id(episode)]
-        return self._spec.env.expert(episode, Random(request.seed))
+        return self._experts[id(episode)] if episode.turns else self._spec.env.expert(episode, Random(request.seed))
 
     def _next(self, request: CompletionRequest) -> Completion | CompletionError:
         expert, turns = self._experts[id(request.episode)], request.episode.turns

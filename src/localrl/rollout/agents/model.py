@@ -26,9 +26,8 @@ class ModelAgent:
     def reply(self, requests: Sequence[CompletionRequest]) -> list[Polled]:
         self._prompts = {request: self._prompts.get(request) or self._prompt(request) for request in requests}
         in_context = [prompt for prompt in self._prompts.values() if self._fits(prompt)]
-        samples = dict(
-            zip(in_context, self._sampler.advance(in_context, self._decoding) if in_context else [], strict=True)
-        )
+        sampled = self._sampler.advance(in_context, self._decoding) if in_context else []
+        samples = dict(zip(in_context, sampled, strict=True))
         return [
             self._read(request, prompt, samples[prompt]) if prompt in samples else CompletionError("out_of_context")
             for request, prompt in self._prompts.items()
@@ -38,13 +37,8 @@ class ModelAgent:
         usual, chat = self._decoding, self._unthinking if request.max_tokens else self._chat
         temperature = usual.temperature if request.temperature is None else request.temperature
         own = Decoding(temperature, request.max_tokens or usual.max_tokens, usual.stop_ids)
-        return Prompt(
-            chat.prompt(request.messages, request.tools),
-            request.seed,
-            request.episode,
-            None if own == usual else own,
-            request.role,
-        )
+        ids = chat.prompt(request.messages, request.tools)
+        return Prompt(ids, request.seed, request.episode, None if own == usual else own, request.role)
 
     def _fits(self, prompt: Prompt) -> bool:
         return len(prompt.ids) + (prompt.decoding or self._decoding).max_tokens <= self._max_length

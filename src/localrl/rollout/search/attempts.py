@@ -5,8 +5,8 @@ Neither looks at what hidden tests said, which an agent at work would not know.
 
 from collections.abc import Callable, Sequence
 
+from localrl.harness.context import summary_question
 from localrl.harness.experience import Experience
-from localrl.harness.prompts import summary_question
 from localrl.harness.transcript import plain
 from localrl.recipe.harness import AttemptSettings
 from localrl.records import Episode, derive_seed

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from localrl.envs.protocol import EnvSession
+from localrl.harness.context import proposal_question
 from localrl.harness.experience import Experience
-from localrl.harness.prompts import proposal_question
 from localrl.recipe.grpo import ScaffoldingSettings
 from localrl.recipe.scaffold import Scaffold
 from localrl.records import Episode, Turn, derive_seed
@@ -42,16 +42,10 @@ class ProposalRunner(EpisodeRunner):
         self._play = self._propose(settings, jobs[0].seed)
 
     def _propose(self, settings: ScaffoldingSettings, seed: int) -> Requesting[None]:
-        question = proposal_question(self.episode, self.last)
+        question, tools = proposal_question(self.episode, self.last), self._spec.actions.tools
+        seeds = (derive_seed(seed, "proposal", number) for number in range(settings.proposals))
         completions = yield [
-            CompletionRequest(
-                question,
-                self._spec.actions.tools,
-                derive_seed(seed, "proposal", number),
-                self.episode,
-                max_tokens=settings.max_tokens,
-            )
-            for number in range(settings.proposals)
+            CompletionRequest(question, tools, own, self.episode, max_tokens=settings.max_tokens) for own in seeds
         ]
         for completion, group in zip(completions, self.groups[1:], strict=True):
             self.proposals.append(proposal := self._read(completion, question[-1]["content"]))
@@ -65,9 +59,8 @@ class ProposalRunner(EpisodeRunner):
         if isinstance(completion, CompletionError):
             episode.ending, episode.error = "failed", completion.error or "There is no room for it in model.max_length."
             return Proposal(episode, None)
-        episode.turns.append(
-            turn := Turn(completion.message, None, "", cut_off=completion.cut_off, tokens=completion.tokens)
-        )
+        turn = Turn(completion.message, None, "", cut_off=completion.cut_off, tokens=completion.tokens)
+        episode.turns.append(turn)
         try:
             if completion.cut_off:
                 raise ValueError("it is longer than grpo.scaffolding.max_tokens")

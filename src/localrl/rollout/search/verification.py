@@ -93,10 +93,8 @@ class Verification:
                 yield from self._duel(candidates, tournament.against_pivots(order, pivots, choice.duels))
             values = tournament.win_rates(count, choice.duels)
         choice.chosen = tournament.ranked(values)[0]
-        self._episode.spend(
-            tokens=cost_of(self._completions), verifier_calls=choice.calls, unreadable=choice.unreadable
-        )
-        self._episode.spend(outages=outages(self._completions))
+        self._episode.spend(tokens=cost_of(self._completions), verifier_calls=choice.calls)
+        self._episode.spend(unreadable=choice.unreadable, outages=outages(self._completions))
         return choice
 
     def question(self, form: Form, candidates: Sequence[Any], indexes: Sequence[int], chars: int) -> CompletionRequest:

@@ -1,21 +1,40 @@
 """An episode's tokens as they would have been with some calls cut out: new prompts, and the very replies."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
 from localrl.chat.format import ChatFormat, RenderError
 from localrl.chat.tool_calls import assistant_message
-from localrl.harness.context import context
-from localrl.harness.pruning import pruned
+from localrl.harness.context import context, nudge
+from localrl.harness.workspace import Progress
 from localrl.models.logprobs import NO_BAN
 from localrl.models.packing import Ints, common_prefix
+from localrl.recipe.harness import HarnessSettings
 from localrl.records import Action, Episode, Tokens, Turn
 from localrl.rollout.spec import EpisodeSpec
 
 Cut = frozenset[int]
 """The numbers of the turns that are left out."""
+
+
+def pruned(episode: Episode, cut: Collection[int], settings: HarnessSettings) -> Episode:
+    """The episode without some harness calls, which never change the world. Their subgoals and nudges go too."""
+    progress, turns = Progress(), list[Turn]()
+    for number, turn in enumerate(episode.turns):
+        if number in cut:
+            continue
+        shown = {title: text for title, text in turn.shown.items() if title != "notice"}
+        if "progress" in shown:
+            shown["progress"] = progress.summary()
+        turn = replace(turn, shown=shown | nudge(turns, settings.nudge_after))
+        if turn.harness and turn.action and turn.action.name == "commit":
+            progress.commit(turn.action.argument)
+            turn.observation = progress.summary()
+        turns.append(turn)
+    return replace(episode, turns=turns)
 
 
 class Counterfactual:

@@ -53,13 +53,10 @@ def require_agreement(gaps: Sequence[float], rounding: float, allowed: float | N
     """
     limit = allowed or rounding
     start, recent = gaps[:_GAP_STEPS], gaps[_GAP_STEPS:][-_GAP_STEPS:]
+    has_grown = len(recent) == _GAP_STEPS and min(recent) > max(_GAP_GROWTH * median(start), rounding / _GAP_GROWTH)
     if not gaps[-1] <= limit:
         finding = f"differ by {gaps[-1]:.2g} a token, over the limit of {limit:.2g}"
-    elif (
-        not allowed
-        and len(recent) == _GAP_STEPS
-        and min(recent) > max(_GAP_GROWTH * median(start), rounding / _GAP_GROWTH)
-    ):
+    elif not allowed and has_grown:
         finding = f"have drifted apart, from {median(start):.2g} a token at the start to {gaps[-1]:.2g}"
     else:
         return

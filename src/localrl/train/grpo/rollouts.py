@@ -56,10 +56,8 @@ class Rollouts:
     def close(self) -> None:
         if self._ahead:
             self._ahead.close()
-        for batch in self._batches.values():
-            self._taken += [
-                runner for runner in _with_followers(batch) if runner.episode.ending and not runner.followers
-            ]
+        ahead = (runner for batch in self._batches.values() for runner in _with_followers(batch))
+        self._taken += [runner for runner in ahead if runner.episode.ending and not runner.followers]
         self._ahead, self._batches = None, {}
         self._close_worlds()
 

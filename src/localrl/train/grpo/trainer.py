@@ -126,9 +126,8 @@ class GrpoTrainer:
         groups = self._rewards.score(by_task, step, self._judge)
         played, metrics = time.monotonic(), self._describe(episodes)
         if settings.scaffolding:
-            scaffolds = ScaffoldStep(
-                [runner for runner in runners if isinstance(runner, ProposalRunner)], settings.scaffolding
-            )
+            proposing = [runner for runner in runners if isinstance(runner, ProposalRunner)]
+            scaffolds = ScaffoldStep(proposing, settings.scaffolding)
             groups, self.experience = scaffolds.groups(), scaffolds.keep(self.experience)
             metrics["scaffolds"], self._proposals = scaffolds.metrics(step), scaffolds.proposals
         metrics |= self._learn(groups, step)
@@ -261,6 +260,5 @@ def _step_to_keep(checkpoints: Checkpoints, validation: MetricsLog, last: int) -
 def _status(metrics: dict[str, Any]) -> str:
     if not metrics["episodes"]:
         return "no episodes"
-    return "success {success:.0%}, reward {reward:.2f}, calls {harness_calls:.1f}, flat {flat_groups:.0%}".format(
-        **metrics
-    )
+    form = "success {success:.0%}, reward {reward:.2f}, calls {harness_calls:.1f}, flat {flat_groups:.0%}"
+    return form.format(**metrics)
