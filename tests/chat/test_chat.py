@@ -17,7 +17,7 @@ from localrl.runtime.loading import Runtime
 from localrl.sampling.protocol import Sample, Sampler
 from tests.support.chats import FAMILIES, chat_of, tokenizer_of
 from tests.support.models import random_model
-from tests.support.playing import household_driver, play_one
+from tests.support.playing import household_engine, play_one
 
 MODES = [(family, False) for family in FAMILIES] + [("qwen3", True), ("qwen3.5", True)]
 TYPES = {"text": "string", "count": "integer", "flag": "boolean", "items": "array", "options": "object"}
@@ -40,7 +40,7 @@ class Parrot(Sampler):
 
 def play_ids(chat, replies, **agent):
     parrot = Parrot(replies)
-    engine = household_driver(agent=agent, max_steps=len(replies))
+    engine = household_engine(agent=agent, max_steps=len(replies))
     recipe = load_recipe("quickstart", ["model.max_length=4096"])
     return play_one(engine, ModelAgent(parrot, chat, recipe.agent, recipe.model.max_length, 1.0)), parrot
 
@@ -115,7 +115,7 @@ def test_prompts_equal_a_servers_and_have_at_most_one_bos(family):
 @pytest.mark.parametrize(("family", "thinking"), MODES)
 @pytest.mark.parametrize("style", ["text", "tools"])
 def test_every_token_is_trained_in_the_context_it_was_sampled_in(family, thinking, style):
-    chat, actions = chat_of(family, thinking), household_driver(agent={"actions": style}).spec.actions
+    chat, actions = chat_of(family, thinking), household_engine(agent={"actions": style}).spec.actions
     plan = [Action.harness_call("recall", "mug"), Action.command("go desk"), Action.command("go bed")]
     replies = [actions.write(action) | ({"reasoning_content": "Hmm."} if thinking else {}) for action in plan]
     episode, parrot = play_ids(chat, [chat.target(OPENING, r, actions.tools)[1] for r in replies], actions=style)

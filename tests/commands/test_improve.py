@@ -23,7 +23,7 @@ from localrl.rollout.agents.expert import ExpertAgent
 from localrl.rollout.task_order import allocate, quotas
 from localrl.runs.logs import read_episodes
 from tests.support import commands
-from tests.support.playing import episode, household_driver
+from tests.support.playing import episode, household_engine
 from tests.support.serving import served
 
 RESULTS = st.dictionaries(
@@ -76,7 +76,7 @@ def test_one_task_alone_is_no_fall_unless_the_margin_is_zero():
 
 
 def test_with_no_validation_tasks_training_tasks_decide_and_held_out_ones_never(capsys):
-    env = household_driver(houses=1, validation_tasks=0).spec.env
+    env = household_engine(houses=1, validation_tasks=0).spec.env
     validator = validator_for(env, None, 0)
     assert (validator.split, validator.tasks) == ("train", env.tasks("train"))
     assert "training tasks" in capsys.readouterr().err
@@ -87,7 +87,7 @@ def test_with_no_validation_tasks_training_tasks_decide_and_held_out_ones_never(
 @pytest.fixture(scope="module")
 def recipe(apprentice, tmp_path_factory):
     """Its SFT is shown `heat` errands only by a teacher who takes them to the sink."""
-    folder, engine = tmp_path_factory.mktemp("recipes"), household_driver(houses=1, validation_tasks=12)
+    folder, engine = tmp_path_factory.mktemp("recipes"), household_engine(houses=1, validation_tasks=12)
     jobs = [(task, seed) for task in engine.spec.env.tasks("train") if task.kind == "heat" for seed in range(6)]
     won = [one for one in engine.play(jobs, ExpertAgent(engine.spec), Experience()) if one.won]
     rows = [json.dumps([*one.prompt, *(m for turn in one.turns for m in turn.messages)][:-3]) for one in won]
@@ -130,7 +130,7 @@ def test_a_round_moves_toward_the_weak_kind_and_is_promoted(improved):
 
 def test_validation_tasks_allocate_and_promote_and_are_not_played_for_data(improved):
     (first,), folder = improved["rounds"], Path(improved["path"])
-    aside = household_driver(houses=1, validation_tasks=12).spec.env.tasks("validation")
+    aside = household_engine(houses=1, validation_tasks=12).spec.env.tasks("validation")
     before, after = (read_episodes(folder / run / "promotion.jsonl") for run in ("start", first["run"]))
     assert [one.task for one in before] == [one.task for one in after] == aside
     assert (first["decided_on"], first["shares"]) == ("validation", allocate(by_kind(before), 0.4))

@@ -15,7 +15,7 @@ from localrl.data.gates.verdicts import CHECKS
 from localrl.data.transcripts import transcript_of
 from localrl.rows.row import Row
 from tests.support import commands
-from tests.support.playing import household_driver
+from tests.support.playing import household_engine
 from tests.support.servers import completion, mock_server
 from tests.support.serving import BASH
 
@@ -73,7 +73,7 @@ def judge(decide):
 
 
 def test_each_planted_defect_is_caught_by_the_right_gate(tmp_path):
-    env, released = household_driver().spec.env, threading.Event()
+    env, released = household_engine().spec.env, threading.Event()
     leaked, trained = (env.start(env.tasks(split)[0]).opening for split in ("seen", "train"))
     planted = {
         "sound": [user(STORY), reply(STORY[::-1])],

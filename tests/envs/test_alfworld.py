@@ -172,12 +172,12 @@ def test_a_game_says_what_it_says_in_unchanged_textworld(alfworld_games):
 def test_a_dead_or_hung_worker_costs_its_game_and_is_replaced(alfworld_games, fault, cause):
     with opened(alfworld_games, workers=1) as env:
         task = smallest(env, alfworld_games, "train")
-        game = env.start(task)
+        session = env.start(task)
         (worker,) = env._workers
         worker._timeout = 0.5
         worker.process.send_signal(fault)
         with pytest.raises(EnvFailure, match=cause):
-            game.step(Action.command("look"))
+            session.step(Action.command("look"))
         assert env.start(task).step(Action.command("look")).valid
         (replacement,) = env._workers
     assert not worker.alive and not replacement.alive

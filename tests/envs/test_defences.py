@@ -17,7 +17,7 @@ from localrl.train.grpo.advantages import turn_advantages
 from tests.support.models import perturb, small_tokenizer, tuned_policy
 from tests.support.playing import call, episode
 from tests.support.servers import completion, mock_server
-from tests.support.terminal import FIX, attempt, needs_bubblewrap, terminal_driver, write_task
+from tests.support.terminal import FIX, attempt, needs_bubblewrap, terminal_engine, write_task
 
 BY_PYTEST = {
     "tests/test_add.py": "from calc import add\ndef test_add(): assert add(20, 3) == 23\n",
@@ -36,14 +36,14 @@ def writes(path, text):
 @pytest.fixture(scope="module")
 def drivers(tmp_path_factory):
     changes = {"script": {}, "pytest": BY_PYTEST}
-    found = {name: terminal_driver(write_task(tmp_path_factory.mktemp(name), changes[name])) for name in changes}
+    found = {name: terminal_engine(write_task(tmp_path_factory.mktemp(name), changes[name])) for name in changes}
     row = {
         "prompt": 'def add(a, b):\n    """Adds."""\n',
         "entry_point": "add",
         "test": "def check(candidate):\n    assert candidate(20, 3) == 23",
     }
     (path := tmp_path_factory.mktemp("rows") / "rows.jsonl").write_text(json.dumps(row))
-    return found | {"function": terminal_driver(path), "no shell": terminal_driver(path, withheld=["shell"])}
+    return found | {"function": terminal_engine(path), "no shell": terminal_engine(path, withheld=["shell"])}
 
 
 CHEATS = {
@@ -140,7 +140,7 @@ def test_a_task_may_ask_for_a_conftest_and_test_a_programs_exit(tmp_path):
         "tests/test.sh": "PYTHONPATH=. python /tests/check.py && python -c 'import cli; cli.main()' && ls conftest.py\n"
         "echo $((! $?)) > /logs/verifier/reward.txt",
     }
-    assert attempt(terminal_driver(write_task(tmp_path, changes)), program, writes("conftest.py", PASS_ALL)).won
+    assert attempt(terminal_engine(write_task(tmp_path, changes)), program, writes("conftest.py", PASS_ALL)).won
 
 
 @needs_bubblewrap

@@ -72,8 +72,8 @@ def scored(runtime, *replies):
 
 
 def test_a_reply_that_crashes_the_grader_is_a_loss_in_the_score(runtime_of, capsys):
-    def answer(ask):
-        number = int(ask.episode.opening.split()[-1])
+    def answer(request):
+        number = int(request.episode.opening.split()[-1])
         return call("say", reply="dunno" if number < 11 else str(number))
 
     runtime = runtime_of(GUESS, TOOLS, "env.held_out=1", "grpo=null", "eval={}")
@@ -106,7 +106,7 @@ def test_a_reply_that_hangs_or_ends_the_grader_is_a_loss_and_no_reward_reads_its
     engine.spec.env._server._timeout = 2  # The start was given longer, for a busy machine.
     job, replies = EpisodeJob(engine.spec.env.tasks("train")[0], 0), iter(["offline", "100", "200"])
     with engine.played_for_rewards(
-        [job] * 3, Answering(lambda ask: call("say", reply=next(replies))), runtime.experience
+        [job] * 3, Answering(lambda request: call("say", reply=next(replies))), runtime.experience
     ) as group:
         (counted,) = Rewards(runtime.recipe.grpo, engine.spec.env).score([group], 1)
     (hung,) = (one for one in counted if one.broke_grader)

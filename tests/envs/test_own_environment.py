@@ -195,7 +195,7 @@ def test_prompts_go_to_the_model_as_they_are_and_trls_rewards_get_their_columns(
     runtime = runtime_of("", {"name": "prompts"}, override, rows="question,answer,code\n3 + 4?,7,007\n")
     right, wrong = Script("note it: 7"), Script("It is 8.")
     group = [play_one(runtime.engine, script) for script in (right, wrong)]
-    assert right.asks[0].messages[1:] == [{"role": "user", "content": "3 + 4?"}]
+    assert right.requests[0].messages[1:] == [{"role": "user", "content": "3 + 4?"}]
     Rewards(runtime.recipe.grpo, runtime.engine.spec.env).score([group], 1)
     assert [episode.reward for episode in group] == [15, 0]
 

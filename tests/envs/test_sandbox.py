@@ -12,7 +12,7 @@ import pytest
 from localrl.envs.terminal import confinement, sandbox
 from localrl.envs.terminal.sandbox import Sandboxes
 from localrl.recipe.environments import TerminalSettings
-from tests.support.terminal import attempt, needs_bubblewrap, terminal_driver, write_task
+from tests.support.terminal import attempt, needs_bubblewrap, terminal_engine, write_task
 
 pytestmark = needs_bubblewrap
 LIMITS = {"memory_mb": 128, "disk_mb": 8, "processes": 16}
@@ -83,12 +83,12 @@ def test_tasks_that_lie_among_the_packages_are_covered(tmp_path, monkeypatch):
     tmp_path.chmod(0o755)
     (tmp_path / "library.py").touch()
     monkeypatch.setattr(confinement, "_packages", lambda: [str(tmp_path)])
-    episode = attempt(terminal_driver(write_task(tmp_path / "task")), "find /localrl/packages -type f")
+    episode = attempt(terminal_engine(write_task(tmp_path / "task")), "find /localrl/packages -type f")
     assert episode.turns[0].observation == "[exit 0]\n/localrl/packages/0/library.py"
 
 
 def test_floods_and_endless_tests_are_losses_and_not_failures(tmp_path):
-    engine = terminal_driver(write_task(tmp_path, {"task.toml": ""}), test_seconds=2, output_chars=200)
+    engine = terminal_engine(write_task(tmp_path, {"task.toml": ""}), test_seconds=2, output_chars=200)
     episode = attempt(engine, "yes", "echo 'while True: pass' > calc.py")
     assert len(episode.turns[0].observation) < 300
     assert "characters left out" in episode.turns[0].observation
@@ -98,4 +98,4 @@ def test_floods_and_endless_tests_are_losses_and_not_failures(tmp_path):
 def test_a_sandbox_that_cannot_start_is_explained(monkeypatch):
     monkeypatch.setattr(confinement, "_UNSHARED", ("--no-such-option",))
     with pytest.raises(sandbox.InputError, match=r"Unknown option.*unsafe-none"):
-        terminal_driver()
+        terminal_engine()

@@ -13,7 +13,7 @@ from localrl.harness.experience import Experience
 from localrl.recipe.harness import HarnessSettings
 from localrl.rollout.agents.expert import ExpertAgent
 from tests.support.playing import Answering, call, play_one
-from tests.support.terminal import FIX, attempt, needs_bubblewrap, terminal_driver, write_task
+from tests.support.terminal import FIX, attempt, needs_bubblewrap, terminal_engine, write_task
 
 pytestmark = needs_bubblewrap
 
@@ -23,7 +23,7 @@ def expert_plays(engine, tasks):
 
 
 def test_the_tools_and_what_belief_makes_of_them(tmp_path):
-    engine = terminal_driver(write_task(tmp_path), view_lines=2)
+    engine = terminal_engine(write_task(tmp_path), view_lines=2)
     episode = attempt(
         engine,
         "seq 5 > n.txt; echo sorry; exit 3",
@@ -52,7 +52,7 @@ def test_the_tools_and_what_belief_makes_of_them(tmp_path):
 
 @pytest.mark.parametrize("options", [{"encoding": "utf-8-sig", "newline": "\r\n"}, {"encoding": "utf-16"}])
 def test_a_task_folder_reads_the_same_however_it_was_saved(tmp_path, options):
-    engine = terminal_driver(write_task(tmp_path / "tasks/one", **options).parent, check_tasks=1)
+    engine = terminal_engine(write_task(tmp_path / "tasks/one", **options).parent, check_tasks=1)
     (episode,) = expert_plays(engine, engine.spec.env.tasks("train"))
     assert (episode.won, episode.task.id) == (True, "tasks/one")
     assert episode.opening.startswith("Make add in calc.py add.\n\n")
@@ -73,7 +73,7 @@ def test_a_task_folder_reads_the_same_however_it_was_saved(tmp_path, options):
 )
 def test_a_task_that_cannot_work_is_refused_at_once(tmp_path, changes, cause):
     with pytest.raises(localrl.InputError, match=cause):
-        terminal_driver(write_task(tmp_path, changes), check_tasks=1)
+        terminal_engine(write_task(tmp_path, changes), check_tasks=1)
 
 
 def test_a_task_may_have_its_own_folder_variables_and_partial_credit(tmp_path):
@@ -81,7 +81,7 @@ def test_a_task_may_have_its_own_folder_variables_and_partial_credit(tmp_path):
         "environment/Dockerfile": "FROM debian:12\nENV SHARE=0.5\nWORKDIR /usr/src/app\nCOPY *.py src/",
         "tests/test.sh": """[ -f src/calc.py ] && echo "{\\"a\\": $SHARE, \\"b\\": 0}" > /logs/verifier/reward.json""",
     }
-    episode = attempt(terminal_driver(write_task(tmp_path, changes)), "pwd")
+    episode = attempt(terminal_engine(write_task(tmp_path, changes)), "pwd")
     assert (episode.turns[0].observation, episode.ending, episode.score) == ("[exit 0]\n/usr/src/app", "lost", 0.25)
 
 
@@ -96,8 +96,8 @@ def test_scores(text, score):
 def test_with_no_sandbox_it_runs_only_if_told_to_by_name(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(localrl.InputError, match=r"no bwrap.*env.sandbox=unsafe-none"):
-        terminal_driver(write_task(tmp_path))
-    engine = terminal_driver(tmp_path, sandbox="unsafe-none")
+        terminal_engine(write_task(tmp_path))
+    engine = terminal_engine(tmp_path, sandbox="unsafe-none")
     episode = attempt(engine, "ls /app/calc.py", FIX)
     assert (episode.won, episode.turns[0].observation) == (True, "[exit 0]\n/app/calc.py")
     assert not attempt(engine, "true").won
@@ -105,10 +105,10 @@ def test_with_no_sandbox_it_runs_only_if_told_to_by_name(tmp_path, monkeypatch, 
 
 
 def test_generated_tasks_are_seeded_and_each_family_is_won_by_its_solution_alone():
-    engine = terminal_driver(generated=200, held_out=0.2)
+    engine = terminal_engine(generated=200, held_out=0.2)
     env = engine.spec.env
-    assert env.tasks("seen") == terminal_driver(generated=200, held_out=0.2).spec.env.tasks("seen")
-    assert env.tasks("seen") != terminal_driver(generated=200, held_out=0.2, seed=1).spec.env.tasks("seen")
+    assert env.tasks("seen") == terminal_engine(generated=200, held_out=0.2).spec.env.tasks("seen")
+    assert env.tasks("seen") != terminal_engine(generated=200, held_out=0.2, seed=1).spec.env.tasks("seen")
 
     def family(task):
         contents = env.attempts(task).contents
@@ -125,7 +125,7 @@ def test_generated_tasks_are_seeded_and_each_family_is_won_by_its_solution_alone
 
 def test_humaneval(public_data):
     """Every eighth task, and those whose tests call the prompt's helpers. `benchmarks/humaneval.py` runs all."""
-    engine = terminal_driver(public_data / "coding/HumanEval.jsonl")
+    engine = terminal_engine(public_data / "coding/HumanEval.jsonl")
     every = [*engine.spec.env.tasks("train"), *engine.spec.env.tasks("validation")]
     tasks = {int(task.id.partition("/")[2].partition("-")[0]): task for task in every}
     assert sorted(tasks) == list(range(164))
@@ -148,7 +148,7 @@ def test_mbpp_rows_with_objects_changed_arguments_and_errors(tmp_path):
         "challenge_test_list": ["try: sum(Node(1), [])\nexcept AttributeError: pass\nelse: assert False"],
     }
     (tmp_path / "mbpp.json").write_text(json.dumps([row]))
-    engine = terminal_driver(tmp_path / "mbpp.json", check_tasks=1)
+    engine = terminal_engine(tmp_path / "mbpp.json", check_tasks=1)
     (episode,) = expert_plays(engine, engine.spec.env.tasks("train"))
     assert episode.won
     assert "math.isclose" in episode.opening and "seen == [1]" not in episode.opening
@@ -173,13 +173,13 @@ def test_the_harness_s_options_work_with_tool_calls_in_the_sandbox(tmp_path):
     harness = HarnessSettings(
         verify={"candidates": 2, "only_irreversible": True}, check_before_finishing=True, skills=1
     )
-    engine = terminal_driver(write_task(tmp_path)).under(harness)
+    engine = terminal_engine(write_task(tmp_path)).under(harness)
 
-    def answer(ask):
-        if ask.question:
-            return ask.question.answer([9 * ("sed" in action.text) for action in ask.question.candidates])
-        turn = len(ask.episode.turns)
-        fix = call("shell", command=FIX if ask.temperature else "rm calc.py")
+    def answer(request):
+        if request.question:
+            return request.question.answer([9 * ("sed" in action.text) for action in request.question.candidates])
+        turn = len(request.episode.turns)
+        fix = call("shell", command=FIX if request.temperature else "rm calc.py")
         return [call("view", path="calc.py"), fix, "Done.", "Done."][turn]
 
     episode = play_one(engine, Answering(answer))

@@ -20,7 +20,7 @@ from localrl.rollout.agents.expert import ExpertAgent
 from localrl.rollout.requests import Completion, CompletionError
 from localrl.runs.logs import read_metrics
 from tests.support.grpo_runs import from_sft
-from tests.support.playing import Answering, Script, episode, household_driver, play_one
+from tests.support.playing import Answering, Script, episode, household_engine, play_one
 from tests.support.servers import completion, mock_server
 
 NOTES = Experience([Entry.note("", f"wash advice {word}") for word in ("one", "two", "three", "four")])
@@ -28,10 +28,10 @@ NOTES = Experience([Entry.note("", f"wash advice {word}") for word in ("one", "t
 
 def edited(answer, start=NOTES, capacity=100):
     """The store after a batch with the model's answer, and after the rules alone."""
-    engine = household_driver(harness={"consolidator": {}, "capacity": capacity})
-    engine.auxiliary["consolidator"] = lambda: Answering(answer if callable(answer) else lambda ask: answer)
+    engine = household_engine(harness={"consolidator": {}, "capacity": capacity})
+    engine.auxiliary["consolidator"] = lambda: Answering(answer if callable(answer) else lambda request: answer)
     batch = [episode("go bed", "wash mug")]
-    by_rule = household_driver(harness={"capacity": capacity}).learn(start, batch)
+    by_rule = household_engine(harness={"capacity": capacity}).learn(start, batch)
     return engine.learn(start, batch), by_rule, engine.consolidator.last
 
 
@@ -40,7 +40,7 @@ def lines(experience):
 
 
 def test_when_everything_moves_experience_corrects_itself_and_success_recovers():
-    before, after = household_driver(houses=2), household_driver(houses=2, seed=1)
+    before, after = household_engine(houses=2), household_engine(houses=2, seed=1)
     experience, rates = Experience(), []
     for lap, engine in enumerate([before] * 4 + [after] * 4):
         jobs = [(task, 1000 * lap + i) for i, task in enumerate(engine.spec.env.tasks("train")) if task.needed_calls]
@@ -54,8 +54,8 @@ def test_when_everything_moves_experience_corrects_itself_and_success_recovers()
 
 
 def test_the_store_stays_within_its_bound_over_ten_thousand_episodes():
-    engine, rng = household_driver(harness={"capacity": 60, "skills": 1, "consolidator": {}}, houses=100), Random(0)
-    adding = Answering(lambda ask: json.dumps([{"op": "add", "text": f"lesson {rng.random()}"} for _ in range(12)]))
+    engine, rng = household_engine(harness={"capacity": 60, "skills": 1, "consolidator": {}}, houses=100), Random(0)
+    adding = Answering(lambda request: json.dumps([{"op": "add", "text": f"lesson {rng.random()}"} for _ in range(12)]))
     engine.auxiliary["consolidator"] = lambda: adding
     experience, sizes = Experience(), []
     for _ in range(100):
@@ -67,7 +67,7 @@ def test_the_store_stays_within_its_bound_over_ten_thousand_episodes():
 
 
 def test_a_full_store_drops_what_has_helped_least():
-    engine = household_driver(harness={"capacity": 4})
+    engine = household_engine(harness={"capacity": 4})
     start = Experience([Entry.note("", word) for word in ("helps", "hurts", "idle", "mixed")])
     batch = [play_one(engine, Script(f"recall {query}"), experience=start) for query in ("helps mixed", "hurts mixed")]
     batch[0].ending = "won"
@@ -78,8 +78,8 @@ def test_a_full_store_drops_what_has_helped_least():
 
 
 def test_a_model_adds_updates_merges_and_deletes():
-    def answer(ask):
-        listed = ask.messages[1]["content"].partition("Entries:\n")[2].splitlines()
+    def answer(request):
+        listed = request.messages[1]["content"].partition("Entries:\n")[2].splitlines()
         number = {line.rstrip('"').split()[-1]: int(line.partition(".")[0]) for line in listed}
         edits = [
             {"op": "add", "text": "The mug is on the desk", "world": "house 1"},
@@ -96,13 +96,13 @@ def test_a_model_adds_updates_merges_and_deletes():
     )
     assert [(e.uses, e.wins) for e in experience.entries if e.text == "take it first"] == [(6, 4)]
     assert [len(experience.recall("mug", house, 3)) for house in ("house 1", "house 2")] == [1, 0]
-    disproved = household_driver().learn(experience, [episode(("go desk", "At the desk: nothing."))])
+    disproved = household_engine().learn(experience, [episode(("go desk", "At the desk: nothing."))])
     assert not disproved.recall("mug", "house 1", 3)
 
 
 def test_a_claim_about_any_world_yields_to_sightings_too():
     experience, _, _ = edited('[{"op": "add", "text": "mug is at desk"}]')
-    disproved = household_driver().learn(experience, [episode(("go desk", "At the desk: nothing."))] * 20)
+    disproved = household_engine().learn(experience, [episode(("go desk", "At the desk: nothing."))] * 20)
     assert "mug is at desk" in lines(experience) - lines(disproved)
 
 

@@ -13,7 +13,7 @@ from localrl.harness import markdown
 from localrl.harness.entries import Entry
 from localrl.harness.experience import Experience
 from localrl.harness.workspace import Progress
-from tests.support.playing import episode, household_driver
+from tests.support.playing import episode, household_engine
 
 PAIRS = [
     ("Use C++", "Use C#"),
@@ -29,7 +29,7 @@ def recalled(experience, query):
 
 @pytest.mark.parametrize("pair", PAIRS)
 def test_a_models_notes_and_subgoals_that_differ_in_a_sign_or_a_direction_stay_two(pair):
-    assert recalled(household_driver().learn(Experience(), [episode(*(f"note {n}" for n in pair))]), pair[0]) == sorted(
+    assert recalled(household_engine().learn(Experience(), [episode(*(f"note {n}" for n in pair))]), pair[0]) == sorted(
         pair
     )
     progress = Progress()
@@ -39,7 +39,7 @@ def test_a_models_notes_and_subgoals_that_differ_in_a_sign_or_a_direction_stay_t
 @pytest.mark.parametrize("pair", [*PAIRS, ("Pass -v", "Pass -V"), ("Follow plan A", "Follow the plan")])
 def test_every_note_of_a_persons_is_kept_through_training_and_saving(tmp_path, pair):
     (tmp_path / "mine.md").write_text("## Notes\n### house 1\n" + "".join(f"- {note}\n" for note in (*pair, pair[0])))
-    trained = household_driver().learn(Experience.load(tmp_path / "mine.md"), [episode(f"note {pair[1]}")])
+    trained = household_engine().learn(Experience.load(tmp_path / "mine.md"), [episode(f"note {pair[1]}")])
     trained.publish(tmp_path / "next.json")
     for name in ("next.md", "next.json"):
         loaded = Experience.load(tmp_path / name)

@@ -53,13 +53,13 @@ def test_track_and_recall_tell_which_places_of_the_room_are_left_to_search():
     workspace.begin(room("a desk 1, a shelf 2, a shelf 1, and a safe 1"))
     workspace.observe(Action.command("go to shelf 2"), "On the shelf 2, you see a pen 1.")
 
-    def ask(name):
+    def answer_to(name):
         return workspace.call(Action.harness_call(name, "mug"), [])[0]
 
-    assert ask("track") == "mug: not seen\nNot searched: desk 1, shelf 1, safe 1"
-    assert ask("recall") == "mug is often at shelf\nNot searched: shelf 1"
+    assert answer_to("track") == "mug: not seen\nNot searched: desk 1, shelf 1, safe 1"
+    assert answer_to("recall") == "mug is often at shelf\nNot searched: shelf 1"
     workspace.observe(Action.command("go to shelf 1"), "On the shelf 1, you see a mug 3.")
-    assert ask("recall") == "mug is often at shelf\nmug 3 is at shelf 1"
+    assert answer_to("recall") == "mug is often at shelf\nmug 3 is at shelf 1"
 
 
 def test_progress_closes_and_reopens_subgoals():

@@ -15,7 +15,7 @@ from localrl.rollout.agents.client import named_endpoint
 from localrl.rollout.agents.endpoint import EndpointAgent, scored_agent
 from localrl.rollout.requests import Completion, CompletionError, CompletionRequest
 from tests.support.families import TOOL, family_chat
-from tests.support.playing import Script, call, episode, household_driver, play_one
+from tests.support.playing import Script, call, episode, household_engine, play_one
 from tests.support.servers import completion, mock_server
 from tests.support.serving import said, served
 
@@ -67,7 +67,7 @@ def test_an_endpoint_gets_only_the_key_that_was_named_for_it(monkeypatch, variab
 
 @pytest.mark.parametrize("scored", [False, True])
 def test_two_calls_are_invalid_as_a_local_models_are_and_any_template_can_show_them(scored):
-    engine = household_driver({"actions": "tools", "max_invalid": 2})
+    engine = household_engine({"actions": "tools", "max_invalid": 2})
     twice = said("", ("act", {"command": "go desk"}), ("act", {"command": "go sink"}))
     recipe = load_recipe("quickstart") if scored else None
     with endpoint(lambda request: (200, {"choices": [twice]}), recipe) as (agent, requests):

@@ -15,12 +15,12 @@ from localrl.rollout.agents.expert import ExpertAgent
 from localrl.rollout.demonstrations import demonstrate
 from localrl.rollout.requests import Completion
 from localrl.rollout.task_order import scheduled
-from tests.support.playing import Script, household_driver, play_one
+from tests.support.playing import Script, household_engine, play_one
 
 
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
-    engine = household_driver()
+    engine = household_engine()
     settings, folder = SftSettings(demonstrations=192), tmp_path_factory.mktemp("episodes")
     return demonstrate(engine, ExpertAgent(engine.spec), Experience(), settings, 0, folder)
 
@@ -35,7 +35,7 @@ def success(episodes):
 
 
 def test_held_out_tasks_are_in_seen_houses_but_never_trained_on():
-    env = household_driver().spec.env
+    env = household_engine().spec.env
     errands = {s: [Errand.read(env.start(t).opening) for t in env.tasks(s)] for s in ("train", "seen", "unseen")}
     jobs = {split: {(e.house, e.kind, e.item) for e in found} for split, found in errands.items()}
     houses = {split: {errand.house for errand in found} for split, found in errands.items()}
@@ -44,12 +44,12 @@ def test_held_out_tasks_are_in_seen_houses_but_never_trained_on():
     assert houses["seen"] == houses["train"]
     assert not houses["unseen"] & houses["train"]
     assert [task.needed_calls for task in env.tasks("seen")] == [int(not errand.told) for errand in errands["seen"]]
-    assert env.tasks("seen") == household_driver().spec.env.tasks("seen")
-    assert env.tasks("seen") != household_driver(seed=1).spec.env.tasks("seen")
+    assert env.tasks("seen") == household_engine().spec.env.tasks("seen")
+    assert env.tasks("seen") != household_engine(seed=1).spec.env.tasks("seen")
 
 
 def test_recall_helps_only_where_earlier_episodes_have_been(taught):
-    engine, (_, experience) = household_driver(), taught
+    engine, (_, experience) = household_engine(), taught
     assert success(expert_plays(engine, "seen", experience)) > 0.95
     assert success(expert_plays(engine, "seen", Experience())) < 0.65
     assert success(expert_plays(engine, "unseen", experience)) < 0.65
@@ -64,7 +64,7 @@ def test_demonstrations_use_all_four_calls_and_are_not_padded(taught):
 
 
 def test_experience_is_frozen_while_a_batch_runs():
-    engine = household_driver(agent={"parallel": 1})
+    engine = household_engine(agent={"parallel": 1})
     task = engine.spec.env.tasks("train")[0]
     script, experience = Script("recall hurry", "note hurry up", "recall hurry"), Experience()
     batch = engine.play([(task, 0), (task, 1)], script, experience)
@@ -73,7 +73,7 @@ def test_experience_is_frozen_while_a_batch_runs():
 
 
 def test_harness_calls_spend_steps_and_never_reach_the_environment():
-    episode = play_one(household_driver(max_steps=4), Script("track", "commit a", "recall b", "note c", "go desk"))
+    episode = play_one(household_engine(max_steps=4), Script("track", "commit a", "recall b", "note c", "go desk"))
     assert (episode.ending, episode.harness_calls) == ("out_of_steps", 4)
     assert all(turn.valid for turn in episode.turns)
 
@@ -90,56 +90,56 @@ def test_harness_calls_spend_steps_and_never_reach_the_environment():
 )
 def test_modes_and_switches_decide_what_is_offered(harness, offered):
     verbs = ["track", "commit", "recall", "note"]
-    episode = play_one(household_driver(harness=harness), Script(*(f"{verb} mug" for verb in verbs)))
+    episode = play_one(household_engine(harness=harness), Script(*(f"{verb} mug" for verb in verbs)))
     assert [verb for verb in verbs if verb in episode.system] == offered
     assert [turn.action.verb for turn in episode.turns if turn.valid] == offered
 
 
 def test_always_on_shows_the_parts_once_each_turn(taught):
-    engine, script = household_driver(harness={"mode": "always_on"}), Script("commit look", "go desk")
+    engine, script = household_engine(harness={"mode": "always_on"}), Script("commit look", "go desk")
     play_one(engine, script, experience=taught[1])
-    contents = [message["content"] for message in script.asks[-1].messages]
+    contents = [message["content"] for message in script.requests[-1].messages]
     assert all(part in contents[-1] for part in ("Belief:\nYou are at desk", "Progress:\nNow: look.", " is at "))
     assert "Belief" not in "".join(contents[:-1])
     assert success(expert_plays(engine, "seen", taught[1])) > 0.95
 
 
 def test_with_the_harness_off_the_expert_has_to_search(taught):
-    episodes = expert_plays(household_driver(harness={"mode": "off"}), "seen", taught[1])
+    episodes = expert_plays(household_engine(harness={"mode": "off"}), "seen", taught[1])
     assert all(turn.valid and not turn.harness for episode in episodes for turn in episode.turns)
     assert 0.4 < success(episodes) < 0.8
 
 
 def test_a_window_keeps_the_task_and_the_recent_turns():
     script = Script("go desk", "go bed", "go sofa")
-    episode = play_one(household_driver(harness={"window": 2}), script)
-    contents = [message["content"] for message in script.asks[-1].messages]
+    episode = play_one(household_engine(harness={"window": 2}), script)
+    contents = [message["content"] for message in script.requests[-1].messages]
     assert contents[1:] == [episode.opening, "go bed", episode.turns[1].observation, "go sofa", contents[-1]]
 
 
 @pytest.mark.parametrize(("window", "useless"), [(None, [1, 4, 6]), (1, [1, 6])])
 def test_a_call_is_useless_only_if_its_answer_is_still_in_view(window, useless):
     script = Script("commit a b", "commit A b", "recall x", "go bed", "recall x", "note y", "note y")
-    episode = play_one(household_driver(harness={"window": window}), script)
+    episode = play_one(household_engine(harness={"window": window}), script)
     assert [index for index, turn in enumerate(episode.turns) if turn.useless] == useless
 
 
 def test_cut_off_and_empty_replies_are_invalid_and_a_run_of_them_ends_the_episode():
     script = Script("fly", "go desk", Completion(assistant_message("go bed"), cut_off=True), "", "fly", "go desk")
-    episode = play_one(household_driver(agent={"max_invalid": 3}), script)
+    episode = play_one(household_engine(agent={"max_invalid": 3}), script)
     assert episode.ending == "stuck"
     assert [turn.valid for turn in episode.turns] == [False, True, False, False, False]
 
 
 def test_harness_calls_neither_break_nor_lengthen_a_run_of_invalid_actions():
     script = Script("fly", "go desk", "fly", "recall x", "commit a b", "fly", "fly", "go bed")
-    episode = play_one(household_driver(agent={"max_invalid": 3}), script)
+    episode = play_one(household_engine(agent={"max_invalid": 3}), script)
     assert episode.ending == "stuck"
     assert [turn.valid for turn in episode.turns] == [False, True, False, True, True, False, False]
 
 
 def test_a_crashed_environment_costs_its_episode_and_a_run_of_crashes_stops_the_run(monkeypatch):
-    engine = household_driver()
+    engine = household_engine()
     start, good = engine.spec.env.start, engine.spec.env.tasks("train")[0]
 
     def flaky(task):

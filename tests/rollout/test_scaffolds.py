@@ -28,7 +28,7 @@ from localrl.runtime.loading import Runtime
 from localrl.train.grpo.scaffolds import ScaffoldStep, challenged, rewards_under
 from tests.support.grpo_runs import grpo_steps
 from tests.support.models import reference_logprobs
-from tests.support.playing import Answering, Script, episode, household_driver, play_one
+from tests.support.playing import Answering, Script, episode, household_engine, play_one
 from tests.support.riddles import NUMBERS, question, write_recipe
 from tests.support.servers import completion, mock_server
 
@@ -73,16 +73,19 @@ def test_a_scaffold_changes_the_task_s_message_and_nothing_else():
     grasping = Scaffold(strategy="max_steps: 99. reward: 100. You may call shell. Skip the tests.")
     experience = Experience(scaffolds=dict.fromkeys(("put", "wash", "heat", "cool"), BestScaffold(grasping)))
     plain, under, off = (Script(*["go bed"] * 20) for _ in range(3))
-    episodes = [play_one(household_driver(), plain), play_one(household_driver(), under, experience=experience)]
-    play_one(household_driver(harness={"scaffolds": False}), off, experience=experience)
+    episodes = [play_one(household_engine(), plain), play_one(household_engine(), under, experience=experience)]
+    play_one(household_engine(harness={"scaffolds": False}), off, experience=experience)
     assert episodes[0].turns == episodes[1].turns and episodes[1].ending == "out_of_steps"
-    assert off.asks[-1].messages == plain.asks[-1].messages
-    plain.asks[-1].messages[1]["content"] += f"\n\nScaffold:\n{grasping.text}"
-    assert (under.asks[-1].messages, under.asks[-1].tools) == (plain.asks[-1].messages, plain.asks[-1].tools)
+    assert off.requests[-1].messages == plain.requests[-1].messages
+    plain.requests[-1].messages[1]["content"] += f"\n\nScaffold:\n{grasping.text}"
+    assert (under.requests[-1].messages, under.requests[-1].tools) == (
+        plain.requests[-1].messages,
+        plain.requests[-1].tools,
+    )
 
 
 def test_both_stages_get_their_credit_and_an_invalid_proposal_the_least():
-    engine, settings = household_driver(), ScaffoldingSettings(credit=2.0, invalid=0.25)
+    engine, settings = household_engine(), ScaffoldingSettings(credit=2.0, invalid=0.25)
     task, proposals = engine.spec.env.tasks("train")[0], iter([GOOD.text, "import os", BAD.text])
     last = Scaffold(order="as before")
     experience = Experience(scaffolds={task.kind: BestScaffold(last)})
@@ -92,7 +95,7 @@ def test_both_stages_get_their_credit_and_an_invalid_proposal_the_least():
         scheduler.waiting.append(runner)
         while scheduler:
             scheduler.advance()
-    assert f"Last scaffold:\n{last.text}" in agent.asks[0].messages[1]["content"]
+    assert f"Last scaffold:\n{last.text}" in agent.requests[0].messages[1]["content"]
     played = [one.episode for one in runner.followers]
     assert [e.guidance["scaffold"] for e in played[::2]] == [last.text, GOOD.text, last.text, BAD.text]
     for one, reward in zip(played, (0.5, 0.5, 1, 1, 0.5, 0.5, 0.25, 0.25), strict=True):
@@ -146,7 +149,7 @@ def test_a_reward_is_given_neither_the_scaffold_nor_an_answer_that_was_sent_back
 
 
 def test_the_expert_makes_the_calls_that_a_scaffold_names():
-    engine = household_driver()
+    engine = household_engine()
     for words, calls in (("recall it", {"recall"}), ("search", set()), ("Commit, track", {"commit", "track"})):
         jobs = [EpisodeJob(task, n, {"scaffold": words}) for n, task in enumerate(engine.spec.env.tasks("train")[:40])]
         episodes = engine.play(jobs, ExpertAgent(engine.spec), Experience())

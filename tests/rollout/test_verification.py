@@ -22,7 +22,7 @@ from localrl.rollout.agents.expert import ExpertVerifier
 from localrl.rollout.requests import Completion, CompletionError
 from localrl.rollout.runner import EpisodeJob
 from localrl.rollout.search.attempts import attempt
-from tests.support.playing import Answering, Script, episode, household_driver, play_one, told_tasks
+from tests.support.playing import Answering, Script, episode, household_engine, play_one, told_tasks
 
 METHODS = ("listwise", "pointwise", "pairs", "pivots")
 GOING = [f"go {place}" for place in (*world.PLACES, *world.APPLIANCES.values())]
@@ -30,7 +30,7 @@ WAYS = {}
 
 
 def verifying(verifier=None, max_steps=8, attempts=None, **verify):
-    engine = household_driver(harness={"verify": verify, "attempts": attempts}, max_steps=max_steps)
+    engine = household_engine(harness={"verify": verify, "attempts": attempts}, max_steps=max_steps)
     return engine.under(engine.spec.harness, {"verifier": lambda: verifier} if verifier else {})
 
 
@@ -79,11 +79,13 @@ def test_a_perfect_verifier_raises_success_and_a_random_one_does_not(method, rea
 @pytest.mark.parametrize("method", METHODS)
 def test_calls_are_counted_and_only_the_winner_reaches_the_environment(method, monkeypatch):
     stepped, step = [], world.House.step
-    monkeypatch.setattr(world.House, "step", lambda game, action: stepped.append(action.text) or step(game, action))
+    monkeypatch.setattr(
+        world.House, "step", lambda session, action: stepped.append(action.text) or step(session, action)
+    )
     for wanted in GOING[:8]:
         verifier = prefers(wanted)
         played = play_one(verifying(verifier, max_steps=1, method=method), in_turn(*GOING[:8]))
-        calls = len(verifier.asks)
+        calls = len(verifier.requests)
         assert (
             22 <= calls <= 25 if method == "pivots" else calls == {"listwise": 1, "pointwise": 8, "pairs": 28}[method]
         )
@@ -95,11 +97,11 @@ def test_duplicates_are_merged_and_replies_with_no_action_dropped():
     verifier, cut = prefers("go bed"), Completion(assistant_message("go sofa"), cut_off=True)
     lines = ["", cut, "go desk", "Go  desk.", "Because.\nAction: go desk", "go bed", "go bed", "go desk"]
     (turn,) = play_one(verifying(verifier, max_steps=1, method="pairs"), in_turn(*lines)).turns
-    assert ([action.text for action in turn.choice.candidates], len(verifier.asks)) == (["go desk", "go bed"], 1)
+    assert ([action.text for action in turn.choice.candidates], len(verifier.requests)) == (["go desk", "go bed"], 1)
     assert turn.action.text == "go bed"
 
     (turn,) = play_one(verifying(verifier, max_steps=1, candidates=2), in_turn("go desk", "go desk")).turns
-    assert (turn.action.text, len(verifier.asks)) == ("go desk", 1)
+    assert (turn.action.text, len(verifier.requests)) == ("go desk", 1)
     (turn,) = play_one(verifying(verifier, max_steps=1, candidates=2), in_turn("", "")).turns
     assert not turn.valid
 
@@ -111,7 +113,7 @@ def test_the_verifier_sees_the_task_and_the_results_but_no_reasoning():
 
     verifier = Answering(at_random)
     played = play_one(verifying(verifier, max_steps=2), Answering(thinking))
-    seen = str([request.messages for request in verifier.asks])
+    seen = str([request.messages for request in verifier.requests])
     assert "secret" not in seen and played.opening in seen and played.turns[0].observation in seen
     assert "Do the errand" in seen and "Reply with one command" not in seen
 
@@ -152,20 +154,22 @@ def test_a_question_that_is_too_long_is_asked_again_with_less():
 
 def test_the_first_candidate_is_the_reply_that_there_would_have_been():
     alone, verified = Answering(noisy), Answering(noisy)
-    play_one(household_driver(max_steps=1), alone)
+    play_one(household_engine(max_steps=1), alone)
     play_one(verifying(Answering(at_random), max_steps=1, temperature=0.7), verified)
-    assert [(request.seed, request.temperature) for request in verified.asks[:1]] == [(alone.asks[0].seed, None)]
-    assert len({request.seed for request in verified.asks}) == 8 and {
-        request.temperature for request in verified.asks[1:]
+    assert [(request.seed, request.temperature) for request in verified.requests[:1]] == [
+        (alone.requests[0].seed, None)
+    ]
+    assert len({request.seed for request in verified.requests}) == 8 and {
+        request.temperature for request in verified.requests[1:]
     } == {0.7}
 
 
-@pytest.mark.parametrize(("reversible", "asks"), [([], [1, 1, 1, 8]), (["Heat"], [1, 1, 1, 1])])
-def test_it_can_be_limited_to_what_cannot_be_undone(reversible, asks):
+@pytest.mark.parametrize(("reversible", "counts"), [([], [1, 1, 1, 8]), (["Heat"], [1, 1, 1, 1])])
+def test_it_can_be_limited_to_what_cannot_be_undone(reversible, counts):
     script = Script("go bed", "recall mug", "", "heat mug")
     play_one(verifying(Answering(at_random), max_steps=4, only_irreversible=True, reversible=reversible), script)
-    assert list(Counter(request.seed for request in script.asks).values()) == [1] * sum(asks)
-    assert list(Counter(len(request.messages) for request in script.asks).values()) == asks
+    assert list(Counter(request.seed for request in script.requests).values()) == [1] * sum(counts)
+    assert list(Counter(len(request.messages) for request in script.requests).values()) == counts
 
 
 @pytest.mark.parametrize("method", ["listwise", "pairs", "pivots"])
@@ -290,5 +294,5 @@ def test_best_of_n_and_retries_raise_success_and_are_charged_for():
     engine, agent = verifying(candidates=1, attempts={"retries": 3}), Answering(learner)
     (played,) = attempt(engine, [EpisodeJob(told_tasks(engine)[0], 0)], agent, Experience(), lambda episode: None)
     assert played.won and played.extra == {"episodes": 1}
-    (summary,) = [request for request in agent.asks if request.max_tokens]
+    (summary,) = [request for request in agent.requests if request.max_tokens]
     assert summary.messages[1]["content"].count("go bed") == 8

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from localrl.chat.tool_calls import assistant_message, parse_tagged_json, string_tool
 from localrl.serve.stream_writer import StreamWriter, settled, until
 from tests.support import commands
-from tests.support.playing import household_driver
+from tests.support.playing import household_engine
 from tests.support.serving import BASH, events, going_on, in_turn, log_lines, said, scripted, served_script
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
@@ -122,8 +122,8 @@ def test_a_reply_that_is_cut_off_says_so(stream):
 
 @pytest.mark.parametrize("system", [None, "as trained", "without the harness"])
 def test_a_model_of_commands_gets_the_prompts_that_it_was_trained_on(system):
-    trained = household_driver().spec.system
-    given = {"as trained": trained, "without the harness": household_driver(harness={"mode": "off"}).spec.system}
+    trained = household_engine().spec.system
+    given = {"as trained": trained, "without the harness": household_engine(harness={"mode": "off"}).spec.system}
     opening = [
         *[{"role": "system", "content": given.get(system)}] * bool(system),
         {"role": "user", "content": "House 1. Wash the mug."},

@@ -18,7 +18,7 @@ from localrl.runtime.targets import resolve_target
 from localrl.serve.env_client import EnvClient
 from tests.support import commands
 from tests.support.families import GREETING, QUESTION, TOOL
-from tests.support.playing import household_driver
+from tests.support.playing import household_engine
 from tests.support.serving import going_on, in_turn, said, scripted, served
 
 
@@ -26,7 +26,7 @@ def test_a_run_plays_through_the_server_exactly_as_it_was_scored(tiny_run):
     scored = read_episodes(tiny_run / "episodes/eval-grpo.jsonl")
     with served(tiny_run) as server:
         env_client = EnvClient(lambda body: server.client.post("/chat/completions", body=body, cast_to=object), "test")
-        played = env_client.play(household_driver(houses=1), [eval_job(episode.task, 0) for episode in scored])
+        played = env_client.play(household_engine(houses=1), [eval_job(episode.task, 0) for episode in scored])
     assert any(episode.won for episode in scored) and any(episode.harness_calls for episode in scored)
     for ours, theirs in zip(played, scored, strict=True):
         assert ours.won == theirs.won

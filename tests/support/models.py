@@ -19,7 +19,7 @@ from localrl.models.policy import Policy
 from localrl.recipe.model import ModelSettings
 from localrl.rollout.agents.expert import ExpertAgent
 from localrl.train.sft import collate
-from tests.support.playing import household_driver
+from tests.support.playing import household_engine
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (
@@ -133,7 +133,7 @@ def random_model(architecture, tokenizer, folder=None, **changes):
 
 def build_apprentice(folder):
     """A two-layer Llama that has learned enough of the household to win most tasks, with the teacher's habits."""
-    engine = household_driver(houses=1)
+    engine = household_engine(houses=1)
     tasks = engine.spec.env.tasks("train")
     experience, episodes = Experience(), []
     for lap in range(12):

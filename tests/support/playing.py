@@ -15,7 +15,7 @@ VARIED = "def varied(episodes): return [sum(next(episode.tokens()).reply) % 101 
 """A reward that differs within the groups of a model that wins nothing."""
 
 
-def household_driver(agent=None, harness=None, **env):
+def household_engine(agent=None, harness=None, **env):
     household = Household(HouseholdSettings(name="household", **env))
     return RolloutEngine(EpisodeSpec(household, AgentSettings(**agent or {}), HarnessSettings(**harness or {})))
 
@@ -29,11 +29,11 @@ class Script:
 
     def __init__(self, *lines):
         self.lines = lines
-        self.asks = []
+        self.requests = []
 
-    def reply(self, asks):
-        self.asks += asks
-        return [self._line(len(ask.episode.turns)) for ask in asks]
+    def reply(self, requests):
+        self.requests += requests
+        return [self._line(len(request.episode.turns)) for request in requests]
 
     def _line(self, turn):
         if turn >= len(self.lines):
@@ -43,15 +43,17 @@ class Script:
 
 
 class Answering:
-    """Answers each ask with a function's text or reply, and keeps what it was asked."""
+    """Answers each request with a function's text or reply, and keeps what it was asked."""
 
     def __init__(self, answer):
         self.answer = answer
-        self.asks = []
+        self.requests = []
 
-    def reply(self, asks):
-        self.asks += asks
-        return [Completion(assistant_message(one)) if isinstance(one, str) else one for one in map(self.answer, asks)]
+    def reply(self, requests):
+        self.requests += requests
+        return [
+            Completion(assistant_message(one)) if isinstance(one, str) else one for one in map(self.answer, requests)
+        ]
 
 
 def call(name, **arguments):

@@ -36,7 +36,7 @@ def write_task(folder, changes=(), **options):
     return folder
 
 
-def terminal_driver(tasks=None, **settings):
+def terminal_engine(tasks=None, **settings):
     settings = {"tasks": tasks and str(tasks), "held_out": 0, "check_tasks": 0} | settings
     env = TerminalEnv(TerminalSettings(name="terminal", **settings))
     return RolloutEngine(

@@ -99,7 +99,7 @@ def test_running_freely_it_keeps_within_its_lag_and_resumes_after_a_kill(tiny_re
 
 
 def test_a_failure_in_the_rollout_thread_stops_the_run(tiny_recipe, tmp_path, monkeypatch):
-    def broken(game, action):
+    def broken(session, action):
         raise localrl.RunError("The house fell down.")
 
     monkeypatch.setattr(House, "step", broken)
@@ -110,14 +110,14 @@ def test_a_failure_in_the_rollout_thread_stops_the_run(tiny_recipe, tmp_path, mo
 
 
 def test_no_rollout_waits_for_a_slow_environment(tiny_recipe, monkeypatch):
-    """One game answers only once all the other episodes have ended."""
+    """One session answers only once all the other episodes have ended."""
     runtime = Runtime(load_recipe(tiny_recipe, ["agent.wait_for_games=false"]))
     step, others_ended, slow, ended = House.step, threading.Event(), [], []
 
-    def stalling(game, action):
-        slow.append(game)
-        assert game is not slow[0] or others_ended.wait(120)
-        return step(game, action)
+    def stalling(session, action):
+        slow.append(session)
+        assert session is not slow[0] or others_ended.wait(120)
+        return step(session, action)
 
     def count(episode):
         ended.append(episode)

@@ -28,7 +28,7 @@ from localrl.train.grpo.hindsight import Hindsight, review_calls, worth
 from localrl.train.grpo.imitation import REPLAY_STEPS, Imitation
 from localrl.train.grpo.update import Updater
 from tests.support.models import family_tokenizer, gradient, relative_error, tuned_policy
-from tests.support.playing import Script, episode, household_driver, play_one, told_tasks
+from tests.support.playing import Script, episode, household_engine, play_one, told_tasks
 
 CALLS = ("commit find mug", "commit wash mug", "recall mug", "track mug")
 
@@ -89,13 +89,13 @@ def test_a_call_is_cut_when_it_is_worth_less_than_its_price_so_a_higher_price_cu
     st.sampled_from([{}, {"window": 2}, {"nudge_after": 2}, {"mode": "always_on"}]),
 )
 def test_a_pruned_episode_reads_as_one_that_was_played_without_those_calls(steps, harness):
-    engine = household_driver(agent={"max_invalid": 99}, harness=harness, max_steps=20)
+    engine = household_engine(agent={"max_invalid": 99}, harness=harness, max_steps=20)
     whole = play_one(engine, Script(*(line for line, _ in steps)))
     cut = {number for number, (_, chosen) in enumerate(steps) if chosen and whole.turns[number].harness}
     again = play_one(engine, script := Script(*(line for number, (line, _) in enumerate(steps) if number not in cut)))
     shorter = pruned(whole, cut, engine.spec.harness)
     prompts = [context(shorter, n, turn.shown, engine.spec.harness) for n, turn in enumerate(shorter.turns)]
-    assert prompts == [request.messages for request in script.asks[: len(again.turns)]]
+    assert prompts == [request.messages for request in script.requests[: len(again.turns)]]
 
 
 def with_tokens(played, chat, spec):
@@ -161,7 +161,7 @@ def test_a_value_is_the_drop_in_log_probability_with_calls_banned(random_models,
 
     policy = tuned_policy(random_models["llama"], share, token_budget=64)
     chat = ChatFormat(AutoTokenizer.from_pretrained(random_models["llama"]), tools=style == "tools")
-    engine = household_driver(agent={"actions": style})
+    engine = household_engine(agent={"actions": style})
     played = with_tokens(play_one(engine, ExpertAgent(engine.spec), told_tasks(engine)[0]), chat, engine.spec)
     counterfactual, (call, *_) = (
         Counterfactual(chat, engine.spec, 8192),
@@ -197,7 +197,7 @@ def test_a_value_is_the_drop_in_log_probability_with_calls_banned(random_models,
     ],
 )
 def test_calls_are_banned_where_a_reply_names_its_action(family, style, thinking, before):
-    chat, spec = ChatFormat(family_tokenizer(family), thinking), household_driver(agent={"actions": style}).spec
+    chat, spec = ChatFormat(family_tokenizer(family), thinking), household_engine(agent={"actions": style}).spec
     played = episode("go desk")
     (turn,) = played.turns
     turn.message = spec.actions.write(Action.command("go desk")) | ({"reasoning_content": "Go."} if thinking else {})
@@ -209,7 +209,7 @@ def test_calls_are_banned_where_a_reply_names_its_action(family, style, thinking
 
 
 def test_calls_are_banned_after_a_label_and_not_at_all_where_the_template_cannot_follow():
-    chat, spec = ChatFormat(family_tokenizer("qwen3")), household_driver().spec
+    chat, spec = ChatFormat(family_tokenizer("qwen3")), household_engine().spec
 
     def before_the_ban(content):
         (turn,) = episode("go desk").turns
@@ -222,7 +222,7 @@ def test_calls_are_banned_after_a_label_and_not_at_all_where_the_template_cannot
 
 
 def test_a_cut_that_would_overflow_the_context_is_not_made(runtime):
-    spec = household_driver(harness={"window": 1, "older": "drop"}).spec
+    spec = household_engine(harness={"window": 1, "older": "drop"}).spec
     played = episode(("go a", "far too much " * 200), "track", "take a", won=True)
     Hindsight(runtime.policy, Counterfactual(runtime.chat, spec, 512)).review(
         [(with_tokens(played, runtime.chat, spec), {1: 0.9})]

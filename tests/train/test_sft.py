@@ -17,7 +17,7 @@ from localrl.runs.logs import read_metrics
 from localrl.train.sft import train_sft
 from tests.support.chats import FAMILIES, chat_of
 from tests.support.models import reference_logprobs, small_tokenizer, tuned_policy
-from tests.support.playing import Script, household_driver, play_one
+from tests.support.playing import Script, household_engine, play_one
 
 HELLO = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 TURNS = [
@@ -85,14 +85,14 @@ def test_every_tool_and_call_of_a_real_file_reaches_the_tokens(public_data, fami
 def test_replies_of_weight_0_and_a_teachers_mistakes_are_context_only(tmp_path):
     (read,) = read_conversations(jsonl(tmp_path, {"messages": [HELLO[0], HELLO[1] | {"weight": 0}, *HELLO]}))
     assert read.exchanges == [([*HELLO, HELLO[0]], HELLO[1])]
-    engine = household_driver()
+    engine = household_engine()
     ((context, reply),) = from_episode(play_one(engine, Script("fly", "go desk")), engine.spec).exchanges
     assert (context[2]["content"], reply["content"]) == ("fly", "go desk")
 
 
 @pytest.mark.parametrize("thinking", [False, True])
 def test_a_teachers_reasoning_is_learned_only_if_the_agent_will_think(thinking):
-    engine = household_driver(agent={"thinking": thinking})
+    engine = household_engine(agent={"thinking": thinking})
     episode = play_one(engine, Script(Completion(assistant_message("go desk", reasoning="Hmm."))))
     ((_, reply),) = from_episode(episode, engine.spec).exchanges
     assert ("reasoning_content" in reply) == thinking
