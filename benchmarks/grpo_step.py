@@ -1,4 +1,4 @@
-"""Times a GRPO step of localrl and of TRL's GRPOTrainer in turn, and prints the figures of docs/results.md.
+"""Times a GRPO step of localrl and of TRL's GRPOTrainer in turn, for docs/reference/results.md.
 
     python benchmarks/grpo_step.py --json
 
@@ -31,7 +31,7 @@ TRL_ON_A_CPU: dict[str, dict[str, Any]] = {
     }
     for workload, rows, blocks in (("single_turn", 2, 288), ("household", 6, 256), ("long_horizon", 1, 192))
 }
-"""docs/results.md says what has been tried. `--trl` tries others."""
+"""docs/reference/results.md says what has been tried. `--trl` tries others."""
 
 
 def side(name: str, workload: str, step: int, options: argparse.Namespace) -> dict[str, Any]:

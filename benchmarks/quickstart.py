@@ -1,4 +1,4 @@
-"""Runs the quickstart and its controls, and prints the figures of docs/results.md.
+"""Runs the quickstart and its controls, and prints the figures of docs/reference/results.md.
 
     python benchmarks/quickstart.py runs/benchmark
 

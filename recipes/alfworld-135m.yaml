@@ -22,14 +22,14 @@ agent:
   max_invalid: 3
 
 sft:
-  demonstrations: 640 # Each is learned once.
+  demonstrations: 640 # Each is trained on once.
   accumulation: 1
   learning_rate: 1e-3
 
 grpo:
   steps: 6
   tasks_per_step: 12
-  group_size: 2 # Hindsight learns from each win alone, so the episodes go to more tasks.
+  group_size: 2 # Small groups cover more tasks, and hindsight learns from a single win.
   updates_per_step: 3
   temperature: 0.6 # At 1, so small a model wanders, and a step takes nearly twice as long.
   learning_rate: 1.5e-4
@@ -39,7 +39,7 @@ grpo:
     success: {}
     harness_cost: {price: 0.2} # Above what a commit is worth to this model, and far below a recall.
     invalid_actions: {price: 0.01}
-    useless_calls: {price: 0.01} # Or a lost model would do better to repeat a call than to try an action.
+    useless_calls: {price: 0.01} # Otherwise a losing model gains by repeating calls and not acting.
 
 eval:
   tasks: 140 # All the seen games, and all 134 unseen ones.

@@ -13,7 +13,7 @@ model:
 
 env:
   name: household
-  validation_tasks: 96 # They allocate and promote. The held-out tasks of `eval` are only reported.
+  validation_tasks: 96 # Used to allocate data and promote models. The held-out tasks of `eval` are only reported.
 
 agent:
   max_reply_tokens: 10

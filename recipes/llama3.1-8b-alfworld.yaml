@@ -1,7 +1,7 @@
-# Llama 3.1 8B on ALFWorld, for one night on a 24 GB card. Planned to fit; not yet run on a GPU.
+# Llama 3.1 8B on ALFWorld, for one night on a 24 GB GPU. Estimated to fit; not yet run on a GPU.
 #
 #   hf auth login                               # after accepting the licence on the model's page
-#   localrl run llama3.1-8b-alfworld --smoke    # every stage in brief, before the night
+#   localrl run llama3.1-8b-alfworld --smoke    # a short trial of every stage; do this first
 #   localrl run llama3.1-8b-alfworld
 #
 # It is qwen3-8b-alfworld with a gated model, whose licence also binds what you export. The rates and sizes are not tuned.
@@ -10,7 +10,7 @@ seed: 0
 
 model:
   name: meta-llama/Llama-3.1-8B-Instruct
-  lora_rank: 32 # Twice the rank plans at 1 GiB more.
+  lora_rank: 32 # Twice the rank needs an estimated 1 GiB more.
   lora_alpha: 64
   max_length: 8192 # A whole episode of 70 steps. Set harness.window to trade what the model remembers for memory.
   token_budget: 4096
@@ -23,7 +23,7 @@ env:
 
 agent:
   max_reply_tokens: 48
-  parallel: 8 # The KV cache of 8 full contexts fills the card. With vLLM, try 64.
+  parallel: 8 # The KV cache of 8 full contexts fills the GPU. With vLLM, try 64.
 
 sft:
   demonstrations: 1024 # On a small model, more of these helped more than anything else.
@@ -31,20 +31,20 @@ sft:
 
 grpo:
   steps: 150
-  max_hours: 6 # SFT, evaluation and export come on top, and are untimed. Raise it later to go on.
+  max_hours: 6 # SFT, evaluation and export take extra time, not yet measured. Raise it later to continue.
   validate_every: 15
   tasks_per_step: 16
-  group_size: 4 # Hindsight learns from each win alone, so the episodes go to more tasks.
+  group_size: 4 # Small groups cover more tasks, and hindsight learns from a single win.
   learning_rate: 2e-5
-  step_credit: 1 # In a long episode, it tells the turns that mattered from the rest.
+  step_credit: 1 # A per-turn advantage, which finds the turns that mattered in a long episode.
   rewards:
     success: {}
     harness_cost: {price: 0.1} # A small model's commits were mostly worth less than this, and its recalls far more.
     invalid_actions: {price: 0.01}
-    useless_calls: {price: 0.01} # Or a lost model would do better to repeat a call than to try an action.
+    useless_calls: {price: 0.01} # Otherwise a losing model gains by repeating calls and not acting.
 
 eval:
   tasks: 140 # All the seen games, and all 134 unseen ones.
 
 export:
-  to: [q4_k_m, q8_0, ollama, fp8] # Ollama takes the first.
+  to: [q4_k_m, q8_0, ollama, fp8] # The Ollama build uses the first GGUF file.

@@ -11,7 +11,7 @@ model:
 
 env:
   name: prompts
-  tasks: examples/sums.jsonl # A reply wins if it matches the `answer` column. env.verdict names a function in its place.
+  tasks: examples/sums.jsonl # A reply wins if it matches the `answer` column. Or grade with a function: env.verdict.
   held_out: 0.3
 
 agent:

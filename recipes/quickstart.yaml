@@ -30,13 +30,13 @@ sft:
 grpo:
   steps: 8
   tasks_per_step: 12
-  group_size: 2 # Hindsight learns from each win alone, so the episodes go to more tasks.
+  group_size: 2 # Small groups cover more tasks, and hindsight learns from a single win.
   updates_per_step: 3
   learning_rate: 4e-4
-  schedule: linear # Late steps learn from a few rare losses. At the full rate, each would undo something else.
+  schedule: linear # Late steps learn from a few rare losses. At the full rate, each would undo earlier learning.
   rewards:
     success: {}
-    harness_cost: {price: 0.25} # A call must be this likely to change the next actions, or it is cut.
+    harness_cost: {price: 0.25} # A call must be this likely to change the next actions, or hindsight removes it.
 
 eval:
   tasks: {seen: 120, unseen: 24}

@@ -1,4 +1,4 @@
-# Qwen3-8B on short ALFWorld games, for a free Colab T4. Planned to fit; not yet run on a GPU.
+# Qwen3-8B on short ALFWorld games, for a free Colab T4. Estimated to fit; not yet run on a GPU.
 #
 #   localrl run qwen3-8b-t4 --smoke
 #   localrl run qwen3-8b-t4 --out /content/drive/MyDrive/agent    # on Drive, it resumes after a disconnect
@@ -23,7 +23,7 @@ env:
   workers: 2
 
 agent:
-  thinking: false # Thoughts make each step many times longer, and the scripted teacher has none to teach.
+  thinking: false # Reasoning makes each step many times longer, and the scripted teacher has none to teach.
   max_reply_tokens: 48
   parallel: 8
 
@@ -33,17 +33,17 @@ sft:
 
 grpo:
   steps: 60
-  max_hours: 2 # Raise it in a later session to go on.
+  max_hours: 2 # Raise it in a later session to continue.
   validate_every: 10
   tasks_per_step: 4
   group_size: 4
   learning_rate: 2e-5
-  step_credit: 1 # In a long episode, it tells the turns that mattered from the rest.
+  step_credit: 1 # A per-turn advantage, which finds the turns that mattered in a long episode.
   rewards:
     success: {}
     harness_cost: {price: 0.1} # A small model's commits were mostly worth less than this, and its recalls far more.
     invalid_actions: {price: 0.01}
-    useless_calls: {price: 0.01} # Or a lost model would do better to repeat a call than to try an action.
+    useless_calls: {price: 0.01} # Otherwise a losing model gains by repeating calls and not acting.
 
 eval:
   tasks: 32

@@ -1,11 +1,11 @@
-# Qwen3-8B on terminal tasks in a sandbox, for one night on a 24 GB card. Planned to fit; not yet run on a GPU.
+# Qwen3-8B on terminal tasks in a sandbox, for one night on a 24 GB GPU. Estimated to fit; not yet run on a GPU.
 #
-#   localrl run qwen3-8b-terminal --smoke                # every stage in brief, before the night
+#   localrl run qwen3-8b-terminal --smoke                # a short trial of every stage; do this first
 #   localrl run qwen3-8b-terminal                        # generated repair and file tasks
 #   localrl run qwen3-8b-terminal env.tasks=my-tasks     # Harbor folders, or HumanEval or MBPP rows
 #
 # It needs bubblewrap. The rates and sizes are ours, and are not tuned. The generated tasks are small, and an 8B model
-# may soon win them all: the run says so when its groups go flat, and your own tasks are what it can learn most from.
+# may soon win them all: the run says so when every advantage is zero. It can learn most from your own tasks.
 
 seed: 0
 
@@ -23,7 +23,7 @@ env:
 
 agent:
   max_reply_tokens: 1024 # An edit can hold a whole file.
-  parallel: 8 # The KV cache of 8 full contexts fills the card. With vLLM, try 32.
+  parallel: 8 # The KV cache of 8 full contexts fills the GPU. With vLLM, try 32.
 
 sft:
   demonstrations: 128 # The tasks' own solutions. With tasks that have none, use sft=null.
@@ -31,7 +31,7 @@ sft:
 
 grpo:
   steps: 100
-  max_hours: 6 # SFT, evaluation and export come on top, and are untimed. Raise it later to go on.
+  max_hours: 6 # SFT, evaluation and export take extra time, not yet measured. Raise it later to continue.
   validate_every: 10
   tasks_per_step: 8
   group_size: 8
@@ -40,10 +40,10 @@ grpo:
     success: {}
     harness_cost: {price: 0.05}
     invalid_actions: {price: 0.02}
-    useless_calls: {price: 0.02} # Or a lost model would do better to repeat a call than to try an action.
+    useless_calls: {price: 0.02} # Otherwise a losing model gains by repeating calls and not acting.
 
 eval:
   tasks: 100
 
 export:
-  to: [q4_k_m, q8_0, ollama, fp8] # Ollama takes the first.
+  to: [q4_k_m, q8_0, ollama, fp8] # The Ollama build uses the first GGUF file.

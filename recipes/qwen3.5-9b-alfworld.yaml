@@ -1,17 +1,17 @@
-# Experimental: Qwen3.5-9B on ALFWorld, for a 24 GB card. Planned to fit; not yet run on a GPU.
+# Experimental: Qwen3.5-9B on ALFWorld, for a 24 GB GPU. Estimated to fit; not yet run on a GPU.
 #
-#   localrl run qwen3.5-9b-alfworld --smoke    # every stage in brief, before the night
+#   localrl run qwen3.5-9b-alfworld --smoke    # a short trial of every stage; do this first
 #   localrl run qwen3.5-9b-alfworld
 #
 # For Ornith-1.0-9B, which has the same architecture, set model.name.
 # Unsloth advises against 4 bits for this family, and in 16 bits it does not fit. Its linear attention cannot share
-# prefixes, so every turn reads its whole context again, so expect far fewer steps in a night.
+# prefixes, so every turn reads its whole context again. Expect far fewer steps in a night.
 
 seed: 0
 
 model:
   name: Qwen/Qwen3.5-9B # Only its text model is loaded, trained and exported.
-  lora_rank: 16 # The plan has room for 32 too.
+  lora_rank: 16 # By the memory estimate, 32 also fits.
   lora_alpha: 32
   max_length: 8192
   token_budget: 4096
@@ -23,7 +23,7 @@ env:
   workers: 4
 
 agent:
-  thinking: false # Thoughts make each step many times longer, and the scripted teacher has none to teach.
+  thinking: false # Reasoning makes each step many times longer, and the scripted teacher has none to teach.
   max_reply_tokens: 48
   parallel: 16 # Only one layer in four has a KV cache.
 
@@ -36,20 +36,20 @@ sft:
 
 grpo:
   steps: 150
-  max_hours: 6 # SFT, evaluation and export come on top, and are untimed. Raise it later to go on.
+  max_hours: 6 # SFT, evaluation and export take extra time, not yet measured. Raise it later to continue.
   validate_every: 10
   tasks_per_step: 8
-  group_size: 4 # Hindsight learns from each win alone, so the episodes go to more tasks.
+  group_size: 4 # Small groups cover more tasks, and hindsight learns from a single win.
   learning_rate: 2e-5
-  step_credit: 1 # In a long episode, it tells the turns that mattered from the rest.
+  step_credit: 1 # A per-turn advantage, which finds the turns that mattered in a long episode.
   rewards:
     success: {}
     harness_cost: {price: 0.1} # A small model's commits were mostly worth less than this, and its recalls far more.
     invalid_actions: {price: 0.01}
-    useless_calls: {price: 0.01} # Or a lost model would do better to repeat a call than to try an action.
+    useless_calls: {price: 0.01} # Otherwise a losing model gains by repeating calls and not acting.
 
 eval:
   tasks: 140 # All the seen games, and all 134 unseen ones.
 
 export:
-  to: [q4_k_m, q8_0, ollama, fp8] # Ollama takes the first.
+  to: [q4_k_m, q8_0, ollama, fp8] # The Ollama build uses the first GGUF file.

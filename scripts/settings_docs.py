@@ -1,4 +1,4 @@
-"""Writes the tables of docs/recipes.md from the recipe's schema: `python scripts/settings_docs.py`."""
+"""Writes the tables of docs/reference/recipes.md from the recipe's schema: `python scripts/settings_docs.py`."""
 
 import inspect
 import json
@@ -13,7 +13,8 @@ from pydantic.fields import FieldInfo
 from localrl.recipe.schema import Recipe
 from localrl.recipe.section import MAY_CHANGE, NO_LIMIT, Limit, mark_of, sections_in
 
-PAGE = Path(__file__).resolve().parents[1] / "docs/recipes.md"
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+PAGE = DOCS / "reference/recipes.md"
 MARKER = "<!-- scripts/settings_docs.py writes the rest of this page from src/localrl/recipe. -->"
 _ENTRIES: dict[object, str] = {dict: ".NAME.", list: "[]."}
 Headings = dict[type[BaseModel], str]
@@ -21,7 +22,14 @@ Headings = dict[type[BaseModel], str]
 
 def generated_page() -> str:
     introduction = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
-    return introduction + "\n\n".join([MARKER, *_section(Recipe, "General", "", {})]) + "\n"
+    tables = "\n\n".join([MARKER, *_section(Recipe, "General", "", {})])
+    return introduction + re.sub(r"(?<=\]\()[\w-]+\.md", _path_to_page, tables) + "\n"
+
+
+def _path_to_page(name: re.Match[str]) -> str:
+    """The schema links to a page by its file name alone, whichever folder of the manual has it."""
+    (page,) = DOCS.glob(f"*/{name[0]}")
+    return page.name if page.parent == PAGE.parent else f"../{page.parent.name}/{page.name}"
 
 
 def _section(section: type[BaseModel], heading: str, prefix: str, headings: Headings) -> Iterator[str]:

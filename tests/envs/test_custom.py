@@ -18,7 +18,7 @@ from localrl.rollout.spec import EpisodeSpec
 from localrl.runs.logs import read_episodes
 from tests.support.playing import VARIED, Script, play_one
 
-PAGE = Path(__file__).parents[2] / "docs/environments.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/environments.md"
 EXAMPLE = re.search(r"# world\.py\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
 SPLITS = ("train", "validation", "seen", "unseen")
 NUMBERS = "World.tasks = lambda self, split: [Task(str(n), 'k', row={'number': n}) for n in %s.get(split, ())]"

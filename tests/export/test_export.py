@@ -213,7 +213,7 @@ def test_bad_input_is_named(run, tmp_path):
 
 
 def test_every_bundled_preset_is_in_the_manual():
-    manual = (bundled("export")["fp8"].parents[1] / "docs/export.md").read_text()
+    manual = (bundled("export")["fp8"].parents[1] / "docs/how-to/export.md").read_text()
     assert [name for name in bundled("export") if f"`{name}`" not in manual] == []
 
 

@@ -23,7 +23,8 @@ from tests.support import commands
 from tests.support.serving import said, served_script
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+ARCHITECTURE = ROOT / "docs/explanation/architecture.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 CLI = typer.main.get_command(app)
 
@@ -75,7 +76,8 @@ def parsed(arguments):
 
 
 def each_page_with(find):
-    return pytest.mark.parametrize("page", [page for page in PAGES if any(find(page))], ids=lambda page: page.name)
+    pages = [page for page in PAGES if any(find(page))]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 @pytest.fixture(scope="module")
@@ -166,19 +168,27 @@ def test_python_snippets_compile_and_use_names_that_exist(page):
 def test_the_manual_has_every_page_command_recipe_and_module():
     readme, manual = PAGES[0], "\n".join(page.read_text() for page in PAGES)
     assert {ROOT / link.partition("#")[0] for link in links(readme)} >= set(PAGES[1:])
+    index = ROOT / "docs/README.md"
+    assert {index.parent / link.partition("#")[0] for link in links(index)} >= set(ROOT.glob("docs/*/*.md"))
     shown = {parsed(arguments)[0] for page in PAGES for arguments in command_lines(page)}
     assert shown == {name for name, command in named_commands(CLI) if not hasattr(command, "commands")}
     assert [name for name in localrl.recipes() if name not in manual] == []
-    layout, package = (ROOT / "docs/architecture.md").read_text(), ROOT / "src/localrl"
+    layout, package = ARCHITECTURE.read_text(), ROOT / "src/localrl"
     modules = [path.name for path in package.glob("[a-z]*.py")]
     modules += [f"{path.parent.name}/" for path in package.glob("*/__init__.py")]
     assert [name for name in modules if f"`{name}`" not in layout] == []
 
 
+def test_the_source_files_that_the_architecture_page_names_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", prose(ARCHITECTURE))
+    assert "train/grpo/advantages.py" in named
+    assert [name for name in named if not (ROOT / "src/localrl" / name).exists()] == []
+
+
 def test_the_quoted_errors_are_the_programs_own():
     nodes = (node for path in ROOT.glob("src/**/*.py") for node in ast.walk(ast.parse(path.read_text())))
     texts = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
-    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/how-to/troubleshooting.md").read_text(), re.MULTILINE)
     quoted = [message for cell in cells for message in re.findall(r"`(.*?)`", cell)]
     assert quoted and [message for message in quoted if message not in texts] == []
 
@@ -192,7 +202,7 @@ def test_the_public_fields_of_the_records_exist():
     records = {
         type(one).__name__: one for one in (task, action, localrl.Turn({}, action, ""), localrl.Episode(task, 1))
     }
-    rows = re.findall(r"^\| `([A-Z]\w+)` \| (`.*?) \|", (ROOT / "docs/rewards.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `([A-Z]\w+)` \| (`.*?) \|", (ROOT / "docs/reference/rewards.md").read_text(), re.MULTILINE)
     assert {record for record, _ in rows} == records.keys()
     for record, names in rows:
         assert [name for name in re.findall(r"\w+", names) if not hasattr(records[record], name)] == []

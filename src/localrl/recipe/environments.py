@@ -79,14 +79,17 @@ class AnsweredSettings(OwnTasksSettings):
 
     answer_form: str = setting(
         'End your reply with "Answer:" and then the answer alone.',
-        "Added to the system prompt when replies are graded against the rows' [answers](own.md#answers). With "
-        "`sft.data`, it is empty by default.",
+        "Added to the system prompt when replies are graded against the rows' "
+        "[answers](own.md#how-answers-are-matched). With `sft.data`, it is empty by default.",
         PROMPT_ADDITION,
     )
 
 
 class ToolsSettings(AnsweredSettings):
-    """[Your own class](own.md#a-class), whose methods are the tools. `agent.actions` defaults to `tools`."""
+    """[Your own class](own.md#write-a-class-of-tools), whose methods are the tools.
+
+    `agent.actions` defaults to `tools`.
+    """
 
     name: Literal["tools"] = setting(..., "The environment.")
     file: str = setting(..., "A Python file that defines the class.", FILE)
@@ -110,7 +113,7 @@ class ToolsSettings(AnsweredSettings):
 
 
 class PromptsSettings(AnsweredSettings):
-    """[A dataset of prompts](own.md#prompts).
+    """[A dataset of prompts](own.md#train-on-a-file-of-prompts).
 
     `harness.mode` defaults to `off`. With it on, `env.max_steps` defaults to 4 and `agent.actions` to `tools`.
     """

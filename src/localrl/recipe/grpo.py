@@ -62,7 +62,7 @@ class ScaffoldingSettings(Section):
 
 
 class AdvantageSettings(Section):
-    """[Your own function](rewards.md#your-own-advantages) from a group's episodes to their advantages."""
+    """[Your own function](rewards.md#write-an-advantage-function) from a group's episodes to their advantages."""
 
     file: str = setting(..., "A Python file that defines the function.", FILE, min_length=1)
     function: str = setting("advantages", "The function's name.")
@@ -99,18 +99,24 @@ class GrpoSettings(Section):
     )
     protect_wins: bool = setting(True, "In a group, rank every win above every loss, and never reward quitting.")
     asynchronous: AsynchronousSettings | None = setting(
-        None, "[Sample the next steps](speed.md#rollouts-that-overlap-updates) while this one trains."
+        None, "[Sample the next steps](hardware.md#sample-while-training-asynchronous-grpo) while this one trains."
     )
-    server: ServerSettings | None = setting(None, "[A vLLM server](speed.md#a-vllm-server) that samples the rollouts.")
+    server: ServerSettings | None = setting(
+        None, "[A vLLM server](hardware.md#sample-on-a-vllm-server) that samples the rollouts."
+    )
     judge: JudgeSettings | None = setting(
-        None, "[A frozen model](terminal.md#the-three-defences) that reads each win, and can veto it."
+        None,
+        "[A frozen model](terminal.md#defences-against-cheating-reward-hacking) that reads each win, and can veto it.",
     )
     scaffolding: ScaffoldingSettings | None = setting(
         None, "[Learn to propose scaffolds](scaffolds.md), and keep the best."
     )
     checkpoint_every: int = setting(1, "Steps between checkpoints.", MAY_CHANGE, ge=1)
     max_hours: float | None = setting(
-        None, "End GRPO [within this time](hardware.md#a-nights-budget), and go on to the next stage.", MAY_CHANGE, gt=0
+        None,
+        "End GRPO [within this time](first-night.md#5-train-within-a-time-limit), and go on to the next stage.",
+        MAY_CHANGE,
+        gt=0,
     )
     validate_every: int | None = setting(
         None, "Steps between validations. Null chooses by their cost. 0 keeps the last step without validating.", ge=0

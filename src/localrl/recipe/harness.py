@@ -95,7 +95,7 @@ class HarnessSettings(Section):
     nudge_after: int | None = setting(None, "Tell the model when it has repeated the same steps this many times.", ge=2)
     skills: int = setting(
         0,
-        "How many [solutions of similar tasks](harness.md#optional-parts) to show. Above 0, wins are saved as "
+        "How many [solutions of similar tasks](harness.md#optional-features) to show. Above 0, wins are saved as "
         "solutions.",
         ge=0,
     )
@@ -104,13 +104,13 @@ class HarnessSettings(Section):
     capacity: int = setting(1000, "The most entries that experience holds.", ge=1)
     results: int = setting(3, "The most lines in an answer to `recall`.", ge=1)
     consolidator: ConsolidatorSettings | None = setting(
-        None, "[A model that edits experience](harness.md#edits-by-a-model), after the built-in rules."
+        None, "[A model that edits experience](harness.md#letting-a-model-edit-experience), after the built-in rules."
     )
     verify: VerifySettings | None = setting(
         None, "In evaluation and serving, [choose each action among candidates](verification.md)."
     )
     attempts: AttemptSettings | None = setting(
-        None, "In evaluation, give a task [several episodes](verification.md#several-attempts)."
+        None, "In evaluation, give a task [several episodes](verification.md#give-a-task-several-attempts)."
     )
 
     @property

@@ -10,7 +10,7 @@ from localrl.recipe.sft import CurriculumSettings, FitSettings, Sources
 
 
 class GateSettings(Section):
-    """The [quality filters](improving.md#gates) that conversations must pass to be trained on."""
+    """The [quality filters](improving.md#filter-data-with-quality-gates) that training conversations must pass."""
 
     judge: EndpointSettings | None = setting(
         None, "A model that judges and labels conversations. Null uses rules alone."

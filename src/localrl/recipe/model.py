@@ -37,7 +37,10 @@ class ModelSettings(Section):
         "auto", "The library that loads the model and [samples from it](backends.md).", MAY_CHANGE
     )
     memory_gib: float | None = setting(
-        None, "The memory that a run [plans](memory.md) for. Null uses what is free.", MAY_CHANGE, gt=0
+        None,
+        "The memory that a run [plans](hardware.md#estimate-memory-with-localrl-plan) for. Null uses what is free.",
+        MAY_CHANGE,
+        gt=0,
     )
     unpack_gib: float = setting(
         2.0,
@@ -64,7 +67,7 @@ class AgentSettings(Section):
     parallel: int = setting(32, "Episodes that run at once.", MAY_CHANGE, Limit(4096), ge=1)
     wait_for_games: bool | None = setting(
         None,
-        "Wait for every environment step before sampling, so that [a run repeats exactly](speed.md#repeatability). "
-        "Null is true for `household` and `prompts`.",
+        "Wait for every environment step before sampling, so that "
+        "[a run repeats exactly](backends.md#reproducibility). Null is true for `household` and `prompts`.",
         MAY_CHANGE,
     )

@@ -26,7 +26,7 @@ _PRODUCT_LIMITS: dict[tuple[str, ...], int] = {
 
 
 class TrackerSettings(Section):
-    """Copying a run's metrics to [experiment trackers](report.md#trackers)."""
+    """Copying a run's metrics to [experiment trackers](report.md#tensorboard-and-weights--biases)."""
 
     tensorboard: bool = setting(
         False, "Write TensorBoard's event files, in the run's `tensorboard` folder.", MAY_CHANGE

@@ -49,7 +49,7 @@ PROMPT_ADDITION = object()
 
 
 def setting(default: Any, description: str, *marks: object, **constraints: Any) -> Any:
-    """A pydantic field with marks. A default of `...` makes it required. docs/recipes.md shows the description."""
+    """A pydantic field with marks. A default of `...` makes it required. The manual shows the description."""
     field = Field(default, description=description, **constraints)
     field.metadata.extend(marks)
     return field

@@ -49,14 +49,14 @@ class SftSettings(FitSettings):
     split_long: bool = setting(True, "Drop early turns of a long conversation, so that its later replies fit.")
     scaffolds: list[Scaffold] = setting(
         [],
-        "[Example scaffolds](scaffolds.md#a-model-that-cannot-write-one), which the model learns to propose and "
+        "[Example scaffolds](scaffolds.md#teach-the-format-to-a-small-model), which the model learns to propose and "
         "follow.",
     )
     mixture: dict[str, Annotated[float, Field(ge=0)]] = setting(
         {}, "Weights of the kinds of task among the demonstrations. A kind that is not named has 1."
     )
     curriculum: CurriculumSettings | None = setting(
-        None, "Train in [three phases](improving.md#curriculum), from easy to hard."
+        None, "Train in [three phases](improving.md#train-from-easy-to-hard-curriculum), from easy to hard."
     )
 
     @model_validator(mode="after")
@@ -77,7 +77,7 @@ class TeacherSettings(Section):
 
 
 class DistillSettings(Section):
-    """On-policy [distillation](improving.md#distillation) from a teacher model."""
+    """On-policy [distillation](improving.md#distil-from-a-larger-model) from a teacher model."""
 
     teacher: TeacherSettings
     data: Sources = setting([], "Conversations whose prompts the student answers. With none, it plays tasks.", DATA)
@@ -102,7 +102,7 @@ class DistillSettings(Section):
 
 
 class VerifierSettings(FitSettings):
-    """[Training a verifier](verification.md#distilling-one) on a teacher's verdicts."""
+    """[Training a verifier](verification.md#train-a-verifier-by-distillation) on a teacher's verdicts."""
 
     teacher: EndpointSettings | None = setting(
         None, "The model whose verdicts are learned. Null uses the household's scripted expert."
