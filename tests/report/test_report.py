@@ -20,8 +20,8 @@ from localrl.commands.run import pipeline
 from localrl.recipe import yaml_io
 from localrl.report import page as rendering
 from localrl.report import viewer
-from tests.report.test_report_results import build, quickstart, write_run
 from tests.support.commands import in_new_process, localrl
+from tests.support.written_runs import build, quickstart, write_run
 
 KEY = "sk-proj-0123456789abcdefghijklmnop"
 SAYS_IF_TORCH_LOADED = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))"

@@ -121,8 +121,8 @@ def test_a_reply_depends_on_its_seed_and_not_on_the_batch_or_the_sampler(random_
 def test_shared_prefixes_and_earlier_turns_are_computed_once_and_finished_episodes_are_freed(
     random_models, monkeypatch
 ):
-    runs, compute = [], shared.Pool.compute
-    monkeypatch.setattr(shared.Pool, "compute", lambda pool, batch: runs.extend(batch) or compute(pool, batch))
+    runs, compute = [], shared.KVPool.compute
+    monkeypatch.setattr(shared.KVPool, "compute", lambda pool, batch: runs.extend(batch) or compute(pool, batch))
     sampler, greedy = SharedSampler(tuned_policy(random_models["llama"])), Decoding(0, 3, frozenset())
     (reply, *_) = complete(sampler, [Prompt(PROBE, seed) for seed in range(8)], greedy)
     assert sum(len(run.ids) for run in runs) == len(PROBE) + 2

@@ -140,7 +140,7 @@ def test_no_rollout_waits_for_a_slow_environment(tiny_recipe, monkeypatch):
 def test_two_processes_under_accelerate_give_the_gradient_of_one(tiny_recipe, tiny_run, tmp_path):
     """`tiny_run` is the same recipe in one process, SFT and KL included. Each process says if it had work."""
     (tmp_path / "main.py").write_text(
-        "import os, sys\nfrom localrl.cli.main import app\nfrom localrl.train import gradient\n"
+        "import os, sys\nfrom localrl.cli.main import app\nfrom localrl.train.grpo import gradient\n"
         "rank, backward = os.environ['RANK'], gradient.Objective.backward\n"
         "def counted(self, share, scale):\n"
         "    print('share', rank, bool(share), file=sys.stderr)\n"

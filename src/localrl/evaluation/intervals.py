@@ -5,9 +5,10 @@ from math import comb, inf, sqrt
 from statistics import fmean, pvariance, stdev
 from typing import Any
 
-from scipy import stats
+import scipy  # It loads `stats` on first use, which takes a second.
 
-_Z = float(stats.norm.ppf(0.975))
+_Z = 1.959963984540054
+"""The standard normal distribution's 97.5% point."""
 
 
 def success_interval(wins: float, episodes: float) -> tuple[float, float]:
@@ -42,7 +43,7 @@ def paired_difference(first: Sequence[float], second: Sequence[float]) -> tuple[
     """
     differences = [a - b for a, b in zip(first, second, strict=True)]
     mean, count = fmean(differences), len(differences)
-    half = float(stats.t.ppf(0.975, count - 1)) * stdev(differences) / count**0.5
+    half = float(scipy.stats.t.ppf(0.975, count - 1)) * stdev(differences) / count**0.5
     half = max(half, 1 - 0.05 ** (1 / count))
     most = 1 if all(0 <= value <= 1 for value in (*first, *second)) else inf
     return mean, max(mean - half, -most), min(mean + half, most)
@@ -60,4 +61,4 @@ def is_clear(first: Sequence[float], second: Sequence[float]) -> bool:
     ahead, behind = (sum(a > b for a, b in zip(*pair, strict=True)) for pair in ((first, second), (second, first)))
     if low <= 0 <= high or (ahead > behind) != (low > 0):
         return False
-    return bool(stats.binomtest(ahead, ahead + behind).pvalue < 0.05)
+    return bool(scipy.stats.binomtest(ahead, ahead + behind).pvalue < 0.05)
