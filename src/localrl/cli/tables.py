@@ -17,7 +17,7 @@ _VERDICTS = {True: "passed", False: "FAILED", None: "unchecked"}
 def print_scores(scores: dict[str, Any]) -> None:
     caption = "Calls and tokens are means for an episode."
     if env := next(iter(scores.values())).get("env"):
-        caption += " One of {name} may take {max_steps} steps.".format(**env)
+        caption += " An episode of {name} may take {max_steps} steps.".format(**env)
     figures = [score for model in scores.values() for score in model["splits"].values()]
     extras = {
         "score": any(score.get("score", score["success"]) != score["success"] for score in figures),

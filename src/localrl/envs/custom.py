@@ -146,7 +146,9 @@ class _GuardedSession(EnvSession):
             self._env.warn_once(f"An action that crashes `step` counts as invalid. {action.text!r:.80} raised {crash}")
             return StepResult(f"{type(crash.__cause__).__name__}: {crash.__cause__}", valid=False)
         if not isinstance(result, StepResult) or not isinstance(result.observation, str):
-            raise RunError(f"A session's step must return a localrl.StepResult with text, not {result!r:.80}.")
+            raise RunError(
+                f"{type(self._session).__name__}.step must return a localrl.StepResult with text, not {result!r:.80}."
+            )
         won = bool(result.won)  # A win ends the episode, and NumPy's booleans could not be saved.
         return StepResult(result.observation, bool(result.valid), bool(result.done) or won, won, result.flag)
 
@@ -161,7 +163,9 @@ class _GuardedSession(EnvSession):
         if verdict is None:
             return None
         if not isinstance(verdict, Verdict):
-            raise RunError(f"A session's finish must return a localrl.Verdict or None, not {verdict!r:.80}.")
+            raise RunError(
+                f"{type(self._session).__name__}.finish must return a localrl.Verdict or None, not {verdict!r:.80}."
+            )
         return Verdict(bool(verdict.won), finite("finish", verdict.score), verdict.reason, bool(verdict.flagged))
 
     def close(self) -> None:

@@ -19,7 +19,9 @@ class AnyEnvSettings(Section):
     """Whether its scripted expert can play from a conversation alone, as `improve.expert` needs."""
 
     validation_tasks: int | None = setting(
-        None, "Training tasks to set aside for validation. Null takes 1 in 8, up to 32, from 64 or more.", ge=0
+        None,
+        "Training tasks to set aside for validation. Null takes an eighth, at most 32, if there are 64 or more.",
+        ge=0,
     )
 
     @classmethod

@@ -56,7 +56,7 @@ class ScaffoldingSettings(Section):
     proposals: int = setting(
         3, "Scaffolds proposed per task. Each gets a group, as does the current one.", Limit(256), ge=2
     )
-    credit: float = setting(1.0, "Multiplies a proposal's reward. At 0, proposing is not trained.", ge=0)
+    credit: float = setting(1.0, "The weight of a proposal's reward. At 0, the model does not learn to propose.", ge=0)
     invalid: float = setting(0.1, "An invalid proposal earns this much less than the worst scaffold.", ge=0)
     max_tokens: int = setting(128, "A longer proposal is cut off and counts as invalid.", ge=1)
 
@@ -83,7 +83,8 @@ class GrpoSettings(Section):
     clip_high: float = setting(0.28, "The probability ratio is clipped at 1 plus this.", ge=0)
     kl: float = setting(0.0, "The weight of the KL from the policy that GRPO started with.", ge=0)
     scale_advantages: bool = setting(
-        False, "Divide advantages by the group's standard deviation. This cancels a call's price."
+        False,
+        "Divide advantages by the group's standard deviation. If a whole group wins, that cancels a call's price.",
     )
     hindsight: bool = setting(
         True, "Measure how much each call helped a win, and drop those worth less than their price."
@@ -91,7 +92,9 @@ class GrpoSettings(Section):
     imitation: float = setting(1.0, "The weight of a likelihood loss on wins, with the needless calls dropped.", ge=0)
     step_credit: float = setting(0.0, "The weight of step-level advantages.", ge=0)
     discount: float = setting(0.95, "Discounts returns, for step-level advantages.", gt=0, le=1)
-    advantage: AdvantageSettings | None = setting(None, "Null means an episode's reward less its group's mean.")
+    advantage: AdvantageSettings | None = setting(
+        None, "Your own advantage function. Null uses an episode's reward minus its group's mean."
+    )
     rewards: dict[str, RewardSettings] = setting(
         {"success": RewardSettings(), "harness_cost": RewardSettings()},
         "Reward functions by name, each with its settings.",

@@ -42,7 +42,9 @@ def import_as(path: Path, name: str) -> ModuleType:
 def import_callable(module: ModuleType, name: str, key: str, kind: str = "function") -> Callable[..., Any]:
     found: Callable[..., Any] | None = getattr(module, name, None)
     if found is None or not callable(found):
-        raise InputError(f"{key}: {module.__file__} has no {kind} named '{name}'.")
+        own = [one for one, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        listed = f" It defines {', '.join(own)}." if own else ""
+        raise InputError(f"{key}: {module.__file__} has no {kind} named '{name}'.{listed}")
     return found
 
 

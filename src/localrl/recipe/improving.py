@@ -34,7 +34,10 @@ class ImproveSettings(FitSettings):
     temperature: float = setting(0.7, "The sampling temperature for those tasks.", ge=0)
     expert: bool = setting(False, "Put the scripted expert of `household` or `alfworld` in tier 4 of the pool.")
     floor: float = setting(
-        0.4, "Each capability gets at least this fraction of an even share. 1 is uniform.", gt=0, le=1
+        0.4,
+        "A kind of task gets at least this fraction of an equal share of a round's examples.",
+        gt=0,
+        le=1,
     )
     significance: float = setting(0.1, "A gain counts if a one-sided sign test's p is at most this.", gt=0, le=0.5)
     margin: float = setting(
