@@ -139,6 +139,15 @@ class Turn:
     """For a call in a win, where it was measured: the log-probability that the next actions lose without it."""
     needless: bool = False
     """A call in a win that hindsight found to be worth less than its price."""
+    calls: list[Action] = field(default_factory=list)
+    """Where the reply has several calls: those of tools that exist. `action` is the first."""
+
+    @property
+    def tool_calls(self) -> list[Action]:
+        """Its calls of the environment's tools. Harness calls and text commands are not among them."""
+        if self.harness or not self.action or self.action.name in (ACT, FINAL):
+            return []
+        return self.calls or [self.action]
 
     @property
     def messages(self) -> list[Message]:
@@ -229,6 +238,10 @@ class Episode:
     @property
     def harness_calls(self) -> int:
         return sum(turn.harness for turn in self.turns)
+
+    @property
+    def tool_calls(self) -> int:
+        return sum(len(turn.tool_calls) for turn in self.turns)
 
     @property
     def reward(self) -> float:

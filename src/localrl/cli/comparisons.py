@@ -7,10 +7,11 @@ from rich import box
 from rich.table import Column, Table
 
 from localrl import console
-from localrl.cli.tables import figure
+from localrl.cli.tables import figure, kinds_of_calls, print_calls_by_name
 
 Figures = dict[str, Any]
 _MOST_KINDS = 8
+_CALLS = {"harness_calls": "calls", "tool_calls": "tool calls"}
 
 
 def print_comparison(comparison: Figures) -> None:
@@ -22,8 +23,9 @@ def print_comparison(comparison: Figures) -> None:
         }
         _print_cells(split, own["cells"])
         _print_kinds(split, own["cells"])
-        _print_differences(f"{split}: paired differences", ["minus"], own["differences"])
-        _print_differences(f"{split}: what each action is worth", ["action"], own["ablation"])
+        calls = kinds_of_calls(own["cells"])
+        _print_differences(f"{split}: paired differences", ["minus"], own["differences"], calls)
+        _print_differences(f"{split}: what each action is worth", ["action"], own["ablation"], calls)
     for flip in comparison["flips"]:
         leads = ", and ".join(f"{model} is ahead under '{harness}'" for harness, model in flip["ahead"].items())
         console.show(
@@ -52,19 +54,23 @@ def _print_cells(split: str, cells: list[Figures]) -> None:
     ks = list(dict.fromkeys(["1", str(cells[0]["runs"])]))
     verifier = ["verifier_calls", "unreadable"] if any(cell["verifier_calls"] for cell in cells) else []
     failed = ["failed"] if any(cell["failed"] for cell in cells) else []
+    calls = kinds_of_calls(cells)
     rows = (
         [
             *_names(cell),
             *(_rate(cell["pass"].get(k)) for k in ks),
-            *(f"{cell[name]:.1f}" for name in ("harness_calls", *verifier)),
+            *(f"{cell[name]:.1f}" for name in (*calls, *verifier)),
             figure(cell["tokens"], ".0f"),
             *(str(cell[name]) for name in failed),
         ]
         for cell in cells
     )
-    figures = [*(f"Pass@{k}, %" for k in ks), "calls", *(["verdicts", "unread"] if verifier else []), "tokens", *failed]
+    figures = [*(f"Pass@{k}, %" for k in ks), *(_CALLS[name] for name in calls)]
+    figures += [*(["verdicts", "unread"] if verifier else []), "tokens", *failed]
     title = f"{split}: {cells[0]['pass']['1']['tasks']} tasks, with 95% intervals, and means for an episode"
     _print(title, ["model", "harness"], figures, rows)
+    for cell in cells:
+        print_calls_by_name(", ".join(_names(cell)), cell)
 
 
 def _print_kinds(split: str, cells: list[Figures]) -> None:
@@ -76,20 +82,21 @@ def _print_kinds(split: str, cells: list[Figures]) -> None:
         _print(f"{split}: Pass@1 by kind of task", ["model", "harness"], [f"{k} ({counts[k]})" for k in kinds], rows)
 
 
-def _print_differences(title: str, column: list[str], differences: list[Figures]) -> None:
+def _print_differences(title: str, column: list[str], differences: list[Figures], calls: list[str]) -> None:
     rows = []
     for row in differences:
         other = row.get("action") or next(name for key, name in row["minus"].items() if name != row[key])
-        success, calls, tokens = (row[name] or {} for name in ("success", "harness_calls", "tokens"))
+        success, tokens = (row[name] or {} for name in ("success", "tokens"))
         points = (
             "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in (success["mean"], *success["interval"])))
             if success
             else "-"
         )
-        costs = figure(calls.get("mean"), "+.1f"), figure(tokens.get("mean"), "+.0f")
+        costs = [figure((row[name] or {}).get("mean"), "+.1f") for name in calls] + [figure(tokens.get("mean"), "+.0f")]
         rows.append([*_names(row), other, points, "yes" if row["clear"] else "", *costs])
     if rows:
-        _print(title, ["model", "harness", *column], ["Pass@1, points", "clear", "calls", "tokens"], rows)
+        figures = ["Pass@1, points", "clear", *(_CALLS[name] for name in calls), "tokens"]
+        _print(title, ["model", "harness", *column], figures, rows)
 
 
 def _names(row: Figures) -> list[str]:

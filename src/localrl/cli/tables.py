@@ -24,7 +24,8 @@ def print_scores(scores: dict[str, Any]) -> None:
         **{name: any(score.get(name) for score in figures) for name in ("flagged", "failed")},
     }
     shown = [name for name, needed in extras.items() if needed]
-    titles = ("tasks", "success", "95% interval", *shown, "harness calls", "tokens")
+    calls = kinds_of_calls(figures)
+    titles = ("tasks", "success", "95% interval", *shown, *(name.replace("_", " ") for name in calls), "tokens")
     table = _table(["split", "model"], titles, caption)
     for split in next(iter(scores.values()))["splits"]:
         for name in filter(scores.__contains__, _ORDER):
@@ -36,10 +37,23 @@ def print_scores(scores: dict[str, Any]) -> None:
                 f"{score['success']:.1%}",
                 "{:.1%} to {:.1%}".format(*score["interval"]),
                 *(figure(score.get(name), ".3g") for name in shown),
-                f"{score['harness_calls']:.2f}",
+                *(figure(score.get(name), ".2f") for name in calls),
                 figure(score["tokens"], ".0f"),
             )
     console.show(table)
+    for split in next(iter(scores.values()))["splits"]:
+        for name in filter(scores.__contains__, _ORDER):
+            print_calls_by_name(f"{_NAMES.get(name, name)}, {split}", scores[name]["splits"][split])
+
+
+def kinds_of_calls(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """The columns of calls that are worth showing."""
+    return [name for name in ("harness_calls", "tool_calls") if any(row.get(name) for row in rows)] or ["harness_calls"]
+
+
+def print_calls_by_name(label: str, score: dict[str, Any]) -> None:
+    if calls := score.get("calls_by_name"):
+        console.show(f"Tool calls of {label}: {', '.join(f'{name} {mean:.2f}' for name, mean in calls.items())}.")
 
 
 def print_builds(builds: list[dict[str, Any]], folder: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from localrl.evaluation.intervals import is_clear, pass_at, rate_interval, stored_difference
 
 Figures = dict[str, Any]
-_COSTS = ("harness_calls", "steps", "tokens", "verifier_calls", "unreadable")
+_COSTS = ("harness_calls", "tool_calls", "steps", "tokens", "verifier_calls", "unreadable")
 _ROUNDING = 1e-12
 
 
@@ -20,6 +20,7 @@ class EpisodeScore:
     kind: str
     values: dict[str, int]
     """`success`, and each of the costs."""
+    calls_by_name: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -62,10 +63,14 @@ def _figures(cell: Cell) -> Figures:
     for runs in cell.results.values():
         by_kind.setdefault(runs[0].kind, []).append(runs)
     tasks, costs = list(cell.results.values()), {name: fmean(cell.means(name).values()) for name in _COSTS}
+    tools = sorted({name for runs in tasks for run in runs for name in run.calls_by_name})
     return {
         **{name: getattr(cell, name) for name in ("model", "harness", "split", "folder", "runs", "failed")},
         "pass": {str(k): _pass(tasks, k) for k in range(1, max(map(len, tasks)) + 1)},
         **costs | {"tokens": costs["tokens"] or None},
+        "calls_by_name": {
+            name: fmean(fmean(run.calls_by_name.get(name, 0) for run in runs) for runs in tasks) for name in tools
+        },
         "kinds": {kind: _pass(own, 1) for kind, own in sorted(by_kind.items())},
     }
 
@@ -83,7 +88,7 @@ def _difference(cell: Cell, other: Cell) -> Figures:
     shared = [task for task in cell.results if task in other.results]
     result: Figures = {"split": cell.split, "model": cell.model, "harness": cell.harness, "tasks": len(shared)}
     result |= {"minus": {"model": other.model, "harness": other.harness}, "clear": False}
-    for name in ("success", "harness_calls", "tokens"):
+    for name in ("success", "harness_calls", "tool_calls", "tokens"):
         first, second = ([means[task] for task in shared] for means in (cell.means(name), other.means(name)))
         if len(shared) < 2 or (name == "tokens" and not (any(first) and any(second))):
             result[name] = None

@@ -1,5 +1,6 @@
 """Plays models under harnesses, on the same tasks and seeds. Episodes are saved, and none is played twice."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -183,4 +184,6 @@ class Grid:
 def _result(episode: Episode) -> EpisodeScore:
     costs = {name: episode.extra.get(name, 0) for name in ("verifier_calls", "unreadable")}
     costs |= {"harness_calls": episode.harness_calls, "steps": len(episode.turns), "tokens": tokens_of(episode)}
-    return EpisodeScore(episode.task.kind, {"success": int(episode.won), **costs})
+    costs["tool_calls"] = episode.tool_calls
+    by_name = Counter(call.name for turn in episode.turns for call in turn.tool_calls)
+    return EpisodeScore(episode.task.kind, {"success": int(episode.won), **costs}, by_name)

@@ -84,6 +84,7 @@ def behaviour(episodes: Sequence[Episode]) -> dict[str, Any]:
     """Means over episodes that were played to an end."""
     turns = [turn for episode in episodes for turn in episode.turns]
     calls = Counter(turn.action.name for turn in turns if turn.action and turn.harness)
+    tools = Counter(call.name for turn in turns for call in turn.tool_calls)
     return {
         "episodes": len(episodes),
         "success": fmean(episode.won for episode in episodes),
@@ -91,6 +92,8 @@ def behaviour(episodes: Sequence[Episode]) -> dict[str, Any]:
         "flagged": sum(episode.flagged for episode in episodes),
         "harness_calls": calls.total() / len(episodes),
         "calls": {name: calls[name] / len(episodes) for name in HARNESS_PARAMETERS},
+        "tool_calls": tools.total() / len(episodes),
+        "calls_by_name": {name: tools[name] / len(episodes) for name in sorted(tools)},
         "useless_calls": sum(turn.useless for turn in turns) / len(episodes),
         "steps": len(turns) / len(episodes),
         "invalid": sum(not turn.valid for turn in turns) / len(episodes),

@@ -106,6 +106,8 @@ class ExportSource:
         trained = scored["splits"][split]["outcomes"][: len(outcomes)] if scored else ""
         helped = any(scored.get("harness", {}).get(name) for name in ("verify", "attempts"))  # A build plays alone.
         comparable = len(trained) == len(outcomes) and "-" not in trained + outcomes and not helped
-        figures = {key: score[key] for key in ("split", "episodes", "success", "interval", "harness_calls")}
+        figures = {
+            key: score[key] for key in ("split", "episodes", "success", "interval", "harness_calls", "tool_calls")
+        }
         trained_success = trained.count("1") / len(trained) if comparable else None
         return figures | {"outcomes": outcomes, "trained_success": trained_success}

@@ -18,9 +18,11 @@ def of_runs(runs: Sequence[RunSnapshot]) -> list[Chart]:
     def each(key: str) -> list[Series]:
         return [Series(run.name, colour(place), _points(run.steps("grpo"), key)) for place, run in enumerate(runs)]
 
+    tools = each("tool_calls")
     charts = (
         chart("Success", "Training episodes won, by GRPO step.", each("success"), rate=True),
         chart("Harness calls", "In an episode, by GRPO step.", each("harness_calls")),
+        chart("Tool calls", "In an episode, by GRPO step.", tools) if any(map(_ever, tools)) else None,
         chart("Flat groups", "Groups that teach nothing, by GRPO step.", each("flat_groups"), rate=True),
     )
     return list(filter(None, charts))
@@ -44,6 +46,7 @@ def _grpo(rows: list[Row], validations: list[Row]) -> Iterator[Chart | None]:
     ]
     used = [one for one in calls if _ever(one)] or [Series("none", "plain", _points(rows, "harness_calls"))]
     yield chart("Harness calls, by action", "In an episode, by GRPO step.", used, stack=True)
+    yield chart("Tool calls, by name", "In an episode, by GRPO step.", _tool_calls(rows), stack=True)
     needless = Series("needless calls", "c5", _points(rows, "needless_calls"))
     yield chart("Needless calls", "Worth less than their price, in a won episode, by GRPO step.", [needless])
 
@@ -63,6 +66,16 @@ def _grpo(rows: list[Row], validations: list[Row]) -> Iterator[Chart | None]:
     yield chart("KL from the start of GRPO", "In nats a token.", [Series("KL", "c0", _points(rows, "kl"))])
     imitation = Series("loss", "c0", _points(rows, "imitation_loss"))
     yield chart("Imitation loss", "On wins without their needless calls, in nats a token.", [imitation])
+
+
+def _tool_calls(rows: list[Row]) -> list[Series]:
+    """A step's row lacks a tool that it never called."""
+    counted = [row for row in rows if "calls_by_name" in row]
+    names = sorted({name for row in counted for name in at(row, "calls_by_name") or ()})
+    return [
+        Series(name, colour(place), [(row["step"], number(row, "calls_by_name", name) or 0) for row in counted])
+        for place, name in enumerate(names)
+    ]
 
 
 def _losses(run: RunSnapshot) -> Iterator[Chart | None]:

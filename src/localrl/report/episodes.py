@@ -40,6 +40,7 @@ class TaskResult:
     calls: int | None = None
     place: EpisodeLocation | None = None
     waste: Waste | None = None
+    tool_calls: int | None = None
 
 
 Results = dict[str, dict[str, list[TaskResult]]]
@@ -90,9 +91,8 @@ def _results(path: Path) -> Iterator[TaskResult]:
     for offset, line in lines(path):
         if episode := _parse(line, path):
             task, won = fingerprint(episode.task.id, episode.opening), None if episode.failed else episode.won
-            yield TaskResult(
-                won, task, episode.task.kind, episode.harness_calls, EpisodeLocation(path, offset), Waste.of(episode)
-            )
+            place, waste = EpisodeLocation(path, offset), Waste.of(episode)
+            yield TaskResult(won, task, episode.task.kind, episode.harness_calls, place, waste, episode.tool_calls)
 
 
 def _parse(line: bytes, path: Path) -> Episode | None:

@@ -33,6 +33,12 @@ def mean(rows: Iterable[Row], *keys: str) -> float:
     return fmean(numbers(rows, *keys) or [0])
 
 
+def all_calls(score: Any) -> float | None:
+    """Harness calls and tool calls together. Release 0.1 counted only the first."""
+    harness = number(score, "harness_calls")
+    return None if harness is None else harness + (number(score, "tool_calls") or 0)
+
+
 def figure(value: Any, form: str = ".2f", scale: float = 1) -> str:
     if (finite := number(value)) is None:
         return MISSING

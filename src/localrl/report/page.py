@@ -104,7 +104,7 @@ def _environment(scrubber: Scrubber) -> Environment:
         lstrip_blocks=True,
     )
     formats = (figures.figure, figures.percent, figures.span, figures.duration, figures.counted)
-    own = (*formats, figures.number, pathless, viewer.reply)
+    own = (*formats, figures.number, figures.all_calls, pathless, viewer.reply)
     environment.filters |= {function.__name__: function for function in (*own, clip)} | {"named": figures.title}
     environment.globals |= {function.__name__: function for function in (settings_of, store_of, scores.by_kind)}
     environment.globals |= {"FILTERS": viewer.FILTERS, "why_wasted": waste.reason, "MOST_KINDS": scores.MOST_KINDS}

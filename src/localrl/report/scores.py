@@ -29,6 +29,9 @@ class Difference:
     gained: int
     lost: int
     calls_clear: bool = False
+    tool_calls: Row | None = None
+    """None where neither model called a tool."""
+    tool_calls_clear: bool = False
 
 
 def differences(results: Results) -> list[Difference]:
@@ -81,6 +84,8 @@ def _difference(
         return None
     wins = [(float(bool(a.won)), float(bool(b.won))) for a, b in both]
     calls = [(a.calls, b.calls) for a, b in both if a.calls is not None and b.calls is not None]
+    tools = [(a.tool_calls, b.tool_calls) for a, b in both if a.tool_calls is not None and b.tool_calls is not None]
+    has_tools = len(tools) == len(both) and any(map(any, tools))
     success = _estimate(wins)
     success["interval"] = [max(-1, min(end, 1)) for end in success["interval"]]
     return Difference(
@@ -94,6 +99,8 @@ def _difference(
         gained=wins.count((1, 0)),
         lost=wins.count((0, 1)),
         calls_clear=len(calls) == len(both) and is_clear(*zip(*calls, strict=True)),
+        tool_calls=_estimate(tools) if has_tools else None,
+        tool_calls_clear=has_tools and is_clear(*zip(*tools, strict=True)),
     )
 
 

@@ -38,6 +38,7 @@ def verdict(run: RunSnapshot, differences: Sequence[Difference], waste: WasteCou
         success if can_win else ["No task was won, and the recipe does not reward winning, so success says nothing."],
         list(_grades(run, model, before)),
         [*_calls(run, model, before, paired), *_wasted({split: waste[split].get(model) for split in splits})],
+        list(_tool_calls(run, model, before, paired)),
         *(list(_bad_replies(run, name)) for name in run.scores if can_win),
     ]
     return [" ".join(sentences) for sentences in paragraphs if sentences]
@@ -97,6 +98,20 @@ def _calls(run: RunSnapshot, model: str, before: str | None, paired: Mapping[str
             sentence += f" {title(before)}'s {theirs:.2f}"
         yield f"{sentence}."
         unit = ""
+
+
+def _tool_calls(run: RunSnapshot, model: str, before: str | None, paired: Mapping[str, Difference]) -> Iterator[str]:
+    for split, score in _splits(run, model).items():
+        calls = number(score, "tool_calls")
+        theirs = number(_splits(run, before), split, "tool_calls") if before else None
+        if calls is None or not (calls or theirs):
+            continue
+        sentence = f"On {split} tasks it makes {calls:.2f} tool calls an episode"
+        if before and theirs is not None:
+            is_clear = split in paired and paired[split].tool_calls_clear
+            clear = f"clearly {'fewer' if calls < theirs else 'more'} than"
+            sentence += f": {clear if is_clear else 'not clearly different from'} {title(before)}'s {theirs:.2f}"
+        yield f"{sentence}."
 
 
 def _wasted(splits: Mapping[str, Waste | None]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from itertools import compress
 from typing import Any
 
 from localrl.envs.protocol import NO_VERDICT, Environment
-from localrl.errors import InputError
+from localrl.errors import InputError, suggest
 from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Episode, Group
 from localrl.rewards.judge import Judge
@@ -95,9 +95,21 @@ class Rewards:
         tasks = env.tasks("train")
         for term in self.terms:
             term.require_inputs(tasks, env.has_world)
+        tools = [tool["function"]["name"] for tool in env.tools]
+        if tools and (unknown := [name for name in priced_tools(self._settings) if name not in tools]):
+            raise InputError(
+                f"grpo.rewards.tool_cost.prices: there is no tool '{unknown[0]}'. {suggest(unknown[0], tools)}"
+            )
         if not env.has_verdict and ("success" in self._settings.rewards or self._settings.judge):
             needy = "grpo.judge" if self._settings.judge else "The reward 'success'"
             raise InputError(f"{needy} needs episodes that can be won. {NO_VERDICT}")
+
+
+def priced_tools(settings: GrpoSettings) -> list[str]:
+    """The tools that `tool_cost` names. A misspelt one would be charged the usual price in silence."""
+    term = settings.rewards.get("tool_cost")
+    prices = (term.model_extra or {}).get("prices") if term else None
+    return list(prices) if isinstance(prices, dict) else []
 
 
 def protected(

@@ -124,7 +124,8 @@ def clearly_better(earlier: Figures, later: Figures) -> bool:
 
 def describe(figures: Figures) -> str:
     reward = f", reward {figures['reward']:.3g}" if "reward" in figures else ""
-    return f"success {figures['success']:.0%}{reward}, calls {figures['harness_calls']:.2f}"
+    calls = figures["harness_calls"] + figures.get("tool_calls", 0)  # Release 0.1 counted no tool calls.
+    return f"success {figures['success']:.0%}{reward}, calls {calls:.2f}"
 
 
 def _is_clear(leads: Sequence[float]) -> bool:

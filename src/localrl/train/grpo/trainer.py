@@ -260,5 +260,5 @@ def _step_to_keep(checkpoints: Checkpoints, validation: MetricsLog, last: int) -
 def _status(metrics: dict[str, Any]) -> str:
     if not metrics["episodes"]:
         return "no episodes"
-    form = "success {success:.0%}, reward {reward:.2f}, calls {harness_calls:.1f}, flat {flat_groups:.0%}"
-    return form.format(**metrics)
+    form = "success {success:.0%}, reward {reward:.2f}, calls {all_calls:.1f}, flat {flat_groups:.0%}"
+    return form.format(**metrics, all_calls=metrics["harness_calls"] + metrics["tool_calls"])
