@@ -1,6 +1,8 @@
 """Which device and number type the base model uses."""
 
 import os
+import shutil
+import time
 from functools import cache
 
 import torch
@@ -24,6 +26,42 @@ def take_own_gpu() -> None:
 
 def pick_device() -> torch.device:
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def now() -> float:
+    """A clock's seconds, once the GPU has done all that it was given."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def has_nvidia_driver() -> bool:
+    return shutil.which("nvidia-smi") is not None
+
+
+def missing_gpu() -> str | None:
+    """Why torch has no GPU, where a driver or a CUDA build suggests that one was meant. None if the user hid them."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if not torch.version.cuda:
+        return "torch is a CPU build. Install a CUDA build of torch" if has_nvidia_driver() else None
+    try:
+        torch.cuda.init()
+        cause = ""
+    except (RuntimeError, AssertionError) as error:
+        cause = f" ({str(error).strip().partition('. ')[0].rstrip('.')})"
+    return (
+        f"torch is built for CUDA {torch.version.cuda}, and sees no GPU{cause}. If this machine has one, "
+        "update its driver, or install a build of torch for the CUDA version that nvidia-smi shows"
+    )
+
+
+def overflow_advice(stage: str, dtype: torch.dtype) -> str:
+    """float32 is never advised: it has the range of bfloat16, and an 8B model would not fit in it."""
+    advice = f"Lower {stage}.learning_rate."
+    if dtype == torch.float16:
+        return f"{advice} If that fails, the model overflows float16, and needs bfloat16 and a GPU that has it."
+    return advice
 
 
 def pick_dtype(setting: str, device: torch.device) -> torch.dtype:

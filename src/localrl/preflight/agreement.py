@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from localrl.errors import RunError
+from localrl.models.devices import ROUNDING
 from localrl.models.logprobs import token_logprobs
 from localrl.models.packing import Segment, pack, segments
 from localrl.models.policy import Policy, Weights
@@ -18,6 +19,9 @@ from localrl.sampling.remote import RemoteSampler
 
 _DECODING = Decoding(0.8, 8, frozenset())
 """Not at 1, where log-probs taken before the temperature would pass."""
+_WRONG_SCALES = (2.0, 0.5)
+_CLEARLY_CLOSER = 0.7
+"""A wrong scale is blamed only if it leaves less than this share of the gap."""
 
 
 def nudged(weights: Weights) -> Weights:
@@ -56,6 +60,11 @@ def sampler_obstacle(
         # In 16 bits, rounding can explain as large a gap as the change does. But it does not favour the old weights.
         if _gap(policy, sequences, sampled) < gaps[-1]:
             return "the sampler does not follow the adapter"
+        # Nor does it favour another scale. A gap that is too small to hide one needs no such test.
+        for scale in _WRONG_SCALES if gaps[-1] > ROUNDING[torch.float32] else ():
+            with policy.using({name: w * scale if ".lora_B" in name else w for name, w in new.items()}):
+                if _gap(policy, sequences, sampled) < _CLEARLY_CLOSER * gaps[-1]:
+                    return f"the sampler applies the adapter at about {scale:g} times its strength"
     if wrong := [gap for gap in gaps if not gap <= policy.rounding]:
         return f"the sampler's log-probs are off by {wrong[0]:.2g}"
     return None

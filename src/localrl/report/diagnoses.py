@@ -100,9 +100,7 @@ def _not_finite(run: RunSnapshot) -> Iterator[Finding]:
                 "Some figures are not finite",
                 f"In {title(stage)}, `{key}` was NaN or infinite at step {step}. "
                 f"The charts leave out {counted(len(bad), 'such figure')}.",
-                "Check the functions in `grpo.rewards`."
-                if key == "reward"
-                else f"Lower `{section}.learning_rate`, or set `model.precision=float32`.",
+                "Check the functions in `grpo.rewards`." if key == "reward" else f"Lower `{section}.learning_rate`.",
             )
 
 

@@ -12,7 +12,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import httpx
-from tenacity import Retrying, retry_if_exception_type, sleep_using_event, wait_exponential
 
 from localrl.errors import InputError, RunError
 from localrl.files import remove, staged
@@ -84,6 +83,8 @@ class RemoteSampler(Sampler):
 
     def _sample(self, adapter: _Adapter, prompt: Prompt, decoding: Decoding) -> Sample:
         """A request has its seed, so a retry changes nothing. The patience counts from the first failure."""
+        from tenacity import Retrying, retry_if_exception_type, sleep_using_event, wait_exponential
+
         patience = self._settings.patience
         deadline = cache(lambda: time.monotonic() + patience)
         retrying = Retrying(

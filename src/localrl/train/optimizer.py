@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from localrl.errors import RunError
+from localrl.models.devices import overflow_advice
 from localrl.models.policy import Policy
 
 STATE_BYTES = {"adamw": 8, "adamw_8bit": 2}
@@ -40,9 +41,7 @@ class AdapterOptimizer:
         self._scaler.unscale_(self._optimizer)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_norm)
         if not norm.isfinite() and self._scaler.get_scale() <= 1:
-            raise RunError(
-                f"The gradient is not finite. Lower {self._stage}.learning_rate, or set model.precision=float32."
-            )
+            raise RunError(f"The gradient is not finite. {overflow_advice(self._stage, self.policy.dtype)}")
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()

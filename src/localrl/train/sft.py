@@ -19,6 +19,7 @@ from localrl.data.spool import Spool
 from localrl.errors import RunError
 from localrl.files import remove, staged
 from localrl.models.base_weights import require_own_base
+from localrl.models.devices import overflow_advice
 from localrl.models.fused_lora import fused_layers
 from localrl.models.logprobs import model_inputs
 from localrl.models.packing import Segment, pack, segments
@@ -78,7 +79,7 @@ def train_sft(
     policy.model.get_base_model().model_tags = None  # TRL's would reach later model cards, unless the run resumes.
     trainer.remove_callback(PrinterCallback)
     with console.progress(_TITLES[stage], steps, done) as advance, policy.training(), fused_layers(policy):
-        trainer.add_callback(_Recorder(policy, checkpoints, folder.log(stage, done), advance))
+        trainer.add_callback(_Recorder(policy, stage, checkpoints, folder.log(stage, done), advance))
         if checkpoint and done == steps:  # The trainer would take one more step.
             policy.load(checkpoint)
         else:
@@ -149,6 +150,7 @@ class _Recorder(TrainerCallback):
     """Logs each step, and moves each checkpoint into place once the trainer has written all of it."""
 
     policy: Policy
+    stage: str
     checkpoints: Checkpoints
     log: MetricsLog
     advance: Callable[[int, str], None]
@@ -157,7 +159,7 @@ class _Recorder(TrainerCallback):
         if "loss" not in logs:
             return
         if not math.isfinite(logs["loss"]):
-            raise RunError("The loss is not finite. Lower the stage's learning_rate, or set model.precision=float32.")
+            raise RunError(f"The loss is not finite. {overflow_advice(self.stage, self.policy.dtype)}")
         names = ("loss", "learning_rate", "grad_norm", "mean_token_accuracy")
         self.log.append(state.global_step, {name: logs[name] for name in names if math.isfinite(logs[name])})
         self.advance(1, f"loss {logs['loss']:.3f}")

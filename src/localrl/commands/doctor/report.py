@@ -18,7 +18,7 @@ from localrl.errors import RunError
 from localrl.export.converter import is_fetched
 from localrl.files import free_bytes
 from localrl.isolation import isolated
-from localrl.models.devices import pick_device, pick_dtype
+from localrl.models.devices import has_nvidia_driver, missing_gpu, pick_device, pick_dtype
 from localrl.preflight.backends import TRIAL_MINUTES, absence
 from localrl.recipe.model import Backend
 from localrl.runs.summary import versions
@@ -29,11 +29,14 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 def examine() -> dict[str, Any]:
     builds, notes = _builds()
-    if pick_device().type == "cpu" and shutil.which("nvidia-smi"):
-        notes.append("There is an NVIDIA driver, but torch sees no GPU. Is this a CPU build of torch?")
+    machine, cause = _machine(), missing_gpu()
+    if unusable := bool(cause) and has_nvidia_driver():
+        machine["card"] = f"failed: there is an NVIDIA driver, but {cause}."
+    elif cause:
+        notes.append(f"There is no NVIDIA driver, and a large model will not be trained: {cause}.")
     backends = {backend: _try(backend, builds) for backend in get_args(Backend)}
-    ok = all(entry["status"] != "failed" for entry in backends.values())
-    return {"ok": ok, "machine": _machine(), "versions": versions(), "backends": backends, "notes": notes}
+    ok = not unusable and all(entry["status"] != "failed" for entry in backends.values())
+    return {"ok": ok, "machine": machine, "versions": versions(), "backends": backends, "notes": notes}
 
 
 def _try(backend: Backend, builds: list[str]) -> dict[str, str]:

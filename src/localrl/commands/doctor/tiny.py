@@ -54,19 +54,24 @@ def varied_rewards(folder: Path) -> dict[str, Any]:
 
 
 def save_model(folder: Path) -> None:
-    tokenizer = _tokenizer()
+    tokenizer = byte_tokenizer()
     tokenizer.save_pretrained(folder)
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}  # Grouped-query attention, as in the real models.
     ends = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     torch.manual_seed(0)
     config = LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.05, **sizes, **ends)
     LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
 
 
-def _tokenizer() -> Any:
-    """A token for each byte, in SentencePiece's manner. llama.cpp converts no byte-level BPE that it has not met."""
+def byte_tokenizer(size: int = 0) -> Any:
+    """A token for each byte, in SentencePiece's manner. llama.cpp converts no byte-level BPE that it has not met.
+
+    Rare characters fill it up to `size` tokens, so that whatever a random model samples is text.
+    """
     special = ["<unk>", "<|im_start|>", "<|im_end|>", "<|pad|>"]
     tokens = [*special, "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokens += [chr(0x20000 + index) for index in range(size - len(tokens))]
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [], byte_fallback=True))
     core.normalizer = normalizers.Replace(" ", "▁")
     core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])

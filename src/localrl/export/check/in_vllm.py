@@ -4,6 +4,7 @@ vLLM runs in a process of its own, `python -m` of this module, as it does not fr
 """
 
 import json
+import re
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -11,12 +12,14 @@ from pathlib import Path
 
 import torch
 
+from localrl import console
 from localrl.export.check.reference import Reference
 from localrl.export.check.result import CheckResult
 from localrl.isolation import run_child
 from localrl.models.streamed import text_config
 
 _LOGPROBS = 512
+_EXCEPTION = re.compile(r"\b[\w.]*(?:Error|Exception): .*")
 Likeliest = list[tuple[int, float]]
 
 
@@ -35,7 +38,11 @@ def check_in_vllm(folder: Path, reference: Reference, max_kl_share: float, resul
         command = [sys.executable, "-m", __name__, str(folder), str(exchange)]
         process = run_child(command)
         if process.returncode:  # The GPU or the installation is as likely a cause as the build.
-            cause = process.stderr.strip().split("\n")[-1]
+            output = f"{process.stdout}\n{process.stderr}"
+            with tempfile.NamedTemporaryFile("w", prefix="localrl-", suffix=".log", delete=False) as log:
+                log.write(output)
+            console.warn(f"vLLM did not start. Its output is in {log.name}")
+            cause = _cause(output) or f"it ended with status {process.returncode}."
             result.notes.append(f"It is unchecked in vLLM, which did not start: {cause}")
             return
         answers = json.loads(exchange.read_text())
@@ -43,6 +50,11 @@ def check_in_vllm(folder: Path, reference: Reference, max_kl_share: float, resul
     result.runtime = f"{result.runtime}, and vLLM"
     logits = torch.stack([spread(row, size) for row in answers])
     result.judge(reference.compare(logits), reference.kl_base, max_kl_share)
+
+
+def _cause(output: str) -> str:
+    """The last few exceptions. vLLM's engine is another process, and the final one says only that this failed."""
+    return " Then ".join(line.strip()[:300] for line in list(dict.fromkeys(_EXCEPTION.findall(output)))[-3:])
 
 
 def spread(likeliest: Likeliest, size: int) -> torch.Tensor:

@@ -12,7 +12,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
-from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from localrl.errors import InputError, RunError
 from localrl.export.defaults import MARK
@@ -93,6 +92,8 @@ def create(name: str, modelfile: Path, environment: dict[str, str] | None = None
 @contextmanager
 def private_ollama(scratch: Path) -> Iterator[Ollama]:
     """A server on a free loopback port, whose home is a new folder in `scratch`. It never touches the user's models."""
+    from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
+
     host = f"127.0.0.1:{free_port()}"
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch.absolute()) as home, Path(home, "log").open("wb") as log:
