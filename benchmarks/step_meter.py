@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from localrl.models.devices import now
 from localrl.records import Episode, Tokens
 from localrl.rollout.runner import EpisodeRunner
 
@@ -39,13 +40,14 @@ class Meter:
         """Loading is no part of a step, in time or in peak memory."""
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
-        Path("/proc/self/clear_refs").write_text("5")
+        else:
+            Path("/proc/self/clear_refs").write_text("5")
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        before, self._phase, started = self._phase, name, _now()
+        before, self._phase, started = self._phase, name, now()
         yield
-        self._phase, self.seconds[name] = before, _now() - started
+        self._phase, self.seconds[name] = before, now() - started
 
     def result(self, episodes: list[Episode], total: float) -> dict[str, Any]:
         """The environment's time is that in which any game was running. It may overlap with sampling."""
@@ -86,12 +88,6 @@ def distinct(episodes: list[Episode]) -> int:
         for token in ids[:-1]:
             node = nodes.setdefault((node, token), len(nodes))
     return len(nodes)
-
-
-def _now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def _peak() -> int:

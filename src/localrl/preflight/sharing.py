@@ -17,7 +17,7 @@ from localrl.preflight.agreement import nudged, sampler_obstacle
 from localrl.records import Tokens
 
 PROBE = "The kettle was on the stove, the keys were in the drawer by the door, and the cat was asleep on the sofa."
-_GRADIENT_ROUNDING = {True: 0.01, False: 0.3}
+GRADIENT_ROUNDING = {True: 0.01, False: 0.3}
 """The relative error that rounding explains, in float32 and otherwise."""
 
 
@@ -101,7 +101,7 @@ def _gradient_obstacle(policy: Policy, probe: list[int]) -> str | None:
         plain, count = taken(), sum(len(sequence.trained) for sequence in sequences)
         run(policy, divide(policy, sequences, 0), 1.0, lambda _, logprobs: logprobs.sum() / count)
         error = ((taken() - plain).norm() / plain.norm()).item()
-    allowed = _GRADIENT_ROUNDING[policy.dtype == torch.float32]
+    allowed = GRADIENT_ROUNDING[policy.dtype == torch.float32]
     return f"the gradient of a prefix tree is off by {error:.0%}" if error > allowed else None
 
 

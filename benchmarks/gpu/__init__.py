@@ -1,0 +1,1 @@
+"""The acceptance run for a GPU."""
