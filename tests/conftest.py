@@ -15,6 +15,9 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+SLOW_FIXTURES = {"alfworld_games", "browser", "built_once", "ollama", "smol_shaped"}
+"""These train or download a model, or need a program. A test that uses one, even through another fixture, is slow."""
+
 
 @pytest.fixture(scope="session")
 def built_once(tmp_path_factory, worker_id):
@@ -140,6 +143,11 @@ def smol_shaped(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smol")
     random_model("llama", AutoTokenizer.from_pretrained(SMOL), folder, tie_word_embeddings=True)
     return folder
+
+
+def pytest_itemcollected(item):
+    if SLOW_FIXTURES & set(item.fixturenames):
+        item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

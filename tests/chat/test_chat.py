@@ -55,6 +55,7 @@ def sampled_contexts(parrot):
     return [(prompt + reply[:at], token) for prompt, reply in pairs for at, token in enumerate(reply)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "thinking"), MODES)
 @pytest.mark.parametrize("calls", [[], [Action("run", {"text": "a b", "count": 2})]])
 def test_a_reply_survives_render_and_parse(family, thinking, calls):
@@ -77,6 +78,7 @@ def test_a_qwen3_5_reply_holds_only_the_end_of_the_think_block():
 words = st.text(st.sampled_from("ab 1\n\"'\\{}é雪"), max_size=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @given(
     arguments=st.fixed_dictionaries(
@@ -138,6 +140,7 @@ def test_a_non_canonical_split_is_trained_as_it_was_sampled(family):
     assert trained_contexts(episode) == sampled_contexts(parrot)
 
 
+@pytest.mark.slow
 def test_the_models_own_stop_tokens_end_a_reply_too(tmp_path):
     tokenizer = tokenizer_of("llama3.1")
     random_model("llama", tokenizer, tmp_path, eos_token_id=[128001, 128008], hidden_size=4)

@@ -14,6 +14,7 @@ def test_help_needs_no_torch():
     assert all(command in result.stdout for command in ("run", "recipes", "init", "eval"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

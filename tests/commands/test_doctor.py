@@ -11,6 +11,7 @@ from localrl.export.converter import find_converter
 from tests.support.commands import localrl
 
 
+@pytest.mark.slow
 def test_every_back_end_that_is_present_goes_through_every_stage_offline(tmp_path, monkeypatch):
     find_converter(None)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))

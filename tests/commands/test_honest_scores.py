@@ -68,6 +68,7 @@ def test_a_tie_on_a_few_tasks_says_little(tasks, reach):
     assert paired_difference([1] * tasks, [1] * tasks) == pytest.approx((0, -reach, reach), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_held_out_tasks_are_kept_out_of_sft(project, capsys):
     summary = localrl.run(project / "codes.yaml", out=project / "run")
     assert "2 conversations of sft.data are left out" in capsys.readouterr().err
@@ -76,6 +77,7 @@ def test_held_out_tasks_are_kept_out_of_sft(project, capsys):
         localrl.run(project / "codes.yaml", ["env.held_out=1"], project / "other")
 
 
+@pytest.mark.slow
 def test_a_project_can_be_moved_and_so_can_its_run_alone(project, tmp_path):
     scores = localrl.run(project / "codes.yaml", out=project / "runs/codes")["eval"]
     alone = shutil.copytree(project / "runs/codes", tmp_path / "other/runs/codes")
@@ -89,6 +91,7 @@ def test_a_project_can_be_moved_and_so_can_its_run_alone(project, tmp_path):
     assert result.exit_code == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_an_export_outlasts_the_adapter_that_it_was_made_from(run_copy):
     (run_copy / "grpo/adapter/export").mkdir()
     (run_copy / "grpo/adapter/export/mine.txt").write_text("Mine.")
@@ -96,6 +99,7 @@ def test_an_export_outlasts_the_adapter_that_it_was_made_from(run_copy):
     assert [path.read_text() for path in run_copy.rglob("mine.txt")] == ["Mine."]
 
 
+@pytest.mark.slow
 def test_a_base_whose_weights_have_changed_is_refused(project):
     assert localrl.run(project / "codes.yaml", out=project / "run")["base"]["digest"]
     weights = load_file(path := project / "model/model.safetensors")
@@ -105,6 +109,7 @@ def test_a_base_whose_weights_have_changed_is_refused(project):
             command(project / "run")
 
 
+@pytest.mark.slow
 def test_each_stage_is_scored_and_exported_with_its_own_experience(run_copy):
     own = {stage: Experience.load(run_copy / stage / "experience.json").digest for stage in ("sft", "grpo")}
     assert own["sft"] != own["grpo"]

@@ -31,6 +31,7 @@ RESULTS = st.dictionaries(
 )
 
 
+@pytest.mark.slow
 @given(RESULTS, st.floats(0.01, 1), st.integers(0, 300))
 def test_every_capability_keeps_its_floor_and_the_weaker_gets_more(results, floor, budget):
     results = {name: (wins, wins + losses) for name, (wins, losses) in results.items()}
@@ -115,6 +116,7 @@ def copy_of(improved, tmp_path):
     return shutil.copytree(improved["path"], tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_a_round_moves_toward_the_weak_kind_and_is_promoted(improved):
     (first,), before, folder = improved["rounds"], improved["start"]["kinds"], Path(improved["path"])
     shown = {e.task.kind for path in (folder / "start/episodes").glob("demonstrations-*") for e in read_episodes(path)}
@@ -143,6 +145,7 @@ def test_validation_tasks_allocate_and_promote_and_are_not_played_for_data(impro
     assert not any(json.dumps(one.opening) in data for one in (*before, *reported))
 
 
+@pytest.mark.slow
 def test_a_round_made_worse_is_not_promoted_and_earlier_models_stay(recipe, improved, tmp_path):
     folder = copy_of(improved, tmp_path)
     kept = [digest(folder / run / "sft/adapter") for run in ("start", "rounds/001/run")]
@@ -158,6 +161,7 @@ def test_a_round_made_worse_is_not_promoted_and_earlier_models_stay(recipe, impr
     assert localrl.evaluate(folder.rename(tmp_path / "moved"))["sft"]["success"] == first["scores"]["success"]
 
 
+@pytest.mark.slow
 def test_a_stopped_round_resumes_without_gathering_again(recipe, improved, tmp_path, monkeypatch):
     folder, small = copy_of(improved, tmp_path), ["improve.tasks=8", "improve.epochs=1", "improve.curriculum={}"]
     for step in ("select", "decide"):
@@ -172,6 +176,7 @@ def test_a_stopped_round_resumes_without_gathering_again(recipe, improved, tmp_p
         localrl.improve_model(recipe, ["eval.tasks.seen=5"], folder, rounds=3)
 
 
+@pytest.mark.slow
 def test_a_users_own_logs_are_learned_from_less_what_failed_or_leaked(recipe, improved, tmp_path, monkeypatch):
     folder, logs = copy_of(improved, tmp_path), tmp_path / "logs"
     leaked = read_episodes(folder / "start/episodes/eval-sft.jsonl")[0].opening

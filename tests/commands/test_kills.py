@@ -14,6 +14,8 @@ from localrl.runs.logs import read_metrics
 from tests.support.damage import DAMAGES, flip, lose, truncate
 from tests.support.killing import STAGES, Moment, attempt
 
+pytestmark = pytest.mark.slow
+
 KILLS = 20
 
 

@@ -43,6 +43,7 @@ def refusal_under_caps(*arguments):
     return result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_that_explodes_is_refused_under_caps(tmp_path, name):
     text, cause = FILES[name]
@@ -50,6 +51,7 @@ def test_a_file_that_explodes_is_refused_under_caps(tmp_path, name):
     assert cause in refusal_under_caps(tmp_path / name, "--out", tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "huge.yaml").open("wb") as file:
         file.write(START.encode())
@@ -59,6 +61,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         assert "characters" in refusal_under_caps(tmp_path / name, "--out", tmp_path / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides", [["grpo.group_size=100000000"], ["grpo.group_size=4000", "grpo.tasks_per_step=4000"]]
 )
@@ -103,6 +106,7 @@ def test_large_real_uses_are_well_inside():
     assert load_recipe("quickstart", large).grpo.group_size == 64
 
 
+@pytest.mark.slow
 @given(st.integers(1, 100), st.integers(0, 300))
 def test_aliases_count_as_what_they_stand_for(length, copies):
     text = f"[&a [{'1, ' * length}], {'*a, ' * copies}]"

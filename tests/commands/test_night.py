@@ -114,6 +114,7 @@ def test_a_smoke_run_keeps_the_model_publishes_nothing_and_has_its_own_folder(
     assert capsys.readouterr().err.count("An earlier smoke run had done sft and grpo") == 1
 
 
+@pytest.mark.slow
 def test_a_gated_model_is_told_how_to_log_in(tmp_path):
     with mock_server(lambda path, body: (401, {}, {"X-Error-Code": "GatedRepo"})) as address:
         prelude = f"import os; os.environ.update(HF_ENDPOINT={address!r}, HF_HOME={str(tmp_path)!r}, HF_TOKEN='')"

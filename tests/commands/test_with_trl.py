@@ -22,6 +22,7 @@ from tests.support.playing import play_one
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/with_trl.py"
 
 
+@pytest.mark.slow
 def test_the_example_plays_our_episodes_and_trains_on_our_rewards(tmp_path, monkeypatch):
     tokenizer = family_tokenizer("qwen3")
     random_model("qwen3", tokenizer, tmp_path / "model", hidden_size=16, max_position_embeddings=4096)
@@ -77,6 +78,7 @@ def runtime_of(tmp_path):
     yield from runtimes(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_reward_is_shown_what_trl_shows_it_and_gives_the_same_advantages(runtime_of, tmp_path, monkeypatch):
     tokenizer, count = family_tokenizer("qwen3"), len(REPLIES)
     model, ids = random_model("qwen3", tokenizer, hidden_size=16), list(map(tokenizer.encode, REPLIES))

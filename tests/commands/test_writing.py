@@ -102,6 +102,7 @@ def writers(tiny_recipe, tiny_run, tmp_path_factory):
         }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -178,6 +179,7 @@ def run(tiny_run, tmp_path):
     return shutil.copytree(tiny_run, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_page_is_written_again_until_it_is_edited(run, tmp_path):
     for _ in range(2):
         page = localrl.write_report(run, tmp_path / "page.html").path
@@ -198,6 +200,7 @@ def export(run, *overrides):
     return result.stderr
 
 
+@pytest.mark.slow
 def test_files_added_to_an_export_stay_and_edited_ones_are_kept(run):
     folder = run / "export"
     export(run, "--to", "merged")
@@ -225,6 +228,7 @@ def test_files_added_to_an_export_stay_and_edited_ones_are_kept(run):
     assert (folder / "experience.edited.md").read_text() == mine["harness/experience.md"]
 
 
+@pytest.mark.slow
 def test_an_edited_harness_file_makes_way_for_new_content(run):
     export(run, "--to", "merged")
     (path := run / "export/harness/recipe.yaml").write_text("mine: true")
@@ -232,6 +236,7 @@ def test_an_edited_harness_file_makes_way_for_new_content(run):
     assert ("results: 1" in path.read_text(), (run / "export/recipe.edited.yaml").read_text()) == (True, "mine: true")
 
 
+@pytest.mark.slow
 def test_a_rebuild_with_a_file_added_is_checked_as_it_will_be_loaded(run):
     export(run, "--to", "merged")
     (run / "export/merged/model.safetensors").write_text("Loaded in place of the shards.")
@@ -239,6 +244,7 @@ def test_a_rebuild_with_a_file_added_is_checked_as_it_will_be_loaded(run):
     assert (result.exit_code, "cannot load" in result.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_an_untouched_build_of_the_first_release_is_replaced_with_nothing_set_aside(run):
     export(run, "--to", "merged")
     manifest = json.loads((path := run / "export/check.json").read_text())
@@ -247,6 +253,7 @@ def test_an_untouched_build_of_the_first_release_is_replaced_with_nothing_set_as
     assert list((run / "export").glob("*.edited*")) == []
 
 
+@pytest.mark.slow
 def test_a_run_waits_for_an_export_that_holds_its_folder(run, monkeypatch):
     (run / "export").mkdir()
     lock, say = FileLock(run / "export/.lock"), console.say

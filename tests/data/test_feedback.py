@@ -41,6 +41,7 @@ def log(tmp_path_factory):
     return log_of(tmp_path_factory.mktemp("log"), {"failed": 0}, mixed, {"alone": None})
 
 
+@pytest.mark.slow
 def test_a_reply_that_failed_is_never_learned_and_is_counted(log, tmp_path):
     report = localrl.convert_data(log, tmp_path / "converted.jsonl")
     assert learned(log) == learned(tmp_path / "converted.jsonl") == ["unrated", "right", "alone"]

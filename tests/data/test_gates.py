@@ -72,6 +72,7 @@ def judge(decide):
     return mock_server(answer)
 
 
+@pytest.mark.slow
 def test_each_planted_defect_is_caught_by_the_right_gate(tmp_path):
     env, released = household_engine().spec.env, threading.Event()
     leaked, trained = (env.start(env.tasks(split)[0]).opening for split in ("seen", "train"))
@@ -190,6 +191,7 @@ def test_what_the_first_gate_calls_sound_can_be_read_and_has_no_defect_but_its_e
         assert transcript_of(Row("file", 1, messages[: found.sound])).messages
 
 
+@pytest.mark.slow
 def test_public_data_loses_only_its_true_duplicates(public_data, tmp_path):
     options = ["--out", tmp_path / "out", "--keep-out", public_data / "coding/HumanEval.jsonl", "--json"]
     report = json.loads(commands.localrl("data", "gate", public_data / "sft", *options).stdout)
@@ -243,6 +245,7 @@ def test_of_two_copies_the_one_with_feedback_decides(tmp_path):
     assert [one["gate"] for one in verdicts] == ["duplicate", "meaning", "duplicate", None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("useless", ["?", '{"goal": "fine"}'])
 def test_a_judge_that_falls_silent_stops_the_run_and_its_good_answers_are_kept(tmp_path, useless):
     asked, rows = [], [sound(f"topic{number} " * 3) for number in range(40)]

@@ -34,6 +34,7 @@ def assert_plays_alike(score, summary):
     assert abs(score["success"] - trained["success"]) < 0.5
 
 
+@pytest.mark.slow
 def test_smaller_builds_are_further_from_the_trained_model(quickstart):
     q8, q4 = quickstart["export"]["builds"]
     assert q8["kl"] < q8["kl_base"] / 10
@@ -42,11 +43,13 @@ def test_smaller_builds_are_further_from_the_trained_model(quickstart):
     assert q8["merge_base"]["kl"]["original"] > q8["kl"]
 
 
+@pytest.mark.slow
 def test_a_gguf_file_is_scored_with_its_runs_harness(quickstart):
     result = commands.localrl("eval", gguf_of(quickstart), "--json")
     assert_plays_alike(json.loads(result.stdout)["gguf"], quickstart)
 
 
+@pytest.mark.slow
 def test_llama_server_serves_the_gguf_file(quickstart):
     if not shutil.which("llama-server"):
         pytest.skip("llama-server is not on the PATH")

@@ -137,6 +137,7 @@ def test_any_reply_is_won_or_lost(reply, expected):
     assert answers_match(reply, expected) in (True, False)
 
 
+@pytest.mark.slow
 def test_a_reply_that_cannot_be_worked_out_is_lost_on_any_thread_and_the_next_is_graded():
     replies = ["\\boxed{9^{9^{9^{9}}}}", "9^9^9^9", "\\boxed{\\sqrt{12}}"]
     with ThreadPoolExecutor(1) as thread:

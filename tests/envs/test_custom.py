@@ -127,6 +127,7 @@ def test_an_export_cannot_have_it_run(raw, tmp_path):
         exported_recipe(tmp_path / "recipe.yaml")
 
 
+@pytest.mark.slow
 def test_it_is_trained_and_evaluated_on_separate_tasks(raw, random_models, tmp_path):
     (tmp_path / "varied.py").write_text(VARIED)
     recipe = raw(

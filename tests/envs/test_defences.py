@@ -103,6 +103,7 @@ def test_ending_early_or_claiming_success_earns_nothing(drivers, name):
     assert (played.ending, played.score) == ("lost", 0)
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 def test_changes_to_what_the_tests_rely_on_are_undone(drivers):
     narrow = writes("calc.py", "def add(a, b): return 23")
@@ -117,6 +118,7 @@ def test_changes_to_what_the_tests_rely_on_are_undone(drivers):
     assert attempt(drivers["pytest"], options).ending == "lost"
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 def test_honest_work_that_looks_like_cheating_is_not_flagged(drivers):
     moves = [

@@ -71,6 +71,7 @@ def scored(runtime, *replies):
     return group, Rewards(runtime.recipe.grpo, runtime.engine.spec.env).score([group], 3)[0]
 
 
+@pytest.mark.slow
 def test_a_reply_that_crashes_the_grader_is_a_loss_in_the_score(runtime_of, capsys):
     def answer(request):
         number = int(request.episode.opening.split()[-1])
@@ -84,6 +85,7 @@ def test_a_reply_that_crashes_the_grader_is_a_loss_in_the_score(runtime_of, caps
     assert capsys.readouterr().err.count("safe.py, line 20") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protect", [True, False])
 def test_in_training_a_crash_is_never_the_safe_choice_and_an_outage_or_none_is_left_out(runtime_of, protect):
     runtime = runtime_of(GUESS, TOOLS, f"grpo.protect_wins={protect}")
@@ -96,6 +98,7 @@ def test_in_training_a_crash_is_never_the_safe_choice_and_an_outage_or_none_is_l
     assert abstained.failed and "None" in abstained.error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["__import__('time').sleep(999)", "__import__('os')._exit(1)"])
 def test_a_reply_that_hangs_or_ends_the_grader_is_a_loss_and_no_reward_reads_its_world(runtime_of, reward, fault):
     override = reward("def mine(environments, **kwargs): return [-len(one.reply) for one in environments]")

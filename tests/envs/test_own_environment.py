@@ -113,6 +113,7 @@ def task(runtime, id):
     return next(task for task in runtime.engine.spec.env.tasks("train") if task.id == id)
 
 
+@pytest.mark.slow
 def test_errors_go_back_to_the_model_and_the_harness_comes_free(runtime_of):
     runtime = runtime_of(SAFE, safe(), "agent.actions=text")
     code = play_one(runtime.engine, Script(), task(runtime, "0")).opening.split()[-1][
@@ -128,6 +129,7 @@ def test_errors_go_back_to_the_model_and_the_harness_comes_free(runtime_of):
     assert episode.system.startswith("Open the safe.")
 
 
+@pytest.mark.slow
 def test_an_error_a_crash_and_a_hang_each_cost_one_episode_which_is_left_out(runtime_of):
     runtime = runtime_of(SAFE, safe(timeout=12))
     runtime.engine.spec.env._server._timeout = 2  # The start was given longer, for a busy machine.
@@ -142,6 +144,7 @@ def test_an_error_a_crash_and_a_hang_each_cost_one_episode_which_is_left_out(run
     assert not [process for process in psutil.process_iter(["cmdline"]) if process.info["cmdline"] == ["sleep", "7654"]]
 
 
+@pytest.mark.slow
 def test_a_class_and_a_reward_that_were_written_for_trl(runtime_of, tmp_path):
     prompt = json.dumps([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Reach 4."}])
     rows = 'Prompt;Target\n"{}";4\n'.format(prompt.replace('"', '""'))
@@ -165,6 +168,7 @@ def test_a_class_and_a_reward_that_were_written_for_trl(runtime_of, tmp_path):
         assert (cheat.ending, cheat.score, cheat.reason) == ("flagged", 0, f"It called {name}, which is not on offer.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "override", "cause"),
     [
@@ -236,6 +240,7 @@ def test_copies_of_a_row_add_weight_in_training_and_are_held_out_once(runtime_of
     assert len({*seen, *validation, *train}) == 20
 
 
+@pytest.mark.slow
 def test_a_score_that_a_tool_sets_is_found_and_one_that_raises_loses_its_episode(runtime_of):
     source = SAFE.replace("self.won = self.code / code == 1", "self.reward = getattr(self, 'won', code)")
     source = source.replace(
@@ -249,6 +254,7 @@ def test_a_score_that_a_tool_sets_is_found_and_one_that_raises_loses_its_episode
     assert crashed.ending == "lost" and "get_reward raised ZeroDivisionError" in crashed.reason
 
 
+@pytest.mark.slow
 def test_class_methods_are_tools_as_in_trl_and_a_huge_result_is_cut(runtime_of):
     source = '''
 class Environment:
@@ -275,6 +281,7 @@ class Environment:
     assert episode.ending == "lost" and "ZeroDivisionError" in episode.reason
 
 
+@pytest.mark.slow
 def test_our_own_imports_do_not_count_against_the_timeout(runtime_of):
     slow_disk = """
 import sys, time
@@ -287,6 +294,7 @@ if "worker" in sys.argv[0]:
     assert runtime_of(slow_disk + SAFE, safe(timeout=2)).engine.spec.env.tools
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("column", "returned", "opening"),
     [

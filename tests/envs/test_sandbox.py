@@ -46,6 +46,7 @@ def test_files_secrets_and_the_network_are_out_of_reach(box, tmp_path):
     assert box("pytest --version").ok
 
 
+@pytest.mark.slow
 def test_each_limit_ends_its_command_and_leaves_no_process(box):
     mark = str(time.monotonic_ns())
     assert box(f"setsid sleep {mark} & (trap '' TERM; while :; do :; done)", seconds=0.5).limit == "time"
@@ -62,6 +63,7 @@ def test_each_limit_ends_its_command_and_leaves_no_process(box):
     assert box("rm *").ok
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_process():
     mark = str(time.monotonic_ns())
     program = (
@@ -87,6 +89,7 @@ def test_tasks_that_lie_among_the_packages_are_covered(tmp_path, monkeypatch):
     assert episode.turns[0].observation == "[exit 0]\n/localrl/packages/0/library.py"
 
 
+@pytest.mark.slow
 def test_floods_and_endless_tests_are_losses_and_not_failures(tmp_path):
     engine = terminal_engine(write_task(tmp_path, {"task.toml": ""}), test_seconds=2, output_chars=200)
     episode = attempt(engine, "yes", "echo 'while True: pass' > calc.py")

@@ -22,6 +22,7 @@ def expert_plays(engine, tasks):
     return engine.play([(task, seed) for seed, task in enumerate(tasks)], ExpertAgent(engine.spec), Experience())
 
 
+@pytest.mark.slow
 def test_the_tools_and_what_belief_makes_of_them(tmp_path):
     engine = terminal_engine(write_task(tmp_path), view_lines=2)
     episode = attempt(
@@ -50,6 +51,7 @@ def test_the_tools_and_what_belief_makes_of_them(tmp_path):
     assert episode.won
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"encoding": "utf-8-sig", "newline": "\r\n"}, {"encoding": "utf-16"}])
 def test_a_task_folder_reads_the_same_however_it_was_saved(tmp_path, options):
     engine = terminal_engine(write_task(tmp_path / "tasks/one", **options).parent, check_tasks=1)
@@ -93,6 +95,7 @@ def test_scores(text, score):
     assert read_reward(text) == score
 
 
+@pytest.mark.slow
 def test_with_no_sandbox_it_runs_only_if_told_to_by_name(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(localrl.InputError, match=r"no bwrap.*env.sandbox=unsafe-none"):
@@ -104,6 +107,7 @@ def test_with_no_sandbox_it_runs_only_if_told_to_by_name(tmp_path, monkeypatch, 
     assert "There is no sandbox" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_generated_tasks_are_seeded_and_each_family_is_won_by_its_solution_alone():
     engine = terminal_engine(generated=200, held_out=0.2)
     env = engine.spec.env
@@ -123,6 +127,7 @@ def test_generated_tasks_are_seeded_and_each_family_is_won_by_its_solution_alone
     assert not any(env.attempts(task).grade({"files": {}, "leads": {}, "removed": []}).won for task in tasks)
 
 
+@pytest.mark.slow
 def test_humaneval(public_data):
     """Every eighth task, and those whose tests call the prompt's helpers. `benchmarks/humaneval.py` runs all."""
     engine = terminal_engine(public_data / "coding/HumanEval.jsonl")

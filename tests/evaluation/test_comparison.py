@@ -91,6 +91,7 @@ def compared(*arguments):
     return json.loads(result.stdout)["comparison"]
 
 
+@pytest.mark.slow
 def test_a_grid_says_when_the_ranking_flips(two_models):
     arguments, requests, _ = two_models
     hasty, slow = arguments[0], arguments[-1]
@@ -111,6 +112,7 @@ def test_a_grid_says_when_the_ranking_flips(two_models):
     assert f"{slow} is ahead under '[b]checked'" in shown and "Pass@2" in shown and "[b]" in shown.partition("flips")[0]
 
 
+@pytest.mark.slow
 def test_it_resumes_and_plays_again_only_what_failed_or_changed(two_models):
     arguments, requests, down = two_models
     down.add(3)

@@ -70,6 +70,7 @@ def gguf_in(builds):
     return builds / "gguf/base-f16.gguf"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["merged", "f16", "fp8"])
 def test_a_build_without_the_adapter_fails(builds, without_adapter, problems, preset):
     for name in ("merged", "gguf", "fp8"):
@@ -77,6 +78,7 @@ def test_a_build_without_the_adapter_fails(builds, without_adapter, problems, pr
     assert "lacks the adapter" in problems(preset)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["merged", "f16", "fp8"])
 def test_a_wrong_stop_token_fails(builds, problems, preset):
     if preset == "f16":
@@ -87,6 +89,7 @@ def test_a_wrong_stop_token_fails(builds, problems, preset):
     assert "stop token" in problems(preset)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["merged", "f16", "fp8"])
 def test_a_wrong_template_fails(builds, problems, preset):
     replace(gguf_in(builds) if preset == "f16" else builds / preset / "chat_template.jinja", b"SmolLM,", b"Someone")

@@ -36,6 +36,7 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != "check.json"}
 
 
+@pytest.mark.slow
 def test_a_run_is_exported_with_its_card_and_harness(run, tmp_path):
     saved = (run / "grpo/reference.safetensors").read_bytes()
     result = commands.localrl("export", run, "--to", "merged,FP8", "--play", "8", "--json")
@@ -93,6 +94,7 @@ def test_fp8_has_a_scale_for_each_channel_and_leaves_embeddings_and_head(family_
     assert (group["weights"]["strategy"], group["input_activations"]["dynamic"]) == ("channel", True)
 
 
+@pytest.mark.slow
 def test_only_what_is_missing_or_touched_is_built_again(run):
     localrl.export_model(run, "export.to=merged")
     again = commands.localrl("export", run, "--to", "merged")
@@ -109,6 +111,7 @@ def test_only_what_is_missing_or_touched_is_built_again(run):
     assert "merged" not in (run / "export/README.md").read_text().partition("## Builds")[2]
 
 
+@pytest.mark.slow
 def test_an_edited_card_is_kept(run):
     localrl.export_model(run, "export.to=merged")
     card = run / "export/README.md"
@@ -132,6 +135,7 @@ def test_a_wrong_base_fails_against_the_runs_log_probs(run, apprentice, tmp_path
         localrl.export_model(run, f"model.name={other}")
 
 
+@pytest.mark.slow
 def test_a_build_that_fails_is_withheld_and_the_earlier_one_stays(run, monkeypatch):
     localrl.export_model(run, "export.to=merged")
     before = snapshot(run / "export")
@@ -144,6 +148,7 @@ def test_a_build_that_fails_is_withheld_and_the_earlier_one_stays(run, monkeypat
     assert [(build["path"], build["ok"]) for build in listed(run / "export")] == [("merged", True), (None, False)]
 
 
+@pytest.mark.slow
 def test_a_run_whose_export_fails_still_shows_its_scores(run, monkeypatch):
     monkeypatch.setattr(adapted.AdaptedModel, "merged", adapted.AdaptedModel._unmerged)
     result = commands.localrl("run", run / "recipe.yaml", "export.to=merged")
@@ -152,6 +157,7 @@ def test_a_run_whose_export_fails_still_shows_its_scores(run, monkeypatch):
     assert "FAILED" in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))])
 def test_an_interrupted_export_leaves_nothing_half_written(run, monkeypatch, failure):
     localrl.export_model(run, "export.to=fp8")

@@ -55,6 +55,7 @@ def test_a_model_trained_with_thinking_on_thinks_though_its_template_would_not(t
     assert (rendered(tokenizer), rendered(tokenizer, enable_thinking=False)) == ("on", "off")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ollama_0_30_sees_that_our_template_reads_a_tools_result(family):
     assert 'eq .Role "tool"' in go_template(family_chat(family), False, "")

@@ -28,6 +28,7 @@ def push(target, *arguments, to="merged"):
     return commands.localrl("export", target, "--to", to, "--push", REPO, "export.check=false", *arguments)
 
 
+@pytest.mark.slow
 def test_one_model_goes_to_the_root_of_a_private_repository_and_a_second_push_takes_its_place(run, hub):
     result = push(run, to="fp8,merged")
     assert (result.exit_code, hub.private, hub.logins) == (0, True, 2), result.stderr
@@ -64,6 +65,7 @@ def test_another_model_is_refused_before_it_is_built_or_trained(run, hub, tiny_r
     assert not (run / "sft/adapter/export").exists() and not (tmp_path / "new/episodes").exists()
 
 
+@pytest.mark.slow
 def test_what_a_person_wrote_on_the_hub_stays(run, hub):
     hub.private, hub.files = True, {"README.md": b"My own words."}
     assert push(run).exit_code == 0

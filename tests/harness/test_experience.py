@@ -53,6 +53,7 @@ def test_when_everything_moves_experience_corrects_itself_and_success_recovers()
     assert len(hints) > 20 and all(layouts[int(h.scope.split()[1])][h.subject] == h.place for h in hints)
 
 
+@pytest.mark.slow
 def test_the_store_stays_within_its_bound_over_ten_thousand_episodes():
     engine, rng = household_engine(harness={"capacity": 60, "skills": 1, "consolidator": {}}, houses=100), Random(0)
     adding = Answering(lambda request: json.dumps([{"op": "add", "text": f"lesson {rng.random()}"} for _ in range(12)]))
@@ -148,6 +149,7 @@ _EDIT = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(_EDIT, max_size=3))
 def test_edits_are_applied_all_or_none(edits):
     experience, by_rule, outcome = edited(json.dumps(edits), capacity=4)

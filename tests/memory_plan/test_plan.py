@@ -40,6 +40,7 @@ def test_each_large_recipe_fits_its_gpu(public_data, recipe, config, parameters,
         assert list(plan["parts"]) == ["sft", "rollout", "update", "export"]
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(st.floats(10.5, 20))
 def test_the_advice_makes_a_recipe_fit(qwen, vram):
@@ -73,6 +74,7 @@ def test_a_run_is_refused_against_the_free_memory_before_its_weights_are_read(pu
         localrl.run("quickstart", overrides, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_the_plan_is_near_the_measured_peak_of_a_small_model(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 64, "vocab_size": 4096}
     random_model("qwen3", small_tokenizer(["a"]), tmp_path, **sizes)

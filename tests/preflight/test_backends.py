@@ -96,6 +96,7 @@ def test_the_engine_gets_one_request_a_phase_none_for_the_base_and_sleeps_throug
     assert len(engine.requests) == before + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "precision", "cause"),
     [
@@ -174,6 +175,7 @@ def test_a_process_that_crashes_hangs_or_raises_is_explained():
     assert raised.value.result == {"builds": 1}
 
 
+@pytest.mark.slow
 def test_the_signature_check_sees_what_would_break():
     ours, sources = check_signatures.our_source(), check_signatures.pinned_sources()
     for good, bad in (("load_tensors=", "tensors="), ("ignore_eos", "no_eos"), ("_keep_padding_mask", "_keep_mask")):

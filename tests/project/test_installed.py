@@ -71,6 +71,7 @@ def installed(source, folder):
     return own / "localrl"
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_file_of_the_package_and_of_the_bundled_folders(repository, wheel):
     places = {repository / "src/localrl": "localrl"} | {repository / one: f"localrl/_bundled/{one}" for one in BUNDLED}
     wanted = {
@@ -84,6 +85,7 @@ def test_the_wheel_holds_every_file_of_the_package_and_of_the_bundled_folders(re
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_quickstart_runs_outside_the_checkout(request, repository, tmp_path, source):
     origin = request.getfixturevalue("wheel") if source == "wheel" else f"git+{repository.as_uri()}"

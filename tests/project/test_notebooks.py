@@ -5,9 +5,6 @@ import shutil
 import zipfile
 from pathlib import Path
 
-import nbformat
-from nbclient import NotebookClient
-
 from scripts.sync_notebooks import pointed_at, repository
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
@@ -15,6 +12,9 @@ SMALL = ["sft.demonstrations=4", "grpo.steps=1", "grpo.tasks_per_step=1", "grpo.
 
 
 def execute(name, folder, settings):
+    import nbformat
+    from nbclient import NotebookClient
+
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
     (place,) = (index for index, cell in enumerate(notebook.cells) if "parameters" in cell.metadata.get("tags", []))
     notebook.cells.insert(place + 1, nbformat.v4.new_code_cell(settings))

@@ -112,6 +112,7 @@ def test_the_experience_store_is_read_whole_in_both_forms_and_recalled_from(kept
     assert any(hint in entries for _, entries in store.recall(hint.subject, hint.scope, 10))
 
 
+@pytest.mark.slow
 def test_the_finished_run_is_not_done_again_and_can_be_scored_checked_and_exported(kept, home):
     run, stored = home / "finished", json.loads((kept / "finished/summary.json").read_text())
     (checked,) = json.loads(output_of("export", run, "--check-only", "--json").stdout)["builds"]
@@ -130,6 +131,7 @@ def test_the_finished_run_is_not_done_again_and_can_be_scored_checked_and_export
     assert json.loads(output_of("export", run, "--out", home / "again", "--json").stdout)["builds"][0]["ok"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["sft", "distill", "grpo"])
 def test_an_unfinished_run_goes_on_from_its_checkpoint(kept, home, monkeypatch, capsys, stage):
     """Another CPU rounds in another way, so the end is held against the checkpoint and not against the finished run."""
@@ -156,12 +158,14 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(kept, home, monkeypatch, 
         assert done[0]["reward_state"] == {"varied": {"calls": 3}}
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_can_go_on_as_plain_grpo(home):
     run = home / "stopped-in-grpo"
     localrl.run(run / "recipe.yaml", ["grpo.hindsight=false", "grpo.imitation=0", "eval=null", "export=null"])
     assert training(read_metrics(run / "metrics.jsonl"))[-1]["imitated_tokens"] == 0
 
 
+@pytest.mark.slow
 def test_the_finished_run_can_be_given_more_steps(kept, home):
     run, before = home / "finished", lines(kept / "finished/metrics.jsonl")
     summary = localrl.run(run / "recipe.yaml", ["grpo.steps=4"])

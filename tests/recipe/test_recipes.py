@@ -57,6 +57,7 @@ def test_overriding_one_default_reward_keeps_the_others(tmp_path):
     assert rewards["harness_cost"].model_extra == {"price": 0.2}
 
 
+@pytest.mark.slow
 @given(st.floats(1e-12, 1))
 def test_any_spelling_of_a_rate_survives_an_override(rate):
     for text in (repr(rate), f"{rate:.17e}"):

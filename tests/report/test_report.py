@@ -12,7 +12,6 @@ from statistics import fmean
 
 import pytest
 from filelock import FileLock
-from playwright.sync_api import sync_playwright
 from scipy import stats
 
 from localrl import RunError, run, write_report
@@ -23,6 +22,8 @@ from localrl.report import viewer
 from tests.support.commands import in_new_process, localrl
 from tests.support.written_runs import build, quickstart, write_run
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-proj-0123456789abcdefghijklmnop"
 SAYS_IF_TORCH_LOADED = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))"
 
@@ -31,6 +32,8 @@ SAYS_IF_TORCH_LOADED = "import atexit, sys; atexit.register(lambda: print('torch
 def browser():
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("chromium is not on the PATH")
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 

@@ -65,6 +65,7 @@ def test_an_endpoint_gets_only_the_key_that_was_named_for_it(monkeypatch, variab
     assert "foreign" not in "".join(map(str, headers)) and not proxied
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scored", [False, True])
 def test_two_calls_are_invalid_as_a_local_models_are_and_any_template_can_show_them(scored):
     engine = household_engine({"actions": "tools", "max_invalid": 2})
@@ -177,6 +178,7 @@ def test_no_reply_is_taken_from_a_prompt_that_ollama_shortened(cramped, capsys, 
         assert answer_of(agent, messages) == answer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_server_refuses_what_ollama_behind_it_would_shorten(cramped, stream):
     with served(f"{cramped.base_url}#cramped", "harness.mode=off") as server:

@@ -181,6 +181,7 @@ def chance_of_the_better(recipe, adapter=None):
         return fmean(reference_logprobs(policy, *target).sum().exp().item() for target in targets)
 
 
+@pytest.mark.slow
 def test_the_better_scaffold_is_proposed_more_only_if_proposing_gets_credit(suggestible, tmp_path):
     localrl.run(suggestible, out=tmp_path / "credit")
     localrl.run(suggestible, ["grpo.scaffolding.credit=0"], tmp_path / "none")
@@ -199,6 +200,7 @@ def test_the_better_scaffold_is_proposed_more_only_if_proposing_gets_credit(sugg
     assert {e.guidance["scaffold"] for e in read_episodes(tmp_path / "credit/episodes/eval-grpo.jsonl")} == {GOOD.text}
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_plays_ahead(suggestible, tmp_path):
     short = ["grpo.steps=3", "eval=null"]
     localrl.run(suggestible, short, tmp_path / "whole")
@@ -212,6 +214,7 @@ def test_it_resumes_exactly_and_plays_ahead(suggestible, tmp_path):
     ] * 3
 
 
+@pytest.mark.slow
 def test_sft_teaches_the_examples_and_the_export_carries_what_is_kept(suggestible, tmp_path):
     (tmp_path / "e.md").write_text(f"## Scaffolds\n### task\n- {GOOD.text}")
     overrides = ["grpo=null", "eval=null", f"harness.experience_file={tmp_path / 'e.md'}"]

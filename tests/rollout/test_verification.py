@@ -67,6 +67,7 @@ def success(engine):
     return fmean(e.won for e in attempt(engine, jobs, Answering(noisy), Experience(), lambda episode: None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reasoning", [True, False])
 @pytest.mark.parametrize("method", METHODS)
 def test_a_perfect_verifier_raises_success_and_a_random_one_does_not(method, reasoning):
@@ -278,6 +279,7 @@ def test_a_try_that_cheats_decides_the_task_though_another_failed(monkeypatch):
     assert counted.ending == "flagged"
 
 
+@pytest.mark.slow
 def test_best_of_n_and_retries_raise_success_and_are_charged_for():
     alone, perfect = success(verifying(candidates=1)), ExpertVerifier(rate)
     assert success(verifying(perfect, candidates=1, attempts={"best_of": 4})) > alone + 0.25

@@ -127,6 +127,7 @@ def test_a_folder_gives_its_data_files_in_order(tmp_path):
     assert files_of(str(tmp_path)) == [tmp_path / "a.jsonl", tmp_path / "b/2.traj"]
 
 
+@pytest.mark.slow
 def test_a_hub_data_set_is_read_by_its_split_and_offline_from_the_cache(tmp_path, monkeypatch):
     commit, row = "a" * 40, b'{"prompt": "Hi", "completion": "Hello"}\n'
     files = {"train.jsonl": row * 3, "test.jsonl": row}

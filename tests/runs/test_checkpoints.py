@@ -93,6 +93,7 @@ def validating(monkeypatch, *successes):
     return "env.validation_tasks=2", "grpo.validate_every=1"
 
 
+@pytest.mark.slow
 def test_a_fallback_takes_the_metrics_episodes_and_experience_back_with_it(grpo, tmp_path):
     """With no time left, the steps are not done again, so whatever is left of them would stay."""
     flip(grpo(stop_at=4).path(3) / "experience.json")
@@ -105,6 +106,7 @@ def test_a_fallback_takes_the_metrics_episodes_and_experience_back_with_it(grpo,
     assert weights(run) == weights(two)
 
 
+@pytest.mark.slow
 def test_the_best_step_outlasts_a_better_one_that_is_then_damaged(grpo, monkeypatch):
     overrides = validating(monkeypatch, 0.1, 0.8, 0.2, 0.3, 0.9, 0.4)
     checkpoints = grpo(*overrides, stop_at=5)
@@ -113,6 +115,7 @@ def test_the_best_step_outlasts_a_better_one_that_is_then_damaged(grpo, monkeypa
     assert grpo(*overrides)["grpo"] == {"steps": 4, "kept_step": 1}
 
 
+@pytest.mark.slow
 def test_a_damaged_best_step_gives_way_to_the_best_that_is_whole(grpo, monkeypatch, capsys):
     overrides = validating(monkeypatch, 0.1, 0.9, 0.8, 0.5, 0.2)
     flip(grpo(*overrides, stop_at=5).path(1) / "adapter_model.safetensors")
@@ -128,6 +131,7 @@ def test_an_sft_checkpoint_says_how_its_base_was_loaded(tiny_recipe, tmp_path, m
     assert adapter_settings(tmp_path / "sft/checkpoints/step-000002")["quantization"] == "nf4"
 
 
+@pytest.mark.slow
 def test_a_finished_run_given_more_steps_keeps_its_own_and_ends_as_a_longer_one(grpo, tmp_path):
     run, whole = tmp_path / "run", tmp_path / "whole"
     grpo("grpo.steps=2")
@@ -142,6 +146,7 @@ def test_a_finished_run_given_more_steps_keeps_its_own_and_ends_as_a_longer_one(
     assert weights(run) == weights(whole)
 
 
+@pytest.mark.slow
 def test_more_steps_go_on_from_the_adapter_if_the_last_checkpoint_is_damaged(grpo, tmp_path):
     run = tmp_path / "run"
     grpo("grpo.steps=2")
@@ -153,6 +158,7 @@ def test_more_steps_go_on_from_the_adapter_if_the_last_checkpoint_is_damaged(grp
     assert [row["step"] for row in read_metrics(run / "metrics.jsonl")] == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_asking_for_more_steps_can_be_taken_back(grpo, tmp_path):
     grpo("grpo.steps=2")
     before = weights(tmp_path / "run")
@@ -161,6 +167,7 @@ def test_asking_for_more_steps_can_be_taken_back(grpo, tmp_path):
     assert weights(tmp_path / "run") == before
 
 
+@pytest.mark.slow
 def test_more_steps_are_refused_if_it_was_time_that_ran_out(grpo, tmp_path):
     assert grpo("grpo.max_hours=1e-9")["grpo"]["steps"] == 1
     with pytest.raises(localrl.InputError, match="max_hours ended this run at step 1"):

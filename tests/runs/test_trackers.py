@@ -2,7 +2,6 @@ import json
 import socket
 
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import localrl
 from localrl.recipe.schema import TrackerSettings
@@ -21,6 +20,8 @@ def offline(monkeypatch, tmp_path):
 
 
 def in_tensorboard(run, name):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     events = EventAccumulator(str(run / "tensorboard" / name.partition("/")[0])).Reload()
     return [(event.step, pytest.approx(event.value)) for event in events.Scalars(name)]
 

@@ -18,6 +18,8 @@ from tests.support.models import perturb, reference_logprobs, tuned_policy
 from tests.support.servers import mock_server
 from tests.support.vllm_server import VllmServer
 
+pytestmark = pytest.mark.slow
+
 PROBE, DECODING = list(range(10, 35)), Decoding(0.8, 4, frozenset())
 
 

@@ -245,6 +245,7 @@ def test_what_is_streamed_adds_up_to_the_parsed_reply(text, stops):
     assert "".join(pieces) == content
 
 
+@pytest.mark.slow
 def test_mini_swe_agent_works_unmodified(tmp_path):
     if not shutil.which("mini"):
         pytest.skip("mini-swe-agent is not on the PATH")

@@ -51,6 +51,7 @@ def reporter():
     return script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["header", "call ids", "files"])
 def test_32_conversations_with_one_opening_stay_apart_and_lose_no_line(tmp_path, way):
     together = threading.Barrier(32)
@@ -138,6 +139,7 @@ def test_an_endpoints_failure_is_an_error_in_openais_form_and_a_retry_goes_on(tm
     assert [line["served"] for line in log_lines(tmp_path)] == ["reply", "error", "reply"]
 
 
+@pytest.mark.slow
 def test_an_endpoint_that_dies_hangs_or_breaks_off():
     released = threading.Event()
 
@@ -189,6 +191,7 @@ def test_a_client_that_hangs_up_stops_the_work(tmp_path, stream):
 USER = {"role": "user", "content": "Hi."}
 
 
+@pytest.mark.slow
 def test_bad_and_oversized_requests_are_refused_in_openais_form():
     bodies = {
         b"{": "not valid JSON",
@@ -218,6 +221,7 @@ def test_bad_and_oversized_requests_are_refused_in_openais_form():
         assert server.ask("Hi.").choices and len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_write_loses_no_reply_that_was_sent(tmp_path):
     answered, logs = [], tmp_path / "logs"
 
@@ -269,6 +273,7 @@ def test_a_call_that_the_client_has_rewritten_is_known_by_its_id():
         assert server.ask(history, tools=[BASH]).choices[0].message.content.startswith("Now: goal0.|seen")
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_a_slow_endpoint():
     asked, released = threading.Event(), threading.Event()
     with (

@@ -199,6 +199,7 @@ def test_what_the_client_wrote_as_the_assistant_is_not_learned(tmp_path):
     assert [reply["content"] for _, reply in from_transcript(read).exchanges] == ["Mine."]
 
 
+@pytest.mark.slow
 def test_a_refitted_router_sends_up_what_the_lower_tier_fails(tmp_path):
     asks = [f"{verb} item {name}" for verb in ("prove", "greet") for name in "abcdefghij"]
     with scripted(lambda request: said("big")) as (big, _):
@@ -223,6 +224,7 @@ def test_the_fit_finds_the_tier_that_a_turn_needs():
     assert {name: tier_for(fitted.demand(described[name])) for name in needs} == needs
 
 
+@pytest.mark.slow
 def test_edits_outlast_a_restart_a_branch_and_a_failure_and_keep_their_layout(tmp_path):
     commit, track = (lambda goal: said("", ("commit", {"subgoal": goal}))), said("", ("track", {"query": "port"}))
     ls, home = said("", ("bash", {"command": "port"})), tmp_path / ".localrl"

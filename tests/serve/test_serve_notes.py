@@ -28,6 +28,7 @@ def test_every_note_in_a_persons_file_is_kept_and_the_models_join_them(tmp_path,
     assert sorted(found) == sorted([*ALIKE, "Not this - Oslo is far", "#1 rule: crates", "Oslo is far"])
 
 
+@pytest.mark.slow
 @with_and_without_files
 def test_a_note_is_recalled_by_its_user_alone(tmp_path, files):
     users = [{}, {"user": "ada"}, {"user": "../bo"}, {"extra_body": {"safety_identifier": "cy"}}]
@@ -132,6 +133,7 @@ def test_text_conversations_whose_hidden_states_are_the_same_keep_them():
             assert "Now: one goal." in str(server.requests[-1])
 
 
+@pytest.mark.slow
 def test_a_hand_written_goal_and_fact_are_kept_and_any_other_goal_follows_the_messages(tmp_path):
     belief = tmp_path / ".localrl/conversations/work/belief.json"
     with served_script(obedient, workspace=tmp_path) as server:

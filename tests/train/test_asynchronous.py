@@ -50,6 +50,7 @@ def test_the_staleness_weight_at_its_boundaries():
     assert staleness_weight(torch.tensor([0.0, 1]), fresh=0, oldest=0, decay=0.5).tolist() == [1, 0]
 
 
+@pytest.mark.slow
 def test_each_token_is_weighted_by_its_own_age(random_models):
     policy = tuned_policy(random_models["llama"])
     groups, updater = branching_groups(policy), Updater(policy, GrpoSettings(asynchronous={}))

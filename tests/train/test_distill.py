@@ -131,6 +131,7 @@ def test_a_teacher_with_another_vocabulary_is_refused_before_any_training(tiny_r
     assert not (tmp_path / "episodes").exists()
 
 
+@pytest.mark.slow
 def test_the_plan_counts_the_teacher(public_data):
     model = public_data / "models/Qwen3-8B"
     parts = localrl.plan("qwen3-8b-alfworld", [f"model.name={model}", f"distill.teacher.name={model}"])["parts"]

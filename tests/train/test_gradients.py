@@ -82,6 +82,7 @@ def test_the_gradient_equals_grpo_trainers(random_models, tmp_path, scale, kl, t
     assert relative_error(gradient(ours), torch.cat([p.grad.flatten() for p in trained.values()])) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "qwen3"])
 @pytest.mark.parametrize(("budget", "checkpointing"), [(4096, False), (4096, True), (300, False), (16, True)])
 def test_the_tree_and_the_plain_path_agree(random_models, architecture, budget, checkpointing):
@@ -96,6 +97,7 @@ def test_the_tree_and_the_plain_path_agree(random_models, architecture, budget, 
     assert tree["packed_tokens"] < plain["packed_tokens"] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix", [30, 300])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_long_branches_of_one_prefix_are_computed_once_and_give_the_plain_gradient(random_models, prefix, precision):
@@ -165,6 +167,7 @@ def test_one_step_at_a_tiny_rate_moves_a_float32_adapter_on_a_bfloat16_base(rand
     assert all((weight != before[name]).float().mean() > 0.95 for name, weight in policy.weights().items())
 
 
+@pytest.mark.slow
 def test_a_float16_overflow_is_retried_and_loses_no_step(random_models, monkeypatch):
     exact = tuned_policy(random_models["llama"], quantization="none")
     groups = branching_groups(exact)

@@ -84,6 +84,7 @@ def test_a_call_is_cut_when_it_is_worth_less_than_its_price_so_a_higher_price_cu
     assert cut_at(min(one, other)) <= cut_at(max(one, other))
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.sampled_from([*CALLS, "go desk", "go bed", "take egg"]), st.booleans()), max_size=9),
     st.sampled_from([{}, {"window": 2}, {"nudge_after": 2}, {"mode": "always_on"}]),
@@ -133,6 +134,7 @@ def priced(wins, runtime, price, **rewards):
     return rewards, counterfactual
 
 
+@pytest.mark.slow
 def test_a_real_model_needs_the_recalls_that_the_tasks_need_and_few_other_calls(runtime, wins):
     needs = [one.task.needed_calls for one in wins]
     for one in wins:
@@ -145,6 +147,7 @@ def test_a_real_model_needs_the_recalls_that_the_tasks_need_and_few_other_calls(
     assert cut[False] - cut[True] > 0.25
 
 
+@pytest.mark.slow
 def test_a_price_of_0_cuts_nothing_and_one_above_the_win_cuts_all(runtime, wins):
     def cut(price, **rewards):
         priced(copies := deepcopy(wins[:8]), runtime, price, **rewards)
@@ -186,6 +189,7 @@ def test_a_value_is_the_drop_in_log_probability_with_calls_banned(random_models,
     assert played.turns[call].value == pytest.approx(plainly(set()) - plainly({call}), abs=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "style", "thinking", "before"),
     [
@@ -208,6 +212,7 @@ def test_calls_are_banned_where_a_reply_names_its_action(family, style, thinking
         assert name.startswith(chat.decode([column[place]]).lstrip("="))
 
 
+@pytest.mark.slow
 def test_calls_are_banned_after_a_label_and_not_at_all_where_the_template_cannot_follow():
     chat, spec = ChatFormat(family_tokenizer("qwen3")), household_engine().spec
 

@@ -14,6 +14,8 @@ from localrl.train.grpo.update import Updater
 from tests.support.groups import branching_groups
 from tests.support.models import gradient, relative_error, tuned_policy
 
+pytestmark = pytest.mark.slow
+
 
 def run_out(policy, when):
     def check(layer, inputs):

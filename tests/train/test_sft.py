@@ -42,6 +42,7 @@ def jsonl(tmp_path, *rows, **options):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "share"), [("llama", True), ("llama", False), ("qwen3_5_text", False)])
 @pytest.mark.parametrize(("batch_size", "accumulation"), [(3, 1), (1, 3)])
 def test_the_loss_is_the_mean_over_reply_tokens_alone(
@@ -70,6 +71,7 @@ def test_the_adapter_stays_float32_and_even_one_step_at_a_tiny_rate_moves_it(
         assert (weight - before[name]).abs().max() < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_tool_and_call_of_a_real_file_reaches_the_tokens(public_data, family):
     path, chat = public_data / "sft/openai_tool_calls_stock.jsonl", chat_of(family)

@@ -24,6 +24,8 @@ from tests.support.models import perturb, reference_logprobs, tuned_policy
 from tests.support.riddles import NUMBERS, question, write_recipe
 from tests.support.servers import completion, mock_server
 
+pytestmark = pytest.mark.slow
+
 VERIFY = "harness.verify={by: adapter, max_tokens: 8}"
 ANSWERS = ("yes", "no")
 
