@@ -1,11 +1,17 @@
 """Runs each notebook from top to bottom, with small settings after its own."""
 
+import importlib.metadata
+import importlib.util
 import json
 import shutil
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock, Mock
 
-from scripts.sync_notebooks import pointed_at, repository
+import pytest
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
 SMALL = ["sft.demonstrations=4", "grpo.steps=1", "grpo.tasks_per_step=1", "grpo.group_size=2", "eval.tasks.seen=1"]
@@ -23,22 +29,65 @@ def execute(name, folder, settings):
     assert any("image/png" in output for output in outputs)
     reports = [page for output in outputs if (page := output.get("text/html", "")).startswith("<iframe")]
     assert ["before and after training" in page for page in reports] == [True] * (name != "export_to_ollama")
+    said = "".join(output.get("text", "") for output in notebook.cells[-1].outputs)
+    assert said.partition("Ctrl-D ends.\n")[2], said  # The reply, which may be empty, and its newline.
 
 
 def scored(run):
     return list(json.loads((run / "summary.json").read_text())["eval"])
 
 
-def test_every_notebook_has_a_test_a_picture_and_the_one_address():
+def first_cell(name):
+    return "".join(json.loads((FOLDER / f"{name}.ipynb").read_text())["cells"][1]["source"])
+
+
+def test_every_notebook_has_a_test_a_picture_and_the_same_first_cell():
     paths = sorted(FOLDER.glob("*.ipynb"))
     assert [path.stem for path in paths] == ["agent_8b", "export_to_ollama", "quickstart", "your_own"]
-    for path in paths:
-        text = path.read_text()
-        assert '"image/png"' in text
-        assert pointed_at(repository(), text) == text
-        moved = pointed_at("https://github.com/new/home", text)
-        assert f"github/new/home/blob/main/notebooks/{path.name}" in moved
-        assert repository().removeprefix("https://github.com/") not in moved
+    assert all('"image/png"' in path.read_text() for path in paths)
+    cells = {tuple(line for line in first_cell(path.stem).split("\n") if "EXTRAS =" not in line) for path in paths}
+    assert len(cells) == 1
+
+
+@pytest.fixture
+def colab(tmp_path, monkeypatch):
+    """Runs the first cell in a stand-in for Colab that lacks localrl, and returns what pip was asked to install."""
+
+    def install(source="", upload=None):
+        modules = SimpleNamespace(drive=Mock(), files=SimpleNamespace(upload=lambda: upload))
+        cell = first_cell("agent_8b").replace('SOURCE = ""', f"SOURCE = {source!r}")
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, "google.colab", modules)
+            patch.setattr(importlib.util, "find_spec", lambda name: None)
+            patch.setattr(subprocess, "Popen", started := MagicMock())
+            started.return_value.__enter__.return_value.returncode = 0
+            exec(cell.replace("/content/drive", str(tmp_path)), {})
+        return started.call_args.args[0]
+
+    return install
+
+
+def test_colab_installs_an_upload_finds_it_in_the_next_session_and_keeps_its_torch(colab, tmp_path):
+    with pytest.raises(ValueError, match="Set SOURCE"):
+        colab(upload={"notes.txt": b""})
+    command = colab(upload={"localrl-0.1.0-py3-none-any (1).whl": b"wheel"})
+    kept = tmp_path / "MyDrive/localrl/package/localrl-0.1.0-py3-none-any.whl"
+    assert kept.read_bytes() == b"wheel"
+    assert {f"localrl[alfworld] @ {kept.as_uri()}", f"torch=={importlib.metadata.version('torch')}"} <= set(command)
+    assert colab() == command
+
+
+@pytest.mark.parametrize(
+    ("typed", "address"),
+    [
+        (" https://example.org/me/localrl ", "git+https://example.org/me/localrl"),
+        ("git+https://example.org/me/localrl@main", "git+https://example.org/me/localrl@main"),
+        ("https://example.org/localrl.tar.gz?dl=1", "https://example.org/localrl.tar.gz?dl=1"),
+        (str(FOLDER.parent), FOLDER.parent.resolve().as_uri()),
+    ],
+)
+def test_colab_installs_from_what_is_typed(colab, typed, address):
+    assert f"localrl[alfworld] @ {address}" in colab(typed)
 
 
 def test_the_quickstart(apprentice, tmp_path):
