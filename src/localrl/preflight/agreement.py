@@ -17,10 +17,12 @@ from localrl.sampling.policy_sampler import PolicySampler
 from localrl.sampling.protocol import Decoding, Prompt, complete
 from localrl.sampling.remote import RemoteSampler
 
-_DECODING = Decoding(0.8, 8, frozenset())
+_TEMPERATURE = 0.8
 """Not at 1, where log-probs taken before the temperature would pass."""
+_REPLY_TOKENS = {True: 8, False: 24}
+"""In float32 and otherwise, where a fault has to stand out from rounding."""
 _WRONG_SCALES = (2.0, 0.5)
-_CLEARLY_CLOSER = 0.7
+_CLEARLY_CLOSER = 0.8
 """A wrong scale is blamed only if it leaves less than this share of the gap."""
 
 
@@ -47,13 +49,13 @@ def sampler_obstacle(
     """The prompts stay the same, so that a cache from before the change would be used."""
     prompts = [probe * 2, probe + probe[::-1], probe[: len(probe) // 2]]
     new_sampler = new_sampler or partial(PolicySampler, policy)
-    old = policy.weights()
-    sequences, sampled = _sample(new_sampler(), prompts)
+    old, length = policy.weights(), _REPLY_TOKENS[policy.dtype == torch.float32]
+    sequences, sampled = _sample(new_sampler(), prompts, length)
     gaps = [_gap(policy, sequences, sampled)]
     if old:
         new = nudged(old)
         with policy.using(new):
-            sequences, sampled = _sample(new_sampler(), prompts)
+            sequences, sampled = _sample(new_sampler(), prompts, length)
             if not all(torch.equal(weight, new[name]) for name, weight in policy.weights().items()):
                 return "the sampler alters the adapter"
             gaps.append(_gap(policy, sequences, sampled))
@@ -70,9 +72,12 @@ def sampler_obstacle(
     return None
 
 
-def _sample(sampler: PolicySampler | RemoteSampler, prompts: list[list[int]]) -> tuple[list[Segment], list[float]]:
+def _sample(
+    sampler: PolicySampler | RemoteSampler, prompts: list[list[int]], length: int
+) -> tuple[list[Segment], list[float]]:
+    decoding = Decoding(_TEMPERATURE, length, frozenset())
     with closing(sampler):
-        samples = complete(sampler, [Prompt(ids, seed) for seed, ids in enumerate(prompts)], _DECODING)
+        samples = complete(sampler, [Prompt(ids, seed) for seed, ids in enumerate(prompts)], decoding)
     sequences = [segments([Tokens(0, ids, sample.ids)])[0] for ids, sample in zip(prompts, samples, strict=True)]
     return sequences, [logprob for sample in samples for logprob in sample.logprobs]
 
@@ -82,5 +87,5 @@ def _gap(policy: Policy, sequences: list[Segment], sampled: list[float]) -> floa
     """The trainer reads each sequence alone, with no mask and no padding."""
     with policy.training():
         packs = (next(pack([sequence], 1, share=False)) for sequence in sequences)
-        trained = torch.cat([token_logprobs(policy, packed, _DECODING.temperature) for packed in packs])
+        trained = torch.cat([token_logprobs(policy, packed, _TEMPERATURE) for packed in packs])
     return (trained - trained.new_tensor(sampled)).abs().mean().item()
