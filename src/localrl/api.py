@@ -28,14 +28,20 @@ def run(
     return summary | {"path": str(folder)}
 
 
-def plan(recipe: str | Path, overrides: Sequence[str] = (), vram: float | None = None) -> dict[str, Any]:
-    """The memory and disk that a recipe needs, on a GPU of `vram` GiB. It reads only the model's configuration."""
+def plan(
+    recipe: str | Path, overrides: Sequence[str] = (), vram: float | None = None, *, measure: bool | None = None
+) -> dict[str, Any]:
+    """The memory and disk that a recipe needs, on a GPU of `vram` GiB. It reads only the model's configuration.
+
+    `night` has GRPO's episodes and hours, from a short measurement. By default only a GPU is measured.
+    """
     from localrl.recipe.loading import load_recipe
 
     loaded = load_recipe(recipe, _as_list(overrides))
+    from localrl.commands.plan.night import estimate_night
     from localrl.memory_plan.plan import plan_recipe
 
-    return plan_recipe(loaded, vram)
+    return plan_recipe(loaded, vram) | {"night": estimate_night(loaded, vram is None, measure)}
 
 
 def doctor() -> dict[str, Any]:

@@ -65,10 +65,14 @@ def plan(
     vram: Annotated[
         float | None, typer.Option(metavar="GIB", help="The GPU's memory. Default: what is free, or 24 with no GPU.")
     ] = None,
+    measure: Annotated[
+        bool | None,
+        typer.Option(help="Time this machine, to estimate GRPO's hours. Default: on a GPU, with no --vram."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the memory and disk that a recipe needs, before any weights are downloaded."""
-    _show(lambda: api.plan(recipe, overrides or (), vram), _print_json if as_json else print_plan)
+    """Show the memory, disk and time that a recipe needs, before any weights are downloaded."""
+    _show(lambda: api.plan(recipe, overrides or (), vram, measure=measure), _print_json if as_json else print_plan)
 
 
 @app.command()

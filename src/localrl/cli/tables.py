@@ -108,6 +108,21 @@ def print_plan(plan: dict[str, Any]) -> None:
     console.show(f"Disk: {sum(plan['disk_gb'].values()):.1f} GB ({disk}).")
     verdict = f"The peak of {plan['peak_gib']:.1f} GiB {'fits' if plan['fits'] else 'does not fit'} {plan['machine']}."
     console.show(verdict if plan["fits"] else f"{verdict} {advice_sentence(plan)}")
+    _print_night(plan["night"])
+
+
+def _print_night(night: dict[str, Any]) -> None:
+    if "reason" in night:
+        console.show(f"No time is estimated, as {night['reason']}.")
+        return
+    speeds = ", ".join(f"{name} {speed:,.0f}" for name, speed in night["tokens_per_second"].items())
+    console.show(f"Tokens a second on this {'GPU' if night['device'] == 'cuda' else 'CPU'}: {speeds}.")
+    for one in night["estimates"].values():
+        console.show(
+            "With episodes of {turns} steps and {tokens:,} tokens, "
+            "GRPO plays {episodes:,} in {hours:.1f} hours, and ends at step {steps}.".format(**one)
+        )
+    console.show("These are rough, and leave out the environment's own time, validation and the other stages.")
 
 
 def print_checkup(report: dict[str, Any]) -> None:
