@@ -1,5 +1,6 @@
 import math
 import random
+from array import array
 from collections import Counter
 
 import pytest
@@ -71,7 +72,7 @@ def test_a_frozen_copy_samples_as_the_model_did_whatever_the_trainer_does_next(
 @pytest.mark.parametrize("most", [1, 60, math.inf])
 def test_contexts_that_are_gathered_in_groups_give_the_models_own_logprobs(random_models, monkeypatch, most):
     monkeypatch.setattr(paged, "_MOST_WASTE", 0)
-    monkeypatch.setattr(paged, "_MOST_GATHERED_ON_A_CPU", most)
+    monkeypatch.setitem(paged.MOST_GATHERED, "cpu", most)
     policy = tuned_policy(random_models["llama"])
     prompts = [Prompt(PROBE[:kept] + [7 + seed] * (9 - seed), seed) for seed, kept in enumerate((20, 3, 12, 20, 1))]
     samples = complete(PolicySampler(policy), prompts, Decoding(1.0, 4, frozenset()))
@@ -102,8 +103,10 @@ def test_each_held_prefix_has_one_slot_and_no_other_has_any(moves):
     prefixes, held = PrefixCache(), []
     for drop, ids, known in moves:
         if drop and held:
-            prefixes.release(held.pop(known % len(held))[1])
-        path = prefixes.find(ids[:known])
+            cut_ids, cut = held[known % len(held)]
+            prefixes.truncate(cut, max(len(cut_ids) - known, 0))
+        prefixes.follow(path := array("q"), ids[:known])
+        prefixes.follow(path, ids[len(path) : known + 1])
         prefixes.extend(path, ids[len(path) :])
         held.append((ids, path))
         pairs = {(tuple(ids[: n + 1]), slot) for ids, path in held for n, slot in enumerate(path)}
@@ -121,8 +124,9 @@ def test_a_reply_depends_on_its_seed_and_not_on_the_batch_or_the_sampler(random_
 def test_shared_prefixes_and_earlier_turns_are_computed_once_and_finished_episodes_are_freed(
     random_models, monkeypatch
 ):
-    runs, compute = [], shared.KVPool.compute
-    monkeypatch.setattr(shared.KVPool, "compute", lambda pool, batch: runs.extend(batch) or compute(pool, batch))
+    runs, compute = [], paged.KVPool.compute
+    monkeypatch.setattr(paged.KVPool, "compute", lambda *given: runs.extend(given[-1]) or compute(*given))
+    monkeypatch.setattr(shared, "MOST_DRAFTED", 0)
     sampler, greedy = SharedSampler(tuned_policy(random_models["llama"])), Decoding(0, 3, frozenset())
     (reply, *_) = complete(sampler, [Prompt(PROBE, seed) for seed in range(8)], greedy)
     assert sum(len(run.ids) for run in runs) == len(PROBE) + 2

@@ -11,14 +11,19 @@ from transformers.masking_utils import sdpa_mask
 
 IMPLEMENTATION = "localrl_sdpa"
 _SMALLEST_BLOCK = 128
+_MASK_ALIGNMENT = 16
+"""On a GPU, SDPA copies a mask in every layer unless its rows start at multiples of 8 elements, or in places 16."""
 _MOST_BLOCKS = 8
 """Each block keeps a copy of the keys that it reads until the backward pass, so their number is bounded."""
 
 
 def additive(visible: torch.Tensor, dtype: torch.dtype, heads_a_key: int = 1) -> torch.Tensor:
     """A mask as `grouped_attention` takes it. Given a boolean one, SDPA would make and keep this in every layer."""
-    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-    return torch.cat([mask] * heads_a_key, dim=-2) if heads_a_key > 1 and mask.shape[-2] > 1 else mask
+    *outer, queries, keys = visible.shape
+    shape = (*outer, heads_a_key if queries > 1 else 1, queries, keys + -keys % _MASK_ALIGNMENT)
+    mask = visible.new_full(shape, -torch.inf, dtype=dtype)
+    mask[..., :keys].masked_fill_(visible.unsqueeze(-3), 0)
+    return mask.flatten(-3, -2)[..., :keys]
 
 
 def block_count(tokens: int) -> int:

@@ -20,6 +20,8 @@ class BatchLimits:
     """The most in one forward pass."""
     rollouts: int | None = None
     """The most that are sampled at once. None is as many as are asked for."""
+    cached_tokens: int | None = None
+    """The most that the KV pool needs room for. None is as many as memory allows."""
 
     def lower_tokens(self, failed: int) -> None:
         self.tokens = max(min(self.tokens, failed) // 2, 1)
@@ -27,7 +29,9 @@ class BatchLimits:
 
     def lower_rollouts(self, failed: int) -> None:
         self.rollouts = failed // 2
-        console.warn(f"Out of memory. Trying again, as if agent.parallel were {self.rollouts}.")
+        console.warn(
+            f"Out of memory. Trying again, as if agent.parallel were {self.rollouts}. Sampling can take twice as long."
+        )
 
 
 def unless_out_of_memory(work: Callable[[], T]) -> T | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
-from torch.nn.functional import linear
+from torch.nn.functional import linear, rms_norm
 
 from localrl.models.policy import Policy, dense
 
@@ -22,9 +22,29 @@ def frozen(policy: Policy) -> Policy:
         id(tensor): tensor for tensor in (*policy.decoder.parameters(), *policy.decoder.buffers())
     }
     shared |= {id(layer): _Frozen(layer, policy.dtype, unpack) for layer in layers}
+    shared |= {id(norm): _FusedNorm(norm) for norm in policy.decoder.modules() if _is_rms_norm(norm)}
     twin = copy.copy(policy)
     twin.decoder = copy.deepcopy(policy.decoder, shared).eval()
     return twin
+
+
+def _is_rms_norm(module: torch.nn.Module) -> bool:
+    """Llama's kind. Those that scale by 1 + weight, as Gemma's does, call their epsilon `eps`."""
+    weight = getattr(module, "weight", None)
+    is_named = type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
+    return is_named and weight is not None and weight.dim() == 1
+
+
+class _FusedNorm(torch.nn.Module):
+    """One kernel on a GPU, where transformers' takes eight. It sums in float32 too."""
+
+    def __init__(self, norm: Any) -> None:
+        super().__init__()
+        self._weight, self._epsilon = norm.weight.data, norm.variance_epsilon
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(inputs.device.type, enabled=False):  # It would cast the inputs and the weight up.
+            return rms_norm(inputs, list(self._weight.shape), self._weight, self._epsilon)
 
 
 class _Frozen(torch.nn.Module):

@@ -4,26 +4,30 @@ The model sees new tokens as one unpadded row. Only attention regroups them, int
 each read their own path through the pool.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from localrl.models.attention import additive, grouped_attention
 from localrl.models.policy import Policy
+from localrl.sampling.drafts import LONGEST_DRAFT
 from localrl.sampling.prefixes import Slots
 
 _IMPLEMENTATION = "localrl_paged"
+SHORT_SPAN = 1 + LONGEST_DRAFT
+"""A span up to this length is decoding, and a longer one is prefill."""
 GROWTH = 1.125
-"""The pool grows to this much of what is needed, so that it is not copied for every token."""
+"""Where the pool grows, it grows to this much of what is needed, so that it is not copied for every token."""
 _MOST_WASTE = 12
-"""Single tokens read the whole pool under a mask, while it is at most this many times as long as their contexts."""
-_MOST_GATHERED_ON_A_CPU = 2048
-"""Slots that are copied at once. More would leave its caches, where a GPU gains from few, large kernels."""
+"""Short spans read the whole pool under a mask, while that is at most this many times the work of their contexts."""
+MOST_GATHERED = {"cpu": 2048, "cuda": 65536}
+"""Slots that are copied at once. More would leave a CPU's caches, where a GPU gains from few, large kernels."""
 
 
 @dataclass(frozen=True)
@@ -32,67 +36,85 @@ class TokenSpan:
 
     ids: list[int]
     path: Slots
+    outputs: int
+    """How many of its last tokens' hidden states are wanted."""
 
 
 class KVPool:
-    """The KV cache of all sequences, with one slot for each distinct token prefix."""
+    """The KV cache of all sequences, in the model's precision, with one slot for each distinct token prefix.
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    On a GPU it is allocated once, as CUDA's allocator could not reuse what a growing pool leaves behind. On a CPU it
+    grows with use. Only a sequence that is alone longer than `capacity` makes it larger than that.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
         self._layers: dict[int, torch.Tensor] = {}  # [key and value, heads, slots, head width]
 
-    def compute(self, spans: Sequence[TokenSpan]) -> torch.Tensor:
-        """Stores the spans' keys and values, and returns each one's last hidden state. A span may follow another."""
-        policy = self._policy
-        order = sorted(range(len(spans)), key=lambda index: (len(spans[index].ids), len(spans[index].path)))
-        spans = [spans[index] for index in order]
-        ids = torch.tensor([[token for span in spans for token in span.ids]], device=policy.device)
-        positions = torch.tensor(
-            [[p for span in spans for p in range(len(span.path))[-len(span.ids) :]]], device=policy.device
+    def compute(self, policy: Policy, spans: Sequence[TokenSpan]) -> torch.Tensor:
+        """Stores the spans' keys and values, and returns their outputs in order. A span may follow another."""
+        order = sorted(range(len(spans)), key=lambda at: (max(len(spans[at].ids), SHORT_SPAN), len(spans[at].path)))
+        ordered = [spans[index] for index in order]
+        ends = np.cumsum([len(span.ids) for span in ordered])[np.argsort(order)]
+        ids, positions, written, outputs = _upload(
+            policy,
+            [[token for span in ordered for token in span.ids]],
+            [[position for span in ordered for position in range(len(span.path))[-len(span.ids) :]]],
+            [slot for span in ordered for slot in span.path[-len(span.ids) :]],
+            [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.outputs, end)],
         )
         with policy.attending_with(_IMPLEMENTATION):
-            hidden = policy.hidden(ids, position_ids=positions, localrl_plan=_Plan(self, spans, policy))
-        ends = np.cumsum([len(span.ids) for span in spans]) - 1
-        return hidden[0, ends[np.argsort(order)].tolist()]
+            hidden = policy.hidden(ids, position_ids=positions, localrl_plan=_Plan(self, ordered, written, policy))
+        return hidden[0, outputs]
 
     def layer(self, index: int, slots: int, like: torch.Tensor) -> torch.Tensor:
-        """A layer's storage, grown to hold `slots` entries shaped like those of `like`."""
+        """A layer's storage, for at least `slots` entries shaped like those of `like`."""
         stored = self._layers.get(index, like[:, :, :0])
         if stored.shape[2] < slots:
-            grown = like.new_zeros((*like.shape[:2], int(GROWTH * slots), like.shape[3]))
+            size = int(GROWTH * slots)
+            if slots <= self._capacity:
+                size = self._capacity if like.is_cuda else min(size, self._capacity)
+            grown = like.new_zeros((*like.shape[:2], size, like.shape[3]))
             grown[:, :, : stored.shape[2]] = stored
             self._layers[index] = stored = grown
         return stored
 
 
-class _Plan:
-    """The indices of one forward pass, which all layers share. The spans are in order of length."""
+def _upload(policy: Policy, *parts: Any) -> list[torch.Tensor]:
+    """Arrays of integers, in one copy to the device."""
+    arrays = [np.asarray(part, dtype=np.int64) for part in parts]
+    joined = torch.as_tensor(np.concatenate([array.ravel() for array in arrays]), device=policy.device)
+    pieces = joined.split([array.size for array in arrays])
+    return [piece.view(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
 
-    def __init__(self, pool: KVPool, spans: Sequence[TokenSpan], policy: Policy) -> None:
-        self.pool = pool
+
+class _Plan:
+    """The indices of one forward pass, which all layers share. The short spans come first."""
+
+    def __init__(self, pool: KVPool, spans: Sequence[TokenSpan], written: torch.Tensor, policy: Policy) -> None:
+        self.pool, self.written = pool, written
         self.slots = max(int(np.asarray(span.path).max()) for span in spans) + 1
-        self.written = torch.tensor(
-            [slot for span in spans for slot in span.path[-len(span.ids) :]], device=policy.device
-        )
-        count = sum(len(span.ids) == 1 for span in spans)
-        most = _MOST_GATHERED_ON_A_CPU if policy.device.type == "cpu" else math.inf
-        single, longer = _grouped(spans[:count], most), _grouped(spans[count:], most)
+        count, most = sum(len(span.ids) <= SHORT_SPAN for span in spans), MOST_GATHERED[policy.device.type]
+        short, longer = _grouped(spans[:count], most), _grouped(spans[count:], most)
         self.readers: list[tuple[slice, _InPlace | _Gathered]] = []
-        start = 0
-        if single and count * self.slots <= _MOST_WASTE * sum(map(_gathered_slots, single)):
-            self.readers.append((slice(count), _InPlace(spans[:count], self.slots, policy)))
-            start, single = count, []
-        for group in (*single, *longer):
+        start, tokens = 0, sum(len(span.ids) for span in spans[:count])
+        if short and tokens * self.slots <= _MOST_WASTE * sum(map(_gathered_slots, short)):
+            self.readers.append((slice(tokens), _InPlace(spans[:count], self.slots, policy)))
+            start, short = tokens, []
+        for group in (*short, *longer):
             stop = start + sum(len(span.ids) for span in group)
             self.readers.append((slice(start, stop), _Gathered(group, policy)))
             start = stop
 
 
-def _grouped(spans: Sequence[TokenSpan], most: float) -> list[list[TokenSpan]]:
+def _grouped(spans: Sequence[TokenSpan], most: int) -> list[list[TokenSpan]]:
     groups: list[list[TokenSpan]] = []
+    longest = 0
     for span in spans:
-        if not groups or _gathered_slots([*groups[-1], span]) > most:
+        longest = max(longest, len(span.path))
+        if not groups or (len(groups[-1]) + 1) * longest > most:
             groups.append([])
+            longest = len(span.path)
         groups[-1].append(span)
     return groups
 
@@ -105,19 +127,22 @@ class _InPlace:
     """Gathers nothing, and reads a shared prefix once for all the replies that follow it."""
 
     def __init__(self, spans: Sequence[TokenSpan], slots: int, policy: Policy) -> None:
-        visible = np.zeros((len(spans), slots), dtype=np.bool_)
-        for row, span in zip(visible, spans, strict=True):
-            row[np.asarray(span.path)] = True
-        self._mask = additive(torch.as_tensor(visible, device=policy.device), policy.dtype)
+        paths = [
+            np.asarray(span.path)[: len(span.path) - back] for span in spans for back in range(len(span.ids))[::-1]
+        ]
+        visible = np.zeros((len(paths), slots), dtype=np.bool_)
+        for row, path in zip(visible, paths, strict=True):
+            row[path] = True
+        on_device = torch.as_tensor(visible[None, None], device=policy.device)
+        self._mask = additive(on_device, policy.dtype, policy.heads_a_key)
 
-    def attend(self, query: torch.Tensor, stored: torch.Tensor, scaling: float) -> torch.Tensor:
-        """Not SDPA, whose masked kernels would give each head's whole pool to one block of threads."""
-        keys, values = stored[0, :, : self._mask.shape[1]], stored[1, :, : self._mask.shape[1]]
-        heads, tokens, width = query.shape
-        with torch.autocast(query.device.type, enabled=False):  # Scores can be too large for 16 bits.
-            scores = (query.float() * scaling).reshape(len(keys), -1, width) @ keys.float().mT
-        scores.view(heads, tokens, -1).add_(self._mask)
-        return (scores.softmax(-1).to(values.dtype) @ values).view(heads, tokens, -1).transpose(0, 1)
+    def attend(self, query: torch.Tensor, stored: torch.Tensor, scaling: float | None) -> torch.Tensor:
+        """As `grouped_attention`, with one copy fewer: the output goes straight into the order of the tokens."""
+        keys, values = stored[:, None, :, : self._mask.shape[-1]]
+        _, tokens, width = query.shape
+        queries = query.reshape(1, keys.shape[1], -1, width).to(values.dtype)
+        output = scaled_dot_product_attention(queries, keys, values, attn_mask=self._mask, scale=scaling)
+        return torch.unflatten(output[0], 1, (-1, tokens)).permute(2, 0, 1, 3).contiguous().flatten(1, 2)
 
 
 class _Gathered:
@@ -126,24 +151,25 @@ class _Gathered:
     def __init__(self, spans: Sequence[TokenSpan], policy: Policy) -> None:
         new = np.array([len(span.ids) for span in spans])
         total = np.array([len(span.path) for span in spans])
-        paths = np.zeros((len(spans), total.max()), dtype=np.int64)
+        paths: NDArray[np.int64] = np.zeros((len(spans), total.max()), dtype=np.int64)
         for row, span in zip(paths, spans, strict=True):
             row[: len(span.path)] = span.path
         offsets = np.arange(new.max())
         padded = np.minimum(offsets, new[:, None] - 1)  # Padding repeats a span's last token.
-
-        def on_device(array: Any) -> torch.Tensor:
-            return torch.as_tensor(array, device=policy.device)
-
-        self._paths = on_device(paths)  # [spans, context]
-        self._queries = on_device((new.cumsum() - new)[:, None] + padded)  # [spans, longest span]
-        self._real = on_device(np.flatnonzero(offsets < new[:, None]))
-        positions = on_device((total - new)[:, None] + padded)
+        self._paths, self._queries, self._real, positions = _upload(
+            policy,
+            paths,  # [spans, context]
+            (new.cumsum() - new)[:, None] + padded,  # [spans, longest span]
+            np.flatnonzero(offsets < new[:, None]),
+            (total - new)[:, None] + padded,
+        )
         visible = torch.arange(paths.shape[1], device=policy.device) <= positions[:, None, :, None]
         self._mask = additive(visible, policy.dtype, policy.heads_a_key)
 
-    def attend(self, query: torch.Tensor, stored: torch.Tensor, scaling: float) -> torch.Tensor:
+    def attend(self, query: torch.Tensor, stored: torch.Tensor, scaling: float | None) -> torch.Tensor:
         keys, values = stored.index_select(2, self._paths.flatten()).unflatten(2, self._paths.shape).transpose(1, 2)
+        if self._queries.shape[1] == 1:  # One token each: nothing is padded.
+            return grouped_attention(query.transpose(0, 1)[:, :, None], keys, values, self._mask, scaling)[:, :, 0]
         outputs = grouped_attention(query[:, self._queries].transpose(0, 1), keys, values, self._mask, scaling)
         return outputs.transpose(1, 2).flatten(0, 1)[self._real]
 
@@ -162,8 +188,8 @@ def _attend(
     plan, fresh = localrl_plan, torch.cat([key.to(value.dtype), value])
     stored = plan.pool.layer(module.layer_idx, plan.slots, fresh)
     stored.index_copy_(2, plan.written, fresh)
-    scaling = scaling or query.shape[-1] ** -0.5
-    return torch.cat([reader.attend(query[0, :, part], stored, scaling) for part, reader in plan.readers])[None], None
+    outputs = [reader.attend(query[0, :, part], stored, scaling) for part, reader in plan.readers]
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

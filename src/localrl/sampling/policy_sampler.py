@@ -14,11 +14,6 @@ from localrl.sampling.shared import SharedSampler
 from localrl.sampling.vllm import VllmSampler
 
 _FEWEST_TOKENS = 128
-_KINDS: dict[str, Callable[[Policy, int | None], Sampler]] = {
-    "vllm": VllmSampler,
-    "shared": SharedSampler,
-    "plain": PlainSampler,
-}
 
 
 class PolicySampler(Sampler):
@@ -29,7 +24,13 @@ class PolicySampler(Sampler):
         self.continuous = policy.sampler == "shared"
         self._freezes = self.continuous or beside_training
         self._policy = policy
+        self._kinds: dict[str, Callable[[Policy, int | None], Sampler]] = {
+            "vllm": VllmSampler,
+            "shared": partial(SharedSampler, beside_training=beside_training),
+            "plain": PlainSampler,
+        }
         self._sampler: Sampler | None = None
+        self._pool_tokens = 0
         self._under_way: set[Prompt] = set()
         self.follow(version)
         self._in_use = self._newest
@@ -51,6 +52,8 @@ class PolicySampler(Sampler):
                 answers = dict(zip(live, samples, strict=True))
                 self._under_way = {prompt for prompt in live if answers[prompt] is None}
                 return [answers.get(prompt) for prompt in prompts]
+            if self._pool_tokens:
+                limits.cached_tokens = max(self._pool_tokens // 2, self._policy.settings.max_length)
             if len(live) > 1:
                 limits.lower_rollouts(len(live))
             elif limits.tokens > _FEWEST_TOKENS:
@@ -68,7 +71,8 @@ class PolicySampler(Sampler):
         if isinstance(sampler, SharedSampler) and before is not self._in_use:
             sampler.adopt(*self._in_use)
         elif sampler is None or before is not self._in_use:
-            sampler = _KINDS[self._policy.sampler](*self._in_use)
+            sampler = self._kinds[self._policy.sampler](*self._in_use)
+            self._pool_tokens = sampler.capacity if isinstance(sampler, SharedSampler) else 0
         samples = sampler.advance(prompts, decoding)
         self._sampler = sampler
         return samples

@@ -22,16 +22,18 @@ class PrefixCache:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def find(self, ids: Sequence[int]) -> Slots:
-        """Holds the longest prefix that has slots."""
-        path, slot = array("q"), _ROOT
+    def follow(self, path: Slots, ids: Sequence[int]) -> None:
+        """Extends the path by as many of the tokens as have slots already."""
+        known, slot = array("q"), path[-1] if path else _ROOT
         for token in ids:
             if (slot, token) not in self._slots:
                 break
-            path.append(slot := self._slots[slot, token])
-        if path:
-            self._holders[path[-1]] += 1
-        return path
+            known.append(slot := self._slots[slot, token])
+        if known:
+            self._holders[slot] += 1
+            if path:
+                self._holders[path[-1]] -= 1
+            path.extend(known)
 
     def extend(self, path: Slots, ids: Sequence[int]) -> int:
         """Returns how many of the tokens, all at the end, got a new slot. The lowest are used first."""
@@ -52,10 +54,16 @@ class PrefixCache:
             self._holders[path[-1]] += 1
         return len(self) - before
 
-    def release(self, path: Slots) -> None:
+    def truncate(self, path: Slots, length: int) -> None:
+        """Cuts the path to `length` tokens, and frees the slots that no other sequence holds."""
+        if length >= len(path):
+            return
+        if length:
+            self._holders[path[length - 1]] += 1
         for slot in reversed(path):
             self._holders[slot] -= 1
             if self._holders[slot]:
-                return
+                break
             del self._slots[self._edges[slot]]
             heapq.heappush(self._free, slot)
+        del path[length:]
