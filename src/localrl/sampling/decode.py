@@ -30,7 +30,7 @@ class Decoder:
 
     def add(self, token: int, logprob: float, decoding: Decoding, version: int | None) -> None:
         if math.isnan(logprob):  # One NaN spreads over its row.
-            raise RunError("The model's output is NaN. Lower the learning rate, or set model.precision=float32.")
+            raise RunError("The model's output is NaN. Lower the learning rate.")
         sample = self.sample
         sample.ids.append(token)
         sample.logprobs.append(logprob)
