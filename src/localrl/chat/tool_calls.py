@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from localrl.records import Action, Message, Tool
 
@@ -14,6 +15,9 @@ _BLOCK = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_JSON_TYPES |= {type(None): "null"}
+_IMPLIED_TYPES = {"properties": "object", "items": "array", "nullable": "null"}
 
 
 def parse_tagged_json(text: str, tools: Sequence[Tool]) -> tuple[str, list[Action]]:
@@ -95,12 +99,50 @@ def _xml_call(body: str, tools: Sequence[Tool]) -> Action | None:
     if not match:
         return None
     # Values are written bare, so only the schema tells the string "7" from the number.
-    properties = (parameters_of(match[1], tools) or {}).get("properties", {})
-    arguments = {}
-    for key, value in _PARAMETER.findall(match[2]):
-        is_text = properties.get(key, {}).get("type", "string") == "string"
-        arguments[key] = value if is_text else _PYTHON_WORDS.get(value, _json_or(value, value))
-    return Action(match[1], arguments)
+    root = parameters_of(match[1], tools)
+    return Action(match[1], {key: _typed(text, _schemas(key, root)) for key, text in _PARAMETER.findall(match[2])})
+
+
+def _typed(text: str, schemas: list[dict[str, Any]]) -> Any:
+    """The text stays a string if it may be one, unless it spells a value of another type that is allowed."""
+    options = [one for schema in schemas for one in _listed(schema.get("enum"))]
+    options += [schema["const"] for schema in schemas if "const" in schema]
+    types = {str(kind).lower() for schema in schemas for kind in _listed(schema.get("type"))}
+    types |= {kind for key, kind in _IMPLIED_TYPES.items() if any(schema.get(key) for schema in schemas)}
+    types |= {_JSON_TYPES[type(option)] for option in options if type(option) in _JSON_TYPES}
+    types |= {"integer"} if "number" in types else set()
+    value = _PYTHON_WORDS.get(text.strip(), _json_or(text, text))
+    may_be_text = bool(types & {"string", "str"}) or types <= {"null"}
+    is_other_type = not isinstance(value, str) and _JSON_TYPES[type(value)] in types
+    return text if text in options or (may_be_text and not is_other_type) else value
+
+
+def _schemas(key: str, root: Any) -> list[dict[str, Any]]:
+    """Every schema that speaks of one argument."""
+    objects = _expanded([root], root)
+    declared = [one["properties"].get(key) for one in objects if isinstance(one.get("properties"), dict)]
+    return _expanded(declared, root) or _expanded([one.get("additionalProperties") for one in objects], root)
+
+
+def _expanded(schemas: list[Any], root: Any) -> list[dict[str, Any]]:
+    """These, and all that they combine or refer to. Only references within the tool's own schema are followed."""
+    found: dict[int, dict[str, Any]] = {}
+    while schemas:
+        if isinstance(schema := schemas.pop(), dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            schemas += [inner for key in ("anyOf", "oneOf", "allOf") for inner in _listed(schema.get(key))]
+            if (reference := str(schema.get("$ref"))).startswith("#"):
+                target = root
+                for step in unquote(reference).split("/")[1:]:
+                    target = (
+                        target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+                    )
+                schemas.append(target)
+    return list(found.values())
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _json_or(text: str, fallback: Any) -> Any:
