@@ -1,6 +1,6 @@
 """The time and peak memory of `localrl data convert` at 10,000 and 100,000 rows, in each kind of file.
 
-python benchmarks/data_scale.py
+python benchmarks/data_scale.py [.jsonl] [.json] [.csv] [.parquet]
 """
 
 import csv
@@ -51,7 +51,7 @@ def write(path: Path, count: int) -> None:
 
 
 def main() -> None:
-    for suffix in (".jsonl", ".json", ".csv", ".parquet"):
+    for suffix in sys.argv[1:] or (".jsonl", ".json", ".csv", ".parquet"):
         for count in (10_000, 100_000):
             with tempfile.TemporaryDirectory() as folder:
                 write(path := Path(folder, "data").with_suffix(suffix), count)

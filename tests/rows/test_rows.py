@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from localrl import InputError
-from localrl.rows import json_files, tables
+from localrl.rows import json_files, parquet_files
 from localrl.rows.sources import files_of, rows_of
 from tests.support.commands import in_new_process
 from tests.support.servers import mock_server
@@ -114,7 +114,7 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, monkeypatch, name, conten
 
 
 def test_parquet_does_not_give_one_tool_the_arguments_of_another(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "_BATCH", 1)
+    monkeypatch.setattr(parquet_files, "_BATCH", 1)
     rows = [{"calls": [{"arguments": {"city": "Oslo"}}]}, {"calls": [{"arguments": {"n": 2}}]}]
     parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert values(tmp_path / "a.parquet") == rows

@@ -62,11 +62,11 @@ def to_wire(messages: Sequence[Message], reasoning: Sequence[str] = ()) -> list[
 
 
 def text_of(content: Any) -> str:
-    """A message's content, which may be a list of text blocks."""
+    """A message's content, which may be a list of text blocks. Each starts a line."""
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list) and all(isinstance(b, dict) and isinstance(b.get("text"), str) for b in content):
-        return "".join(block["text"] for block in content)
+        return "\n".join(block["text"] for block in content if block["text"])
     raise ValueError("its content is neither text nor a list of text blocks")
 
 

@@ -71,10 +71,10 @@ class Tokenizer:
             previous, frontier = prompt + target, runs[dropped - 1].stop if dropped else 0
             counts.update(
                 learned=1,
-                shortened=bool(dropped),
+                shortened=int(dropped > 0),
                 tokens=len(example[-1].added) + len(target),
                 learned_tokens=len(target),
-                without_reasoning="reasoning_content" in reply and not self._chat.renders_reasoning,
+                without_reasoning=int("reasoning_content" in reply and not self._chat.renders_reasoning),
             )
         if counts["left_out"] or counts["shortened"]:
             counts["too_long"] = 1

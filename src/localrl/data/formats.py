@@ -1,154 +1,275 @@
-"""Recognises a row's format, and finds its messages and tools."""
+"""Recognises a row's format, and finds its messages, tools and labels.
 
-from dataclasses import dataclass
+Each adapter takes the fields that it knows from the row, and returns its format's name and the messages, or None if
+the row is not of its kind.
+"""
+
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from localrl.data.labels import COLUMN
-from localrl.data.messages import Notes, is_message
-from localrl.rows.columns import QUESTIONS, SYSTEM, as_text, earlier_turns, whole_question
-from localrl.rows.row import lowered, messages_unpacked, unpacked
+from localrl.data import events
+from localrl.data.feedback import may_be_learned, score_of
+from localrl.data.fields import Fields, Reading, listed
+from localrl.data.labels import COLUMN, Labels
+from localrl.data.messages import MEDIA, Parts, is_message, read_message, read_messages
+from localrl.data.tools import read_tools
+from localrl.rows.columns import (
+    CONVERSATIONS,
+    QUESTIONS,
+    REPLIES,
+    ROLES,
+    SYSTEM,
+    as_text,
+    earlier_turns,
+    whole_question,
+)
+from localrl.rows.row import messages_unpacked, unpacked
 
-_LISTS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
-_ANSWERS = ("output", "completion", "response", "answer", "solution", "target")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+_ASKERS = ("human", "user", *QUESTIONS)
+_CHOICES = ("choices", "candidates")
+_Found = tuple[str, list[Parts]] | None
 
 
 @dataclass(frozen=True)
 class ParsedRow:
-    """A row's format, and its messages, tools and labels before they are normalized."""
+    """A row's format, its messages before they are joined and paired, and its labels."""
 
     format: str
-    messages: list[Any]
-    """As they were written."""
-    tools: Any = None
-    labels: Any = None
+    messages: list[Parts]
+    labels: Labels = field(default_factory=Labels)
 
 
-def recognise(row: Any, notes: Notes) -> ParsedRow:
+def recognise(row: Any, reading: Reading) -> ParsedRow:
     if isinstance(row, list):
-        return ParsedRow("mini-swe-agent" if _acts_in_bash(row) else _chat_format(row), row)
+        format = "mini-swe-agent" if "<returncode>" in str(row[3:4]) else _chat_format(row)
+        return ParsedRow(format, read_messages(_turns(row, reading), reading))
     if not isinstance(row, dict):
         raise ValueError("it is not an object")
-    fields = lowered(row)
-    if str(fields.get("schema_version", "")).upper().startswith("ATIF") or {"agent", "steps"} <= fields.keys():
-        return _atif(fields, notes)
-    if "trajectory" in fields and "messages" not in fields:
-        return ParsedRow(
-            "swe-agent", _list(fields, "history" if "history" in fields else "trajectory"), fields.get("tools")
-        )
-    if "messages" in fields and str(fields.get("trajectory_format", "")).startswith("mini-swe-agent"):
+    fields = reading.open(row, "rows")
+    if isinstance(request := fields.peek("request", "body"), dict) and request.keys() & {*CONVERSATIONS, "input"}:
+        fields.unwrap("request", "body")
+    if fields.has("chosen") and fields.has("rejected"):
+        raise ValueError("it is a preference pair (chosen, rejected), and SFT needs one reply")
+    if fields.peek(*MEDIA) not in (None, "", [], "[]") and "<image>" in str(row):
+        raise ValueError(f"it has {fields.first(*MEDIA)}, and only text can be learned")
+    reading.tools = read_tools(fields.take("tools", "functions"), reading)
+    system = _system(fields.take(*SYSTEM, "system_instruction"), reading)
+    adapters = (_atif, _event_log, _agent_trajectory, _chat, _calls_as_answers, _pair)
+    format, messages = next(filter(None, (adapter(fields, reading) for adapter in adapters)))
+    if system and messages and messages[0].role == "system":
+        reading.notes["rows with a system message, whose system column is not used"] += 1
+    else:
+        messages = system + messages
+    labels = Labels.read(unpacked(fields.take(COLUMN), f"its '{COLUMN}'"))
+    if (score := score_of(fields, reading.notes)) is not None:
+        labels.score = score if labels.score is None else min(score, labels.score)
+    return ParsedRow(format, messages, labels)
+
+
+def _atif(fields: Fields, reading: Reading) -> _Found:
+    is_named = str(fields.peek("schema_version")).upper().startswith("ATIF")
+    if not is_named and not (fields.has("agent") and fields.has("steps")):
+        return None
+    fields.drop("schema_version")
+    if str(fields.peek("agent")).startswith("{"):
+        agent = reading.open(unpacked(fields.take("agent"), "its agent"), "agents")
+        agent.drop("name", "version")
+        reading.tools = reading.tools or read_tools(agent.take("tool_definitions"), reading)
+    messages: list[Any] = []
+    for step in (reading.open(step, "steps") for step in _list(fields, "steps")):
+        step.add({"message": ""})
+        messages.append(step)
+        if isinstance(results := step.take("observation") or None, dict):
+            results = reading.open(results, "observations").take("results")
+        for raw in listed(results):
+            result = reading.open(raw if isinstance(raw, dict) else {"content": raw}, "results")
+            if (id := result.take("source_call_id")) or result.has("content"):
+                result.add({"role": "tool" if id else "observation", "tool_call_id": id, "content": ""})
+                messages.append(result)
+    return "atif", _with_one_system_prompt(read_messages(messages, reading), reading)
+
+
+def _event_log(fields: Fields, reading: Reading) -> _Found:
+    if not any(map(events.is_event, listed(fields.peek(events.COLUMN)))):
+        return None
+    return "event-log", _with_one_system_prompt(events.messages_in(fields.take(events.COLUMN), reading), reading)
+
+
+def _agent_trajectory(fields: Fields, reading: Reading) -> _Found:
+    if fields.has("trajectory") and not fields.has("messages"):
+        if isinstance(fields.peek("target"), bool):  # Whether the patch resolved the issue.
+            fields.add({"resolved": fields.take("target")})
+        messages = _list(fields, fields.first("history", "trajectory"))
+        fields.drop("trajectory")  # It repeats the history.
+        return "swe-agent", read_messages(messages, reading)
+    if fields.has("messages") and str(fields.peek("trajectory_format")).startswith("mini-swe-agent"):
+        fields.drop("trajectory_format")
         messages = _list(fields, "messages")
         kept = [message for message in messages if not (isinstance(message, dict) and message.get("role") == "exit")]
-        notes["exit records, which no model saw, left out"] += len(messages) - len(kept)
-        return ParsedRow("mini-swe-agent", kept, fields.get("tools"))
-    if {"chosen", "rejected"} <= fields.keys():
-        raise ValueError("it is a preference pair (chosen, rejected), and SFT needs one reply")
-
-    system, tools = _take(fields, SYSTEM)[1], _take(fields, ("tools", "functions"))[1]
-    labels = fields.pop(COLUMN, None)
-    if name := next((name for name in _LISTS if name in fields), None):
-        messages = _list(fields, name)
-        format = _chat_format(messages)
-        del fields[name]
-    else:
-        format, messages = _pair(fields, notes)
-    first = lowered(messages[0]) if messages and isinstance(messages[0], dict) else {}
-    if system and str(first.get("role", first.get("from"))).lower() == "system":
-        notes["rows with a system message, whose system column is not used"] += 1
-    elif system:
-        messages = [{"role": "system", "content": system}, *messages]
-    notes.update(f"rows whose column '{name:.40}' is not used" for name, value in fields.items() if value != "")
-    return ParsedRow(format, messages, tools, labels)
+        reading.notes["exit records, which no model saw, left out"] += len(messages) - len(kept)
+        return "mini-swe-agent", read_messages(kept, reading)
+    return None
 
 
-def _pair(fields: dict[str, Any], notes: Notes) -> tuple[str, list[Any]]:
-    """It removes the fields that it reads."""
-    columns = ", ".join(fields)[:200] or "none"
-    asked, question = _take(fields, QUESTIONS)
-    answered, answer = _take(fields, _ANSWERS)
-    if not asked or not answered:
+def _chat(fields: Fields, reading: Reading) -> _Found:
+    """A list of messages. If it ends before a reply, another column may hold that."""
+    if not (name := fields.first(*CONVERSATIONS)):
+        return None
+    if fields.has(*QUESTIONS) and isinstance(text := fields.peek(name), str) and not text.lstrip().startswith("["):
+        return None
+    written = _list(fields, name)
+    messages = read_messages(_turns(written, reading), reading)
+    if messages and messages[0].role != "system":
+        messages = _system(fields.take("instructions"), reading) + messages
+    if messages and messages[-1].role != "assistant" and fields.peek(*REPLIES, *_CHOICES) not in (None, ""):
+        messages += _reply(fields, reading)
+    return "gemini" if name == "contents" else _chat_format(written), messages
+
+
+def _calls_as_answers(fields: Fields, reading: Reading) -> _Found:
+    """xLAM's rows."""
+    if not (reading.tools and fields.has("answers") and fields.has(*QUESTIONS)):
+        return None
+    question = _question(fields, reading)
+    return "xlam", [*question, read_message({"role": "tool_call", "content": fields.take("answers")}, reading)]
+
+
+def _pair(fields: Fields, reading: Reading) -> _Found:
+    """A prompt and its reply, each as text or as messages. A logged call of the Responses API is one too."""
+    if not fields.has(*QUESTIONS) or not fields.has(*REPLIES, *_CHOICES):
         raise ValueError(
-            f"its columns ({columns}) are of no known format. Expected a 'messages' list, "
-            "'conversations', 'instruction' and 'output', 'prompt' and 'completion', or an agent's trajectory"
+            f"its columns ({', '.join(fields.values())[:200] or 'none'}) are of no known format. Expected a 'messages' "
+            "list, 'conversations', 'instruction' and 'output', 'prompt' and 'completion', or an agent's trajectory"
         )
-    if not str(answer).strip():
-        raise ValueError(f"its '{answered}' is empty")
-    messages = earlier_turns(_take(fields, ("history",))[1])
-    prompt, completion = _as_messages(question), _as_messages(answer)
-    if prompt is None and isinstance(question, dict | list) and type(answer) is type(question) and not completion:
+    asked = fields.present(*QUESTIONS)[0]
+    question, answer = fields.peek(asked), fields.peek(*REPLIES)
+    is_text = not _as_messages(question) and not _as_messages(answer) and not _is_response(answer)
+    if is_text and isinstance(question, dict | list) and type(answer) is type(question):
         raise ValueError("its columns hold whole lists of values. From pandas, write to_json(orient='records')")
-    if (prompt is None and isinstance(question, dict | list)) or (
-        completion is None and isinstance(answer, dict | list)
-    ):
-        notes["rows whose question or answer is not text, read as its JSON"] += 1
-    if prompt is None:
-        if not (text := whole_question(asked, question, fields)):
-            raise ValueError(f"its '{asked}' is empty")
-        prompt = [{"role": "user", "content": text}]
-    else:  # As in TRL, only the completion is learned.
-        prompt = [message | {"weight": 0} for message in prompt]
-    if completion is None:
-        completion = [
-            {"role": "assistant", "content": as_text(answer), "reasoning_content": _take(fields, _THOUGHTS)[1]}
-        ]
-    return "alpaca" if asked in ("instruction", "input") else "prompt-completion", messages + prompt + completion
+    if asked == "input" and not is_text:
+        system = _system(fields.take("instructions"), reading)
+        return "responses", system + _question(fields, reading) + _reply(fields, reading)
+    format = "alpaca" if asked in ("instruction", "input") else "prompt-completion"
+    return format, _question(fields, reading) + _reply(fields, reading)
 
 
-def _atif(fields: dict[str, Any], notes: Notes) -> ParsedRow:
-    messages: list[Any] = []
-    for step in _list(fields, "steps"):
-        if not isinstance(step, dict):
-            raise ValueError("one of its steps is not an object")
-        step = lowered(step)
-        role = str(step.get("source")).strip().lower()
-        if role == "system" and any(message["role"] != "system" for message in messages):
-            role = "user"
-            notes["system steps after the start, read as the user's, since templates take one system prompt"] += 1
-        carried = {key: step[key] for key in ("tool_calls", "reasoning_content") if key in step}
-        messages.append(
-            {"role": role, "content": step.get("message", ""), "weight": int(not step.get("is_copied_context"))}
-            | carried
-        )
-        observation = step.get("observation") or {}
-        results = observation.get("results") or [] if isinstance(observation, dict) else observation
-        for result in results if isinstance(results, list) else [results]:
-            result = result if isinstance(result, dict) else {"content": result}
-            notes["references to a subagent's trajectory, which is not read"] += bool(
-                result.get("subagent_trajectory_ref")
-            )
-            if result.get("content") is not None or result.get("source_call_id"):
-                role = "tool" if result.get("source_call_id") else "observation"
-                messages.append(
-                    {"role": role, "content": result.get("content") or "", "tool_call_id": result.get("source_call_id")}
-                )
-    agent = unpacked(fields.get("agent"), "its agent") if str(fields.get("agent")).startswith("{") else None
-    return ParsedRow("atif", messages, agent.get("tool_definitions") if isinstance(agent, dict) else None)
+def _question(fields: Fields, reading: Reading) -> list[Parts]:
+    earlier = read_messages(earlier_turns(fields.take("history")), reading)
+    question = fields.take(asked := fields.present(*QUESTIONS)[0])
+    if prompt := _as_messages(question):  # As in TRL, only the completion is learned.
+        return earlier + [replace(parts, learned=False) for parts in read_messages(prompt, reading)]
+    others = fields.values()
+    text = whole_question(asked, question, others)
+    fields.drop(*(name for name in fields.values() if name not in others))
+    if not text:
+        raise ValueError(f"its '{asked}' is empty")
+    _note_json("question", question, reading)
+    return [*earlier, read_message({"role": "user", "content": text}, reading)]
+
+
+def _reply(fields: Fields, reading: Reading) -> list[Parts]:
+    """Text, messages, or an API's whole response."""
+    name = fields.first(*REPLIES, *_CHOICES)
+    answer = fields.take(name)
+    if _is_response(answer):
+        response = reading.open(answer, "responses")
+        is_whole = may_be_learned(response, reading.notes)
+        return [replace(parts, learned=parts.learned and is_whole) for parts in _reply(response, reading)]
+    if name in _CHOICES:
+        if not isinstance(answer, list) or not answer or not isinstance(answer[0], dict):
+            raise ValueError(f"it has no reply, and its '{name}' are not those of an API's response")
+        reading.notes[f"{name} after the first, left out"] += len(answer) - 1
+        (choice := reading.open(answer[0], "messages")).unwrap("message", "content")
+        return [read_message(choice, reading)]
+    if completion := _as_messages(answer):
+        return read_messages(completion, reading)
+    if not str(answer).strip() or (answer == [] and fields.has("status")):
+        raise ValueError(f"its '{name}' is empty")
+    _note_json("answer", answer, reading)
+    reply = {"role": "assistant", "content": as_text(answer), "reasoning_content": fields.take(*_THOUGHTS)}
+    return [read_message(reply, reading)]
+
+
+def _note_json(noun: str, value: Any, reading: Reading) -> None:
+    """Its fields show whether it is the user's own object, or messages in a form that is not known."""
+    if isinstance(value, dict | list):
+        first = next(iter(listed(value)), None)
+        names = f" (with {', '.join(first):.80})" if isinstance(first, dict) else ""
+        reading.notes[f"rows whose {noun} is not text, read as its JSON{names}"] += 1
+
+
+def _is_response(value: Any) -> bool:
+    """An answer may be an object of the user's own, with fields of the same names."""
+    if not isinstance(value, dict):
+        return False
+    first = next(iter(listed(value.get("choices") or value.get("candidates"))), None)
+    choice = Fields(first if isinstance(first, dict) else {}, "")
+    has_message = isinstance(choice.peek("message", "content"), dict) or choice.has("finish_reason")
+    return has_message or (isinstance(value.get("output"), list) and bool(_as_messages(value["output"])))
+
+
+def _system(value: Any, reading: Reading) -> list[Parts]:
+    if not value:
+        return []
+    if not isinstance(value, dict) or "parts" not in value:
+        return [read_message({"role": "system", "content": value}, reading)]
+    return [read_message(value | {"role": "system"}, reading)]
+
+
+def _with_one_system_prompt(messages: list[Parts], reading: Reading) -> list[Parts]:
+    kept: list[Parts] = []
+    for parts in messages:
+        if parts.role == "system" and len(kept) == 1 and kept[0].role == "system":
+            kept[0].extend(parts)
+        elif parts.role == "system" and kept:
+            kept.append(replace(parts, role="user"))
+            reading.notes["system steps after the start, read as the user's, since templates take one"] += 1
+        else:
+            kept.append(parts)
+    return kept
+
+
+def _turns(items: list[Any], reading: Reading) -> list[Any]:
+    """With two messages for each item that holds a question and its answer, as ms-swift and XTuner write them."""
+    messages = []
+    for item in items:
+        is_plain = not isinstance(item, dict) or "role" in item or "from" in item or "type" in item
+        if is_plain or (fields := Fields(item, "")).has(*ROLES) or not fields.has(*_ASKERS):
+            messages.append(item)
+            continue
+        pair = reading.open(item, "turns")
+        messages += [{"role": "system", "content": system}] if (system := pair.take(*SYSTEM)) else []
+        messages.append({"role": "user", "content": pair.take(*_ASKERS)})
+        if (answer := pair.take("assistant", "gpt", "bot", *REPLIES)) is not None:
+            messages.append({"role": "assistant", "content": answer, "weight": may_be_learned(pair, reading.notes)})
+    return messages
 
 
 def _chat_format(messages: list[Any]) -> str:
-    return "sharegpt" if messages and isinstance(messages[0], dict) and "from" in lowered(messages[0]) else "openai"
+    first = Fields(messages[0] if messages and isinstance(messages[0], dict) else {}, "")
+    if first.has(*ROLES):
+        return "sharegpt" if first.has("from") else "openai"
+    return "langchain" if first.has("type") else "pairs"
 
 
-def _acts_in_bash(messages: list[Any]) -> bool:
-    """mini-swe-agent's older files are a bare list of messages."""
-    return "<returncode>" in str(messages[3:4])
+def _as_messages(value: Any) -> list[Any]:
+    """Nothing, if it is not a message or a list of them. A list may be stored as text."""
+    items = listed(messages_unpacked(value))
+    if not all(isinstance(item, dict) for item in items):
+        return []
+    # An answer may be an object of the user's own that has a `from` or a `sender`.
+    return items if any(is_message(item) and _is_surely_message(Fields(item, "")) for item in items) else []
 
 
-def _as_messages(value: Any) -> list[Any] | None:
-    value = [value] if is_message(value) else messages_unpacked(value)
-    is_messages = value and isinstance(value, list) and all(isinstance(m, dict) and "role" in lowered(m) for m in value)
-    return value if is_messages else None
+def _is_surely_message(fields: Fields) -> bool:
+    return fields.has("role", "type") or (fields.has("from") and fields.has("value") and len(fields.unread()) == 2)
 
 
-def _list(fields: dict[str, Any], name: str) -> list[Any]:
-    if not isinstance(value := unpacked(fields.get(name), f"its '{name}'"), list):
-        raise ValueError(f"its '{name}' is not a list")
+def _list(fields: Fields, name: str) -> list[Any]:
+    if not isinstance(value := unpacked(fields.take(name), f"its '{name}'"), list):
+        raise fields.lacks(f"its '{name}' is not a list")
     return [
         unpacked(item, f"an item of its '{name}'") if isinstance(item, str) and item[:1] == "{" else item
         for item in value
     ]
-
-
-def _take(fields: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any]:
-    name = next((name for name in names if name in fields), "")
-    return name, fields.pop(name) if name else None

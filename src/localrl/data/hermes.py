@@ -1,14 +1,17 @@
 """Tools, calls, results and thoughts that are written in a message's text, in Hermes' tags."""
 
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from localrl.chat.tool_calls import parse_tagged_xml
 from localrl.records import Tool
 from localrl.rows.row import unpacked
 
-SEEN = "replies whose <tool_call> tags were read as calls"
+_DECODER = json.JSONDecoder(strict=False)
+_GAP = re.compile(r"[\s,]*")
 _TAGS = ("<tools>", "<tool_call>", "<tool_response>")
 
 
@@ -33,7 +36,27 @@ def split_calls(text: str, tools: Sequence[Tool] = ()) -> tuple[str, list[Any]]:
         if not calls:
             raise ValueError("its <tool_call> is malformed")
         return rest, [vars(call) for call in calls]
-    return rest, [unpacked(body, "its <tool_call>") for body in bodies]
+    return rest, [call for body in bodies for call in objects_in(body, "its <tool_call>")]
+
+
+def objects_in(body: str, name: str) -> list[Any]:
+    """One object, a list of them, or several in a row."""
+    try:
+        parts = [unpacked(body, name)]
+    except ValueError:
+        parts = [unpacked(piece, name) for piece in _pieces(body.strip())]
+    return [item for part in parts for item in (part if isinstance(part, list) else [part])]
+
+
+def _pieces(body: str) -> list[str]:
+    """Its JSON values. If it is not JSON, each of its lines may be Python."""
+    with suppress(ValueError, RecursionError):
+        pieces, start = [], 0
+        while start < len(body):
+            pieces.append(body[start : (end := _DECODER.raw_decode(body, start)[1])])
+            start = gap.end() if (gap := _GAP.match(body, end)) else end
+        return pieces
+    return [line for line in body.splitlines() if line.strip()]
 
 
 def split_results(text: str) -> list[str]:
@@ -47,14 +70,10 @@ def split_tools(system: str) -> tuple[str, list[Any]]:
     bodies = [body for body in _blocks(system, "tools")[1] if body.startswith(("[", "{"))]
     if not bodies:
         return system, []
-    try:
-        parts = [unpacked(body, "its <tools>") for body in bodies]
-    except ValueError:
-        parts = [unpacked(line, "its <tools>") for body in bodies for line in body.splitlines() if line.strip()]
     rest = re.sub(r"<(tools|tool_call)>(?:\s|\\n)*[\[{].*?</\1>", "\n", system, flags=re.DOTALL)
     sentences = re.split(r"(?<=[.:!?] )|(?<=\n)", rest)
     kept = "".join(sentence for sentence in sentences if not any(tag in sentence for tag in _TAGS))
-    return kept.strip(), [tool for part in parts for tool in (part if isinstance(part, list) else [part])]
+    return kept.strip(), [tool for body in bodies for tool in objects_in(body, "its <tools>")]
 
 
 def _blocks(text: str, tag: str) -> tuple[str, list[str]]:

@@ -1,33 +1,51 @@
 """One message, in any of the forms that people have, as messages in OpenAI's."""
 
-import json
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from localrl.chat.tool_calls import parameters_of
 from localrl.data import hermes
-from localrl.records import Action, Message, Tool
-from localrl.rows.row import lowered, unpacked
+from localrl.data.feedback import may_be_learned
+from localrl.data.fields import Fields, Reading, key_of, listed
+from localrl.data.tools import read_tools
+from localrl.records import Action, Message
+from localrl.rows.columns import CONTENTS, CONVERSATIONS, QUESTIONS, REPLIES, ROLES, as_text
+from localrl.rows.row import PADDED, unpacked, without_nulls
 
-Notes = Counter[str]
-"""What was read in another way than it was written, or left unused, and how often."""
 
-_ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "ai", "model", "bot", "agent", "chatgpt"),
-    "tool": ("tool", "function", "ipython", "tool_response", "function_response", "tool_result"),
-    "call": ("function_call", "tool_call"),
-    "observation": ("observation",),
-}
-_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
+def _by_alias(aliases: dict[str, tuple[str, ...]]) -> dict[str, str]:
+    return {key_of(alias): name for name, some in aliases.items() for alias in (name, *some)}
+
+
+_ROLE_OF = _by_alias(
+    {
+        "system": ("developer", "system_message"),
+        "user": ("human", "customer", "human_message"),
+        "assistant": ("gpt", "ai", "model", "bot", "agent", "chatgpt", "ai_message", "ai_message_chunk"),
+        "tool": ("function", "ipython", "tool_response", "function_response", "tool_result", "tool_message"),
+        "call": ("function_call", "tool_call"),
+        "observation": (),
+    }
+)
+_KIND_OF = _by_alias(
+    {
+        "text": ("input_text", "output_text", "refusal"),
+        "thought": ("reasoning", "thinking", "redacted_thinking"),
+        "call": ("tool_call", "tool_use", "function_call", "custom_tool_call"),
+        "result": ("tool_result", "function_response", "function_call_output", "custom_tool_call_output"),
+        "media": ("image", "image_url", "input_image"),
+    }
+)
+"""Of a block of content, or of an item of the Responses API."""
+_IN_RESULTS = ("text", "result", "media")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking", "thinking_blocks", "reasoning_details")
-_CALLS = ("tool_calls", "toolcalls", "function_call")
-_MEDIA = ("images", "image", "audio", "videos")
-_KNOWN = {*_THOUGHTS, *_CALLS, "role", "from", "content", "value", "text", "system_prompt", "refusal", "type", "name"}
-_KNOWN |= {"tool_call_id", "tool_call_ids", "weight", "loss_weight", "train", "training", "is_demo"}
-_TEXTS = ("text", "input_text", "output_text", "refusal", "summary_text")
+_CALLS = ("tool_calls", "function_call")
+_CALL_IDS = ("call_id", "tool_call_id", "tool_call_ids", "tool_use_id")
+_TOOL_NAMES = ("name", "function_name", "tool_name")
+_ARGUMENTS = ("arguments", "parameters", "input", "args", "kwargs", "params")
+_RESULTS = ("content", "tool_result", "output", "result", "response", "value", "text")
+MEDIA = ("images", "image", "audio", "audios", "videos")
 
 
 @dataclass
@@ -35,21 +53,30 @@ class Parts:
     """What a message holds."""
 
     role: str
+    """Empty for a system prompt that held nothing but tools."""
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[tuple[str | None, Action]] = field(default_factory=list)
-    results: list[tuple[str | None, str]] = field(default_factory=list)
-    tool: str = ""
-    """The name of the tool whose result it is."""
+    results: list[Message] = field(default_factory=list)
     learned: bool = True
 
+    @property
+    def text(self) -> str:
+        """Each block starts a line, as in a request to `localrl serve`."""
+        return "\n".join(filter(None, self.texts))
+
+    def extend(self, more: "Parts") -> None:
+        self.texts += more.texts
+        self.thoughts += more.thoughts
+        self.calls += more.calls
+        self.learned &= more.learned
+
     def messages(self) -> list[Message]:
-        results = [
-            {"role": "tool", "content": text} | ({"tool_call_id": id} if id else {}) for id, text in self.results
-        ]
-        if results and not "".join(self.texts).strip():
-            return [result | ({"name": self.tool} if self.tool else {}) for result in results]
-        message: Message = {"role": self.role, "content": "".join(self.texts)}
+        if not self.role or (self.results and not self.text.strip() and not self.calls):
+            return self.results
+        if self.results and self.role == "assistant":
+            raise ValueError("it holds both a reply and a tool's result. Give each a message of its own")
+        message: Message = {"role": self.role, "content": self.text}
         if thought := "\n\n".join(filter(None, self.thoughts)):
             message["reasoning_content"] = thought
         for id, call in self.calls:
@@ -57,162 +84,254 @@ class Parts:
             message.setdefault("tool_calls", []).append(
                 ({"id": id} if id else {}) | {"type": "function", "function": function}
             )
-        return [*results, message | ({} if self.learned or self.role != "assistant" else {"weight": 0})]
+        return [*self.results, message | ({} if self.learned or self.role != "assistant" else {"weight": 0})]
 
 
 def is_message(value: Any) -> bool:
-    names = lowered(value).keys() if isinstance(value, dict) else set()
-    return bool(names & {"role", "from"}) and not names & {"messages", "conversations", "conversation"}
-
-
-def read_message(raw: Any, notes: Notes, tools: Sequence[Tool]) -> Parts:
-    """Raises ValueError, with the cause, for anything that would otherwise be dropped or misread."""
-    if not isinstance(raw, dict):
-        raise ValueError("it is not an object")
-    fields = lowered(raw)
-    if "role" not in fields and "from" not in fields:
-        return _item(fields, notes)
-    name = fields.get("role", fields.get("from"))
-    if (role := _ROLE_OF.get(str(name).strip().lower())) is None:
-        raise ValueError(f"its role is {name!r:.40}, and not system, user, assistant, tool or another name for one")
-    parts = Parts(role, learned=_is_learned(fields))
-    content = next(
-        (fields[key] for key in ("content", "value", "text", "system_prompt", "refusal") if key in fields), None
+    """As against a row that holds a conversation, or an object that is an answer."""
+    if not isinstance(value, dict):
+        return False
+    fields = Fields(value, "")
+    if fields.has(*CONVERSATIONS) or (fields.has(*QUESTIONS) and fields.has(*REPLIES)):
+        return False
+    kind = _word(fields.peek("type"))
+    is_item = _KIND_OF.get(kind) in ("thought", "call", "result") and fields.has("call_id", "summary")
+    is_item |= kind == "message" and isinstance(fields.peek("content"), list)
+    return (
+        fields.has(*ROLES) or is_item or kind == "constructor" or (kind in _ROLE_OF and fields.has("content", "data"))
     )
-    calls = unpacked(next(filter(None, map(fields.get, _CALLS)), None), "its tool_calls")
-    if content is None and not calls and not fields.keys() & set(_THOUGHTS):
-        raise ValueError("it has no 'content'")
-    if media := [key for key in _MEDIA if fields.get(key)]:
-        raise ValueError(f"it has {media[0]}, and only text can be learned")
-    notes.update(f"messages whose field '{key:.40}' is not used" for key in fields.keys() - _KNOWN if fields[key])
-    if role == "call":
-        parts.role, parts.calls = "assistant", _calls_in_text(content, parts)
-        return parts
-    _add_content(parts, content, notes)
-    parts.calls += [read_call(call) for call in _listed(calls)]
-    thought = next((fields[key] for key in _THOUGHTS if fields.get(key)), None)
-    parts.thoughts = parts.thoughts or [_thought(block, notes) for block in _listed(thought)]
-    if role != "assistant" and (parts.calls or any(parts.thoughts)):
+
+
+def read_messages(raws: Iterable[Any], reading: Reading) -> list[Parts]:
+    messages = []
+    for number, raw in enumerate(raws, 1):
+        try:
+            messages.append(read_message(raw, reading))
+        except ValueError as error:
+            raise ValueError(f"message {number}: {error}") from None
+    return messages
+
+
+def read_message(raw: Any, reading: Reading) -> Parts:
+    """Raises ValueError, with the cause, for anything that would otherwise be misread."""
+    fields = reading.open(raw, "messages")
+    if not (role := _take_role(fields)):
+        _add_block(item := Parts("assistant"), fields, reading)
+        return replace(item, role="tool") if item.results else item
+    if role != "assistant" and isinstance(raw, dict) and raw.get("tool_calls", ()) is None:
+        reading.is_padded = True
+    if fields.peek(*MEDIA):
+        raise ValueError(f"it has {fields.first(*MEDIA)}, and only text can be learned")
+    parts = Parts("assistant" if role == "call" else role)
+    if role == "tool":
+        _add_result(parts, fields, reading)
+    elif role == "call":
+        _add_calls_in_text(parts, fields, reading)
+    else:
+        _add_content(parts, fields, reading)
+    parts.learned &= may_be_learned(fields, reading.notes, parts.role == "assistant")
+    if parts.role != "assistant" and (parts.calls or any(parts.thoughts)):
         raise ValueError(f"a {role} message cannot hold tool calls or reasoning")
-    _read_tags(parts, notes, tools)
-    if role == "tool" and not parts.results:
-        ids = _listed(fields.get("tool_call_id") or fields.get("tool_call_ids"))
-        parts.texts, parts.results = [], [(str(ids[0]) if ids else None, "".join(parts.texts))]
-        parts.tool = str(fields.get("name", ""))
+    _read_tags(parts, reading)
     return parts
 
 
-def read_call(raw: Any) -> tuple[str | None, Action]:
-    fields = lowered(call) if isinstance(call := unpacked(raw, "a tool call"), dict) else {}
-    function = lowered(fields["function"]) if isinstance(fields.get("function"), dict) else fields
-    name = function.get("name", function.get("function_name"))
+def read_call(raw: Any, reading: Reading, was_text: bool = False) -> tuple[str | None, Action]:
+    fields = reading.open(unpacked(raw, "a tool call"), "tool calls")
+    fields.unwrap("tool_call", "tool_use", "function_call")
+    fields.unwrap("function")
+    is_free_text = fields.take("type") == "custom_tool_call"
+    name, id = fields.take(*_TOOL_NAMES), fields.take(*_CALL_IDS, "id")
     if not isinstance(name, str) or not name.strip():
-        raise ValueError("a tool call has no function name")
-    arguments: Any = next(
-        (function[key] for key in ("arguments", "parameters", "input", "args") if key in function), {}
-    )
+        raise fields.lacks("a tool call has no function name")
+    arguments = fields.take(*_ARGUMENTS)
+    if arguments is None and fields.unread():
+        raise fields.lacks(f"its call to '{name}' has no 'arguments'")
+    if isinstance(arguments, dict) and not was_text and not isinstance(raw, str):
+        arguments = _unpadded(name, arguments, reading)
+    arguments = {"input": arguments} if is_free_text else arguments
     for _ in range(2):  # Some writers encode them twice.
-        if isinstance(arguments, str):
-            arguments = unpacked(arguments, f"the arguments of its call to '{name}'") if arguments.strip() else {}
+        arguments = unpacked(arguments, f"the arguments of its call to '{name}'")
     if not isinstance(arguments, dict | None):
         raise ValueError(f"the arguments of its call to '{name}' are not a JSON object")
-    id = next((str(fields[key]) for key in ("call_id", "tool_call_id", "id") if fields.get(key)), None)
-    return id, Action(name, arguments or {})
+    return str(id) if id else None, Action(name, arguments or {})
 
 
-def _item(fields: dict[str, Any], notes: Notes) -> Parts:
-    """An item of OpenAI's Responses API that is no message."""
-    match fields.get("type"):
-        case "function_call":
-            return Parts("assistant", calls=[read_call(fields)])
-        case "function_call_output":
-            return Parts("tool", results=[(fields.get("call_id"), _result(fields.get("output"), notes))])
-        case "reasoning":
-            return Parts(
-                "assistant",
-                thoughts=[_thought(b, notes) for b in _listed(fields.get("content") or fields.get("summary"))],
-            )
-    raise ValueError("it has no 'role'")
+def _take_role(fields: Fields) -> str:
+    """Nothing, for an item of the Responses API that is no message."""
+    if not fields.has(*ROLES) and fields.has("data", "kwargs", "additional_kwargs", "response_metadata"):
+        _unwrap_langchain(fields)
+    if fields.has(*ROLES):
+        name = fields.take(*ROLES)
+        if _word(fields.peek("type")) in ("message", _word(name)):
+            fields.drop("type")
+    elif _word(fields.peek("type")) in _KIND_OF or _word(fields.peek("type")).endswith("call"):
+        return ""
+    elif fields.unread() == ["parts"]:  # Gemini's default.
+        return "user"
+    elif (name := fields.take("type", "source")) in (None, "message"):
+        raise fields.lacks("it has no 'role'")
+    if _word(name) not in _ROLE_OF:
+        raise ValueError(f"its role is {name!r:.40}, and not system, user, assistant, tool or another name for one")
+    return _ROLE_OF[_word(name)]
 
 
-def _add_content(parts: Parts, content: Any, notes: Notes) -> None:
-    if parts.role in ("tool", "observation") and not _is_blocks(content):
-        parts.texts.append(_result(content, notes))
+def _unwrap_langchain(fields: Fields) -> None:
+    path = listed(fields.peek("id")) if fields.peek("type") == "constructor" else []
+    fields.unwrap("data", "kwargs")
+    if path and fields.peek("type") == "constructor":  # The path ends with the message's class.
+        fields.add({"type": path[-1]})
+    if isinstance(extra := fields.peek("additional_kwargs"), dict):
+        fields.drop("additional_kwargs")  # It repeats the calls, in the provider's form.
+        fields.add({key: value for key, value in extra.items() if key not in _CALLS or not fields.peek(*_CALLS)})
+    if isinstance(about := fields.take("response_metadata"), dict):
+        fields.add({key: about.get(key) for key in ("finish_reason", "stop_reason")})
+    fields.drop("lc", "example")
+
+
+def _add_content(parts: Parts, fields: Fields, reading: Reading) -> None:
+    content = fields.take(*CONTENTS, "system_prompt", "refusal")
+    calls = listed(unpacked(fields.take(*_CALLS), "its tool_calls") or None)
+    if content is None and not calls and not fields.has(*_THOUGHTS):
+        raise fields.lacks("it has no 'content'")
+    if parts.role == "observation" and not _is_blocks(content):
+        content = as_text("" if content is None else content)
+    for block in listed(content):
+        _add_block(parts, block, reading)
+    in_blocks = list(parts.calls)  # LangChain lists these again.
+    for raw in calls:
+        if isinstance(raw, dict):
+            parts.learned &= may_be_learned(raw := reading.open(raw, "tool calls"), reading.notes)
+        if (call := read_call(raw, reading)) not in in_blocks:
+            parts.calls.append(call)
+    if fields.has(*_THOUGHTS):
+        thought = _thought(fields.take(*_THOUGHTS), reading)
+        parts.thoughts += [thought] * (thought not in parts.thoughts)
+        fields.drop(*(name for name in fields.present(*_THOUGHTS) if fields.peek(name) == thought))
+
+
+def _add_block(parts: Parts, block: Any, reading: Reading) -> None:
+    if isinstance(block, str | int | float):
+        parts.texts.append(str(block))
         return
-    for block in _listed(content):
-        if isinstance(block, str | int | float):
-            parts.texts.append(str(block))
-            continue
-        fields = lowered(block) if isinstance(block, dict) else {}
-        kind = str(fields.get("type", "text")).lower()
-        text = next((fields[key] for key in ("text", "value", "refusal") if key in fields), None)
-        if kind in _TEXTS and isinstance(text, str):
-            parts.texts.append(text)
-        elif kind in ("reasoning", "thinking", "redacted_thinking"):
-            parts.thoughts.append(_thought(fields, notes))
-        elif kind in ("tool_call", "tool_use", "function_call"):
-            parts.calls.append(read_call(fields.get("value", fields)))
-        elif kind == "tool_result":
-            parts.results.append((fields.get("tool_use_id"), _result(fields.get("content", text), notes)))
-        else:
-            raise ValueError(f"its content has a block of type {kind!r:.40} with no text, and only text can be learned")
+    fields = reading.open(block, "blocks of content")
+    # Gemini's blocks have no type, and are named by their one field.
+    written = fields.peek("type") or fields.first("function_call", "function_response") or "text"
+    kind = _KIND_OF.get(_word(written))
+    if isinstance(fields.peek("thought"), bool) and fields.take("thought") and kind == "text":
+        kind = "thought"
+    if kind != "result":
+        parts.learned &= may_be_learned(fields, reading.notes, parts.role == "assistant")
+    if kind == "call":
+        stored = fields.take("value")
+        parts.calls.append(read_call(fields if stored is None else stored, reading))
+    fields.drop("type")
+    if kind == "result":
+        fields.unwrap("function_response")
+        _add_result(parts, fields, reading)
+        may_be_learned(fields, reading.notes, is_reply=False)
+    elif kind == "thought":
+        parts.thoughts.append(_thought(fields, reading))
+    elif kind == "text" and isinstance(text := fields.peek("text", "value", "refusal", "content"), str):
+        fields.take("text", "value", "refusal", "content")
+        parts.texts.append(text)
+    elif kind != "call":
+        raise fields.lacks(f"it has a block of type {written!r:.40} with no text, and only text can be learned")
 
 
-def _read_tags(parts: Parts, notes: Notes, tools: Sequence[Tool]) -> None:
-    text = "".join(parts.texts)
+def _add_result(parts: Parts, fields: Fields, reading: Reading) -> None:
+    """From a tool's message, or from a block. A message may hold such blocks in turn."""
+    ids, name = listed(fields.take(*_CALL_IDS, *["id"] * fields.has("response"))), fields.take(*_TOOL_NAMES)
+    if fields.take("is_error") in (True, "true", "True", "TRUE") or fields.peek("status") == "error":
+        reading.notes["tool results whose 'is_error' or 'status' marks an error, kept as their text alone"] += 1
+    has_blocks = fields.has("parts") or (fields.noun != "messages" and _all_have_text(fields.peek("content")))
+    content = fields.take(*_RESULTS, *CONTENTS)
+    if content is None and (fields.noun == "messages" or fields.unread()):
+        raise fields.lacks("it has no 'content'" if fields.noun == "messages" else "a tool's result has no 'content'")
+    inner = Parts("tool")
+    if has_blocks or _is_blocks(content):
+        for block in listed(content):
+            _add_block(inner, block, reading)
+    elif content is not None:
+        inner.texts = [as_text(content)]
+    if inner.calls or any(inner.thoughts):
+        raise ValueError("a tool's result cannot hold tool calls or reasoning")
+    texts = hermes.split_results(inner.text) or [inner.text] * bool(inner.text or not inner.results)
+    results = [*inner.results, *({"role": "tool", "content": text} for text in texts)]
+    known = ({"tool_call_id": str(ids[0])} if ids and ids[0] else {}) | ({"name": str(name)} if name else {})
+    parts.results += [known | results[0]] if len(results) == 1 else results
+
+
+def _read_tags(parts: Parts, reading: Reading) -> None:
+    text = parts.text
     if parts.role == "assistant":
         thought, text = hermes.split_thought(text)
-        text, calls = (text, []) if parts.calls else hermes.split_calls(text, tools)
+        text, calls = (text, []) if parts.calls else hermes.split_calls(text, reading.tools)
         parts.thoughts += [thought] if thought not in parts.thoughts else []
-        parts.texts, parts.calls = [text], parts.calls + [read_call(call) for call in calls]
-        notes.update([hermes.SEEN] * bool(calls))
+        parts.texts, parts.calls = [text], parts.calls + [read_call(call, reading, was_text=True) for call in calls]
+        reading.has_tagged_calls |= bool(calls)
+    elif parts.role == "system" and "<tools>" in text:
+        text, tagged = hermes.split_tools(text)
+        note = "system prompts whose <tools> were read as schemas, less the sentences on the tags"
+        reading.notes[note] += bool(tagged)
+        parts.texts, reading.tools = [text], reading.tools or read_tools(tagged, reading)
+        parts.role = parts.role if text else ""
     elif parts.role != "system" and (results := hermes.split_results(text)):
-        parts.texts, parts.results = [], [*parts.results, *((None, result) for result in results)]
+        parts.texts = []
+        parts.results += [{"role": "tool", "content": result} for result in results]
 
 
-def _calls_in_text(content: Any, parts: Parts) -> list[tuple[str | None, Action]]:
-    if isinstance(content, str):
+def _add_calls_in_text(parts: Parts, fields: Fields, reading: Reading) -> None:
+    if was_text := isinstance(content := fields.take(*CONTENTS), str):
         thought, content = hermes.split_thought(content)
-        text, tagged = hermes.split_calls(content)
+        text, tagged = hermes.split_calls(content, reading.tools)
         parts.thoughts, parts.texts = [thought], [text] if tagged else []
-        content = tagged or unpacked(content, "its call")
+        content = tagged or hermes.objects_in(content, "its call")
     if not content:
-        raise ValueError("it holds no call")
-    return [read_call(call) for call in _listed(content)]
+        raise fields.lacks("it holds no call")
+    parts.calls = [read_call(call, reading, was_text) for call in listed(content)]
 
 
-def _thought(block: Any, notes: Notes) -> str:
-    fields = lowered(block) if isinstance(block, dict) else {"text": block}
-    text = next((fields[key] for key in ("thinking", "text", "value", "reasoning", "summary") if key in fields), None)
-    if not isinstance(text, str):
-        notes["reasoning that is encrypted or not text, left out"] += 1
-        return ""
-    return text
+def _thought(value: Any, reading: Reading) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return "\n\n".join(filter(None, (_thought(block, reading) for block in value)))
+    if isinstance(value, dict | Fields):
+        fields = reading.open(value, "blocks of reasoning")
+        fields.drop("type", "format", "encrypted_content", "data")
+        if inner := fields.take("thinking", "text", "value", "reasoning", "content", "summary"):
+            return _thought(inner, reading)
+    reading.notes["reasoning that is encrypted or not text, left out"] += 1
+    return ""
 
 
-def _result(content: Any, notes: Notes) -> str:
-    if _is_blocks(content):
-        _add_content(inner := Parts("user"), content, notes)
-        return "".join(inner.texts)
-    return content or "" if isinstance(content, str | None) else json.dumps(content, ensure_ascii=False)
+def _unpadded(name: str, arguments: dict[str, Any], reading: Reading) -> dict[str, Any]:
+    """A null is an argument, unless the row is padded or the tool has no such parameter."""
+    if reading.is_padded or None in arguments.values():
+        schema = parameters_of(name, reading.tools) or {}
+        declared = schema["properties"] if isinstance(schema.get("properties"), dict) else arguments
+        meant = listed(schema.get("required")) if reading.is_padded else declared
+        kept = {key: value for key, value in arguments.items() if value is not None or key in meant}
+        kept = {key: without_nulls(value) for key, value in kept.items()} if reading.is_padded else kept
+        if kept != arguments:
+            reading.notes[PADDED] = 1
+        return kept
+    return arguments
 
 
 def _is_blocks(content: Any) -> bool:
     """A tool's result may be a list of its own objects, which have a `type` of their own."""
-    kinds = (*_TEXTS, "tool_result", "image", "image_url", "input_image")
     return (
         bool(content)
         and isinstance(content, list)
-        and all(isinstance(b, dict) and b.get("type") in kinds for b in content)
+        and all(isinstance(b, dict) and _KIND_OF.get(_word(b.get("type"))) in _IN_RESULTS for b in content)
     )
 
 
-def _is_learned(fields: dict[str, Any]) -> bool:
-    weight = next((fields[key] for key in ("weight", "loss_weight", "train", "training") if key in fields), 1)
-    if weight not in (0, 1, "0", "1", ""):
-        raise ValueError("its weight must be 0 or 1")
-    return weight not in (0, "0") and not fields.get("is_demo")
+def _all_have_text(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(block, dict) and "text" in block for block in content)
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _word(value: Any) -> str:
+    return key_of(value[:40]) if isinstance(value, str) else ""

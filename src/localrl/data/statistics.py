@@ -11,7 +11,7 @@ from localrl.errors import InputError
 from localrl.rows.row import Row
 
 _MOST_NAMED = 10
-_MOST_NOTES = 50
+_MOST_NOTES = 200
 
 
 @dataclass

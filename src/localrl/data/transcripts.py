@@ -1,25 +1,24 @@
 """Reads data as transcripts: OpenAI-style messages and tools, whatever form they had."""
 
-import json
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain, groupby, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from localrl.chat.wire import to_wire
-from localrl.data import hermes
+from localrl.data import events, served
+from localrl.data.fields import Notes, Reading, not_read
 from localrl.data.formats import recognise
 from localrl.data.labels import COLUMN, Labels
-from localrl.data.messages import Notes, Parts, is_message, read_message
-from localrl.data.served import conversations_in, is_log_line
-from localrl.errors import InputError
+from localrl.data.message_rows import conversations_in
+from localrl.data.messages import Parts, is_message
 from localrl.records import Message, Tool
-from localrl.rows.row import LONGEST, TOO_LONG, Row, lowered, unpacked
+from localrl.rows.row import Row
 from localrl.rows.sources import files_of, rows_of
 
-_GROUPING = re.compile(r"(conv|conversation|chat|thread|session|dialog|dialogue|episode)[ _-]?(id|no|number)?")
+_LOOKED_AT = 50
+"""A log may open with this many events that are no messages."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,11 @@ def read_transcripts(source: str) -> Iterator[Transcript | Row]:
 
 
 def transcript_of(row: Row) -> Transcript:
-    return paired(as_written(row))
+    written = as_written(row)
+    try:
+        return paired(written)
+    except ValueError as error:
+        raise ValueError(f"{error}{not_read(written.notes)}") from None
 
 
 def without_failures(transcript: Transcript) -> Transcript:
@@ -78,29 +81,18 @@ def read_rows(source: str) -> Iterator[Row]:
 
 def as_written(row: Row, orphans: bool = False) -> Transcript:
     """With `orphans`, a result that no call awaits is left for the caller to find."""
-    notes: Notes = Counter()
-    found = recognise(row.value, notes)
-    messages: list[Message] = []
-    tools = schemas_of(unpacked(found.tools, "its 'tools'") or [])
-    for number, raw in enumerate(found.messages, 1):
+    reading = Reading(row.notes)
+    found = recognise(row.value, reading)
+    messages, notes = list[Message](), reading.finish()
+    for number, parts in enumerate(found.messages, 1):
         try:
-            parts = read_message(raw, notes, tools)
-            if number == 1 and parts.role == "system" and "<tools>" in (text := "".join(parts.texts)):
-                text, tagged = hermes.split_tools(text)
-                notes["system prompts whose <tools> were read as schemas, less the sentences on the tags"] += bool(
-                    tagged
-                )
-                parts.texts, tools = [text], tools or schemas_of(tagged)
-                if not text:
-                    continue
             _append(messages, parts, orphans)
         except ValueError as error:
-            raise ValueError(f"message {number}: {error}") from None
-    labels = Labels.read(unpacked(found.labels, f"its '{COLUMN}'"))
-    if (labels.prompts or labels.turns) and len(messages) != len(found.messages):
+            raise ValueError(f"message {number}: {error}{not_read(notes)}") from None
+    if (found.labels.prompts or found.labels.turns) and len(messages) != len(found.messages):
         raise ValueError(f"its '{COLUMN}' counts messages, and some had to be joined or split to be read")
-    format = "hermes" if notes.pop(hermes.SEEN, 0) and found.format in ("openai", "sharegpt") else found.format
-    return Transcript(replace(row, value=None), format, messages, tools, notes, labels)
+    format = "hermes" if reading.has_tagged_calls and found.format in ("openai", "sharegpt") else found.format
+    return Transcript(replace(row, value=None), format, messages, reading.tools, notes, found.labels)
 
 
 def paired(written: Transcript) -> Transcript:
@@ -116,38 +108,18 @@ def paired(written: Transcript) -> Transcript:
 
 
 def _gathered(rows: Iterator[Row]) -> Iterator[Row]:
-    """Where each row is a message, the file is one conversation, or one for each value of a column that groups them."""
-    first = next(rows, None)
-    if first and is_log_line(first.value):
-        yield from conversations_in(chain([first], rows))
-        return
-    if first is None or not is_message(first.value):
-        yield from chain([first] if first else [], rows)
-        return
-    names = lowered(first.value).keys()
-    column = next((name for name in names if _GROUPING.fullmatch(name)), None)
-    last, finished = None, set[str]()
-
-    def group_of(row: Row) -> Any:
-        nonlocal last
-        return (last := lowered(row.value).get(column or "") if isinstance(row.value, dict) else last)
-
-    for key, group in groupby(chain([first], rows), group_of):
-        members, size = list[Row](), 0
-        for row in group:
-            if str(key) in finished:
-                raise InputError(f"{row.place}: conversation {key} goes on after another. Sort the rows by {column}.")
-            members.append(row)
-            if row.problem or (size := size + len(json.dumps(row.value))) > LONGEST:
-                yield replace(row, value=None, problem=row.problem or TOO_LONG)
-                break
-        else:
-            yield replace(members[0], value=[_without(member.value, column) for member in members])
-        finished.add(str(key))
-
-
-def _without(message: Any, column: str | None) -> Any:
-    return {k: v for k, v in lowered(message).items() if k != column} if isinstance(message, dict) else message
+    """In a log, and where each row is a message, several rows make a conversation."""
+    head: list[Row] = []
+    for row in islice(rows, _LOOKED_AT):
+        head.append(row)
+        if events.is_event(row.value):
+            return events.conversations_in(chain(head, rows))
+        if not row.problem and not (isinstance(row.value, dict) and "type" in row.value):
+            break
+    first = next((row.value for row in head if not row.problem), None)
+    if served.is_log_line(first):
+        return served.conversations_in(chain(head, rows))
+    return conversations_in(chain(head, rows)) if is_message(first) else chain(head, rows)
 
 
 def _append(messages: list[Message], parts: Parts, orphans: bool) -> None:
@@ -164,10 +136,11 @@ def _append(messages: list[Message], parts: Parts, orphans: bool) -> None:
                 raise ValueError("it is a tool's result, and no call awaits one")
             messages.append(message)
         elif messages and _continues(messages[-1], message):
-            calls = [*messages[-1].get("tool_calls", ()), *message.get("tool_calls", ())]
-            messages[-1] |= {
-                key: value for key, value in (message | {"tool_calls": calls}).items() if value not in ("", [])
-            }
+            both = (messages[-1], message)
+            thought = "\n\n".join(one["reasoning_content"] for one in both if "reasoning_content" in one)
+            calls = [call for one in both for call in one.get("tool_calls", ())]
+            joined = message | {"tool_calls": calls, "reasoning_content": thought}
+            messages[-1] |= {key: value for key, value in joined.items() if value not in ("", [])}
         else:
             messages.append(message)
 
@@ -194,9 +167,10 @@ def order_results(messages: list[Message]) -> None:
 
 def _continues(last: Message, message: Message) -> bool:
     """Whether the two are one reply, whose thought, text and calls were written as messages of their own."""
-    if last["role"] != "assistant" or message["role"] != "assistant" or "reasoning_content" in message:
+    if last["role"] != "assistant" or message["role"] != "assistant":
         return False
-    return not message["content"] or (not last["content"] and "tool_calls" not in last)
+    only_thought = not last["content"] and "tool_calls" not in last
+    return only_thought or not (message["content"] or "reasoning_content" in message)
 
 
 def _keep_unanswerable_as_context(messages: list[Message], notes: Notes) -> None:
@@ -207,20 +181,3 @@ def _keep_unanswerable_as_context(messages: list[Message], notes: Notes) -> None
         if is_learned(message) and (is_empty or not asked):
             message["weight"] = 0
             notes[f"replies that {'are empty' if asked else 'come before any question'}, kept as context only"] += 1
-
-
-def schemas_of(tools: Any) -> list[Tool]:
-    schemas = []
-    for raw in [tools] if isinstance(tools, dict) else tools if isinstance(tools, list) else [None]:
-        if not isinstance(tool := unpacked(raw, "a tool"), dict):
-            raise ValueError("'tools' is not a list of function schemas")
-        function = tool.get("function", tool)
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise ValueError("a tool has no function name")
-        fields = {
-            "parameters" if key == "input_schema" else key: value for key, value in function.items() if key != "type"
-        }
-        if "parameters" in fields:
-            fields["parameters"] = unpacked(fields["parameters"], f"the parameters of '{function['name']}'") or {}
-        schemas.append({"type": "function", "function": fields})
-    return schemas

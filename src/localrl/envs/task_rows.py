@@ -1,10 +1,12 @@
 """The user's rows as tasks, and their division into splits."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from localrl import console
 from localrl.envs.protocol import tasks_of
 from localrl.errors import InputError
 from localrl.recipe.environments import CustomSettings, OwnTasksSettings
@@ -28,6 +30,8 @@ def read_rows(source: str, key: str) -> list[Row]:
         rows += _with_numbers(some) if any(row.delimiter for row in some) else some
     if not rows:
         raise InputError(f"{key}: {source} holds no rows.")
+    for note, count in Counter(note for row in rows for note in row.notes).items():
+        console.say(f"In {key}, {note}: {count}.")
     return rows
 
 

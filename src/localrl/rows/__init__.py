@@ -1,1 +1,1 @@
-"""Streams the rows of JSON, JSONL, CSV and Parquet files, of folders of them, and of hub datasets."""
+"""Streams the rows of JSON, JSONL, CSV, Parquet and Excel files, of folders of them, and of hub datasets."""

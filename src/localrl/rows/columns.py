@@ -8,8 +8,13 @@ from localrl.records import Message
 from localrl.rows.row import lowered, unpacked
 
 QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input")
-SYSTEM = ("system", "system_prompt")
+SYSTEM = ("system", "system_prompt", "system prompt", "systemprompt")
 ANSWERS = ("answer", "ground_truth")
+REPLIES = ("output", "completion", "response", "answer", "solution", "target")
+"""What SFT learns, where `ANSWERS` are what a reply is graded against."""
+CONVERSATIONS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns", "traj", "contents")
+ROLES = ("role", "from", "speaker", "sender")
+CONTENTS = ("content", "value", "text", "parts", "message", "utterance")
 _MORE_INPUT = ("input", "context")
 _INSTRUCTED = ("question", "query", "problem")
 

@@ -23,7 +23,9 @@ def json_rows(path: Path) -> Iterator[Row]:
     with open_text(path) as stream:
         for row in _lines(stream, path) if by_line else _Documents(stream, path).rows():
             if row.number == 1 and (inner := _wrapped(row.value)):
-                yield from (Row(path, number, value) for number, value in enumerate(inner, 1))
+                beside = [name for name, value in row.value.items() if value is not inner]
+                notes = tuple(f"files whose field '{name}', beside their rows, is not used" for name in beside)
+                yield from (Row(path, n, value, notes=notes * (n == 1)) for n, value in enumerate(inner, 1))
             else:
                 yield row
 

@@ -13,8 +13,13 @@ DEEPEST = 64
 TOO_LONG = f"it is over the limit of {LONGEST // 2**20} MB for a row"
 TOO_DEEP = f"it is nested deeper than the limit of {DEEPEST} levels"
 
+PADDED = "rows whose nulls were dropped, as Arrow pads each object with the fields of all the others"
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""", re.IGNORECASE)
+_MESSAGES = re.compile(
+    r"""\s*\[\s*\{\s*['"]((role|content)['"]\s*:|type['"]\s*:\s*['"](message|reasoning|function_call)['"])""",
+    re.IGNORECASE,
+)
 _LONGEST_LITERAL = 2**20
 
 
@@ -24,11 +29,13 @@ class Row:
 
     file: Path
     number: int
-    """From 1: the line in JSONL, the row below the header in CSV, and the item elsewhere."""
+    """From 1: the line in JSONL, the row below the header in a table, and the item elsewhere."""
     value: Any = None
     problem: str = ""
     delimiter: str = ""
-    """That of a CSV file, whose cells are all text."""
+    """That of a CSV file, or a tab for a workbook. The cells of both are all text."""
+    notes: tuple[str, ...] = ()
+    """What was left out or changed in reading it. The first row also has the notes on its file."""
 
     @property
     def place(self) -> str:
@@ -82,6 +89,13 @@ def unpacked(value: Any, name: str) -> Any:
 def messages_unpacked(value: Any) -> Any:
     """For a field that holds either text or a list of messages, which may itself be stored as text."""
     return unpacked(value, "its list of messages") if isinstance(value, str) and _MESSAGES.match(value) else value
+
+
+def without_nulls(value: Any) -> Any:
+    """Less the fields that are null, at any depth. A list keeps its length."""
+    if isinstance(value, dict):
+        return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def lowered(fields: dict[str, Any]) -> dict[str, Any]:

@@ -9,11 +9,13 @@ from localrl import console
 from localrl.errors import InputError
 from localrl.files import files_in, open_text, read_json, write_json
 from localrl.recipe.paths import is_hub_data
+from localrl.rows.csv_files import csv_rows
 from localrl.rows.json_files import json_rows
+from localrl.rows.parquet_files import parquet_rows
 from localrl.rows.row import Row
-from localrl.rows.tables import csv_rows, parquet_rows
+from localrl.rows.workbooks import workbook_rows
 
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj", ".csv", ".tsv", ".parquet")
+_SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj", ".csv", ".tsv", ".parquet", ".xlsx", ".xlsm")
 FORMAT = 1
 
 
@@ -21,6 +23,7 @@ def files_of(source: str) -> list[Path]:
     path = Path(source).expanduser()
     if path.is_dir():
         files = [file for file in files_in(path) if file.name.lower().removesuffix(".gz").endswith(_SUFFIXES)]
+        files = [file for file in files if not file.name.startswith("~$")]  # Excel's lock on an open workbook.
         if not files:
             raise InputError(f"{path} holds no file that ends in {', '.join(_SUFFIXES)}.")
         return files
@@ -39,8 +42,10 @@ def rows_of(path: Path) -> Iterator[Row]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if magic == b"PAR1" or path.suffix.lower() == ".parquet":
         return parquet_rows(path)
-    if magic == b"PK\x03\x04":
-        raise InputError(f"{path} is a spreadsheet or a zip archive. Save it as CSV, or unpack it.")
+    if magic == b"\xd0\xcf\x11\xe0":
+        raise InputError(f"{path} is an old or password-protected Office file. Save it as CSV or as plain .xlsx.")
+    if magic == b"PK\x03\x04" or path.suffix.lower() in (".xlsx", ".xlsm"):
+        return workbook_rows(path)
     return csv_rows(path) if _is_csv(path) else json_rows(path)
 
 

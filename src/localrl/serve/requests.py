@@ -8,7 +8,8 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from localrl.chat.wire import from_wire
-from localrl.data.transcripts import order_results, schemas_of
+from localrl.data.tools import schemas_of
+from localrl.data.transcripts import order_results
 from localrl.recipe.section import first_problem
 from localrl.records import Message, Tool
 from localrl.rollout.requests import CompletionRequest
