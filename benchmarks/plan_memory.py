@@ -31,6 +31,7 @@ from localrl.recipe.sft import SftSettings
 from localrl.records import Episode, Task, Tokens, Turn
 from localrl.runs.folder import RunFolder
 from localrl.sampling.policy_sampler import PolicySampler
+from localrl.sampling.pool_size import free_bytes
 from localrl.sampling.protocol import Decoding, Prompt, complete
 from localrl.train.grpo.update import Updater
 from localrl.train.sft import train_sft
@@ -94,6 +95,7 @@ def sft(policy: Policy, settings: SftSettings) -> None:
 
 def rollout(policy: Policy, settings: AgentSettings) -> None:
     prompts = [Prompt([index] * (policy.settings.max_length - 2), 0) for index in range(settings.parallel)]
+    policy.limits.cached_tokens = settings.parallel * policy.settings.max_length
     complete(PolicySampler(policy), prompts, Decoding(1.0, 2, frozenset()))
 
 
@@ -122,7 +124,7 @@ def measure(model: Path | str, lengths: list[int], overrides: list[str]) -> Iter
         shape, policy = read_shape(recipe.model), policy or Policy(recipe.model)
         policy.settings, policy.limits.tokens = recipe.model, recipe.model.token_budget
         policy.shares_prefixes = shape.can_share and recipe.model.share_prefixes
-        planned = Tensors(recipe, shape, policy.dtype.itemsize).phases()
+        planned = Tensors(recipe, shape, policy.dtype.itemsize, held(policy) + free_bytes(policy)).phases()
         for phase, section in ((sft, "sft"), (rollout, "agent"), (update, "grpo")):
             parts = planned[phase.__name__]
             measured = held(policy) + added_at_peak(partial(phase, policy, getattr(recipe, section)), policy.device)

@@ -24,7 +24,7 @@ env:
 agent:
   thinking: false # Reasoning makes each step many times longer, and the scripted teacher has none to teach.
   max_reply_tokens: 48
-  parallel: 8 # The KV cache of 8 full contexts fills the GPU. With vLLM, try 64.
+  parallel: 64 # A whole step's episodes. Those that the KV pool has no room for wait their turn.
 
 sft:
   demonstrations: 1024 # On a small model, more of these helped more than anything else.

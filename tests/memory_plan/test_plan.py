@@ -42,11 +42,32 @@ def test_each_large_recipe_fits_its_gpu(public_data, recipe, config, parameters,
 
 @pytest.mark.slow
 @settings(max_examples=4)
-@given(st.floats(10.5, 20))
+@given(st.floats(10.5, 17))
 def test_the_advice_makes_a_recipe_fit(qwen, vram):
     plan = localrl.plan("qwen3-8b-alfworld", [qwen], vram)
     assert not plan["fits"]
     assert localrl.plan("qwen3-8b-alfworld", [qwen, *plan["advice"]], vram)["fits"]
+
+
+def test_the_kv_pool_takes_what_is_needed_or_else_what_the_gpu_has_free(qwen):
+    def pool(vram, *overrides):
+        plan = localrl.plan("qwen3-8b-alfworld", [qwen, *overrides], vram)
+        assert plan["fits"]
+        return plan["parts"]["rollout"]["kv_cache"]
+
+    assert load_recipe("qwen3-8b-alfworld").agent.parallel == 64
+    assert 10 < pool(24) < pool(48) < 48
+    assert pool(24, "agent.parallel=2") == pytest.approx(2 * 8192 * 36 * 2 * 1024 * 2 / 0.9 / 2**30, abs=0.01)
+
+
+def test_the_other_back_ends_are_planned_with_their_own_samplers(qwen):
+    vllm, unsloth = (localrl.plan("qwen3-8b-alfworld", [qwen, f"model.backend={b}"], 24) for b in ("vllm", "unsloth"))
+    engine = sum(vllm["parts"]["rollout"][part] for part in ("weights", "kv_cache", "activations", "vllm"))
+    assert engine == pytest.approx(0.78 * 23, abs=0.05)
+    assert vllm["fits"]
+    assert vllm["parts"]["update"]["vllm"] > 0
+    assert not unsloth["fits"]  # Its sampler has a cache for each episode.
+    assert [change.partition("=")[0] for change in unsloth["advice"]] == ["agent.parallel"]
 
 
 def test_a_lower_rank_keeps_the_adapters_scale(qwen):

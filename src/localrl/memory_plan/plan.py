@@ -21,14 +21,13 @@ from localrl.recipe.model import ModelSettings
 from localrl.recipe.schema import Recipe
 from localrl.recipe.stages import NO_TRAINING
 from localrl.runs.checkpoints import KEPT
+from localrl.sampling.pool_size import CUDA_CONTEXT_BYTES
 from localrl.train.optimizer import STATE_BYTES
 
 GIB = 2**30
 _USUAL_GPU_GIB = 24
-_RUNTIME_BYTES = GIB
-"""The CUDA context, its kernels and their workspaces."""
 _FRAGMENTATION = 0.1
-"""Of all but the weights, which are laid out once."""
+"""Of all but the weights and a KV pool, which are laid out once."""
 _SMALLEST = {"agent.parallel": 1, "model.token_budget": 128}
 
 
@@ -117,15 +116,16 @@ class _Planner:
         return all(sum(parts.values()) <= self._machine.gib for parts in phases.values())
 
     def _parts(self, recipe: Recipe) -> dict[str, Parts]:
-        phases = Tensors(recipe, self._shape, self._machine.itemsize).phases()
+        teacher = 0.0
         if recipe.distill and self._teacher:
             as_teacher = recipe.model_copy(update={"model": recipe.distill.teacher_model(recipe.model)})
-            teacher = Tensors(as_teacher, self._teacher, self._machine.itemsize)
-            for name in ("distill", "distill_rollout"):
-                phases[name]["teacher"] = teacher.weights()
+            teacher = Tensors(as_teacher, self._teacher, self._machine.itemsize).weights()
+        tensors = Tensors(recipe, self._shape, self._machine.itemsize, self._machine.gib * GIB - CUDA_CONTEXT_BYTES)
+        phases = tensors.phases(teacher)
+        laid_out_once = {"weights", "teacher", "vllm", *(["kv_cache"] if tensors.has_pool else [])}
         for parts in phases.values():
-            moving = sum(size for name, size in parts.items() if name not in ("weights", "teacher"))
-            parts["margin"] = _RUNTIME_BYTES + _FRAGMENTATION * moving
+            moving = sum(size for name, size in parts.items() if name not in laid_out_once)
+            parts["margin"] = CUDA_CONTEXT_BYTES + _FRAGMENTATION * moving
         return {phase: {name: size / GIB for name, size in parts.items()} for phase, parts in phases.items()}
 
 

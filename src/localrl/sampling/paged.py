@@ -22,7 +22,7 @@ from localrl.sampling.prefixes import Slots
 _IMPLEMENTATION = "localrl_paged"
 SHORT_SPAN = 1 + LONGEST_DRAFT
 """A span up to this length is decoding, and a longer one is prefill."""
-GROWTH = 1.125
+_GROWTH = 1.125
 """Where the pool grows, it grows to this much of what is needed, so that it is not copied for every token."""
 _MOST_WASTE = 12
 """Short spans read the whole pool under a mask, while that is at most this many times the work of their contexts."""
@@ -71,7 +71,7 @@ class KVPool:
         """A layer's storage, for at least `slots` entries shaped like those of `like`."""
         stored = self._layers.get(index, like[:, :, :0])
         if stored.shape[2] < slots:
-            size = int(GROWTH * slots)
+            size = int(_GROWTH * slots)
             if slots <= self._capacity:
                 size = self._capacity if like.is_cuda else min(size, self._capacity)
             grown = like.new_zeros((*like.shape[:2], size, like.shape[3]))
