@@ -5,7 +5,7 @@
 #
 # For Ornith-1.0-9B, which has the same architecture, set model.name.
 # Unsloth advises against 4 bits for this family, and in 16 bits it does not fit. Its linear attention cannot share
-# prefixes, so every turn reads its whole context again. Expect far fewer steps in a night.
+# prefixes, so the sampler reads the whole context again on every turn. Expect far fewer steps in a night.
 
 seed: 0
 
@@ -24,11 +24,9 @@ env:
 
 agent:
   thinking: false # Reasoning makes each step many times longer, and the scripted teacher has none to teach.
+  preserve_thinking: true # An episode then trains as one sequence. A harness.window would split it again.
   max_reply_tokens: 48
   parallel: 16 # Only one layer in four has a KV cache.
-
-harness:
-  window: 8 # With no shared prefixes, the cost of an episode is its turns times their contexts.
 
 sft:
   demonstrations: 512 # On a small model, more of these helped more than anything else.

@@ -29,6 +29,14 @@ qwen3.5:
   # The qwen3.5 parser takes a reply for thinking unless the client turns that off. qwen3-coder reads the same calls.
   parsers: [qwen3-coder, qwen3.5]
 
+qwen3.5-preserved:
+  turns: "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\nanswer<|im_end|>\n<|im_start|>user\nmore<|im_end|>\n\
+    <|im_start|>assistant\n<think>\n\n</think>\n\n"
+  tools: "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n<tool_call>\n<function=f>\n<parameter=x>\ny\n\
+    </parameter>\n</function>\n</tool_call><|im_end|>\n<|im_start|>user\n<tool_response>\nresult\n</tool_response>\
+    <|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+  parsers: [qwen3-coder, qwen3.5]
+
 llama3.1:
   turns: "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\nanswer<|eot_id|>\
     <|start_header_id|>user<|end_header_id|>\n\nmore<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n"

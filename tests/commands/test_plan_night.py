@@ -25,6 +25,7 @@ BATCH = ["grpo.steps=100", "grpo.tasks_per_step=9", "grpo.group_size=4"]
         (["grpo.imitation=1"], True, 1.0, 100, 14.84),
         ([], True, 0.25, 100, 1.74),  # 2 turns of 5 tokens, in 250.
         ([], False, 1.0, 100, 30.34),  # 4,500 tokens are computed.
+        (["agent.preserve_thinking=true"], False, 1.0, 100, 16.34),  # 1,000 of them are trained on.
     ],
 )
 def test_the_hours_are_as_worked_out_by_hand(overrides, shares_prefixes, share, steps, hours):

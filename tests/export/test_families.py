@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.builds import llama_server
 from localrl.chat.format import ChatFormat
+from localrl.chat.thoughts import preserve_thinking
 from localrl.chat.tool_calls import assistant_message, calls_in
 from localrl.chat.wire import from_wire, to_wire
 from localrl.errors import InputError
@@ -61,7 +62,10 @@ def gguf_of(folder):
 def served(ollama, family_export):
     @cache
     def serve(family, thinks):
-        chat, gguf = family_chat(family, thinks), gguf_of(family_export(family))
+        base = family.removesuffix("-preserved")
+        chat, gguf = family_chat(base, thinks), gguf_of(family_export(base))
+        if family != base:
+            preserve_thinking(chat)
         path = gguf.parent.parent.parent / f"Modelfile-{thinks}"
         text = modelfile(gguf.name, chat, Preset(format="ollama"), thinks, added_bos(gguf), {"num_ctx": 2048})
         path.write_text(text.replace("FROM ../", "FROM ./export/"))
@@ -104,7 +108,7 @@ def test_the_check_passes_in_ollama_with_nothing_to_note(family_export, ollama, 
 
 
 @pytest.mark.parametrize("system", [[], [SYSTEM]])
-@pytest.mark.parametrize(("family", "thinks"), MODES)
+@pytest.mark.parametrize(("family", "thinks"), [*MODES, ("qwen3.5-preserved", False), ("qwen3.5-preserved", True)])
 def test_ollama_renders_the_training_prompt(ollama, served, family, thinks, system):
     def said(text, *calls):
         return assistant_message(text, calls, "I should think." if thinks else "")

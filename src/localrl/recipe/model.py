@@ -25,7 +25,7 @@ class ModelSettings(Section):
     token_budget: int = setting(
         4096,
         "The most tokens in one forward pass of sampling, distillation or GRPO. A longer sequence is never cut. It "
-        "does not bound the KV cache, which grows with `agent.parallel` and the length of episodes.",
+        "does not bound [the KV pool](backends.md#the-kv-pool).",
         MAY_CHANGE,
         ge=16,
     )
@@ -38,7 +38,8 @@ class ModelSettings(Section):
     )
     memory_gib: float | None = setting(
         None,
-        "The memory that a run [plans](hardware.md#estimate-memory-with-localrl-plan) for. Null uses what is free.",
+        "The memory that a run [plans](hardware.md#estimate-memory-with-localrl-plan) for, and that a GPU's KV pool "
+        "is sized by. Null uses what is free.",
         MAY_CHANGE,
         gt=0,
     )
@@ -58,13 +59,24 @@ class AgentSettings(Section):
         "text", "Whether the model acts with a line of text or with tool calls."
     )
     thinking: bool = setting(False, "Let the model think before it acts. Its template must support it.")
+    preserve_thinking: bool = setting(
+        False,
+        "Have Qwen3.5's template keep the thought of every earlier reply, even an empty one, so that "
+        "[an episode trains as one sequence](backends.md#models-that-cannot-share-prefixes). Exports keep it too.",
+    )
     max_reply_tokens: int = setting(
         128, "A longer reply is cut off and counts as invalid. Thinking counts, and needs 1,000 or so.", ge=1
     )
     max_invalid: int = setting(
         5, "End an episode after this many invalid actions in a row, ignoring harness calls.", ge=1
     )
-    parallel: int = setting(32, "Episodes that run at once.", MAY_CHANGE, Limit(4096), ge=1)
+    parallel: int = setting(
+        32,
+        "Episodes that run at once, as far as [the KV pool](backends.md#the-kv-pool) has room.",
+        MAY_CHANGE,
+        Limit(4096),
+        ge=1,
+    )
     wait_for_games: bool | None = setting(
         None,
         "Wait for every environment step before sampling, so that "

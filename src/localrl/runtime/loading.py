@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from localrl import console
 from localrl.chat.format import ChatFormat
+from localrl.chat.thoughts import preserve_thinking
 from localrl.envs.protocol import NO_VERDICT, Environment
 from localrl.envs.registry import open_environment
 from localrl.errors import InputError, suggest
@@ -120,6 +121,8 @@ def load_chat(model: ModelSettings, agent: AgentSettings, tools: bool, quiet: bo
     """Unless `quiet`, it says so where the chat template had to be given tools."""
     tokenizer, stops = load_tokenizer(model)
     chat = ChatFormat(tokenizer, agent.thinking, tools, stops)
+    if agent.preserve_thinking:
+        preserve_thinking(chat)
     if not quiet:
         chat.mention_added_tools()
     return chat
@@ -128,14 +131,17 @@ def load_chat(model: ModelSettings, agent: AgentSettings, tools: bool, quiet: bo
 def load_policy(recipe: Recipe, chat: ChatFormat, adapted: bool) -> "Policy":
     from localrl.models.policy import Policy
     from localrl.preflight.backends import choose_backend
+    from localrl.preflight.fallback_cost import mention_plain_path
     from localrl.preflight.sharing import PROBE, choose_paths
 
     backend = choose_backend(recipe.model, recipe.grpo, recipe.eval) if adapted else "transformers"
     console.say(f"Loading {recipe.model.name}.")
     policy = Policy(recipe.model, recipe.seed, adapted, backend)
+    policy.limits.cached_tokens = recipe.agent.parallel * recipe.model.max_length
     choose_paths(policy, chat.encode(PROBE))
     precision = str(policy.dtype).removeprefix("torch.")
     console.say(f"It runs on {policy.device} in {precision}: the {backend} back end, the {policy.sampler} sampler.")
+    mention_plain_path(policy, chat, recipe)
     return policy
 
 

@@ -68,7 +68,8 @@ def estimate(recipe: Recipe, seconds: TokenSeconds, shares_prefixes: bool, share
     turns, tokens = math.ceil(share * recipe.env.max_steps), math.ceil(share * recipe.model.max_length)
     sampled = min(turns * math.ceil(share * recipe.agent.max_reply_tokens), tokens)
     computed = tokens if shares_prefixes else tokens * (turns + 1) / 2  # Or else each turn repeats those before it.
-    trained = computed * (1 + _IMITATION * bool(grpo.imitation))
+    is_one_sequence = recipe.agent.preserve_thinking and recipe.harness.window is None
+    trained = (tokens if is_one_sequence else computed) * (1 + _IMITATION * bool(grpo.imitation))
     episode = (computed - sampled) * seconds.prefill + sampled * seconds.decode + trained * seconds.training
     episodes = grpo.tasks_per_step * grpo.rollouts_per_task
     step_hours, steps = episodes * episode / 3600, grpo.steps
