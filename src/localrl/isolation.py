@@ -26,12 +26,12 @@ _GUARD = ("/bin/sh", "-c", "read line; kill -s KILL 0")
 
 
 @contextmanager
-def child(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[Any]]:
+def child(command: Sequence[str], stdin: Any = subprocess.DEVNULL, **options: Any) -> Iterator[subprocess.Popen[Any]]:
     """Starts a program. It and all that it starts end with the block, or with this process."""
     nothing = subprocess.DEVNULL
     with (
         subprocess.Popen(_GUARD, stdin=subprocess.PIPE, stdout=nothing, stderr=nothing, process_group=0) as guard,
-        subprocess.Popen(command, stdin=nothing, process_group=guard.pid, **options) as process,
+        subprocess.Popen(command, stdin=stdin, process_group=guard.pid, **options) as process,
     ):
         try:
             yield process

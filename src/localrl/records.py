@@ -11,10 +11,13 @@ Message = dict[str, Any]
 Tool = dict[str, Any]
 """An OpenAI-style function schema."""
 
-Ending = Literal["won", "lost", "out_of_steps", "out_of_context", "stuck", "failed", "flagged", "vetoed"]
+Ending = Literal[
+    "won", "lost", "out_of_steps", "out_of_context", "stuck", "failed", "flagged", "vetoed", "crashed", "hung"
+]
 """Why an episode ended. `failed` is the fault of an environment or an endpoint, and is never scored.
 
-The monitor has `flagged` an attempt to cheat, and the judge has `vetoed` a win.
+The monitor has `flagged` an attempt to cheat, and the judge has `vetoed` a win. The user's own agent has `crashed` or
+`hung` after a reply, which is a loss.
 """
 
 ACT = "act"
@@ -91,6 +94,28 @@ class Tokens:
 
 
 @dataclass
+class Request:
+    """What the user's own agent sent for one turn.
+
+    Its messages are the first `kept` of the previous turn's messages and reply, then `added`.
+    """
+
+    kept: int
+    added: list[Message]
+    tools: list[Tool] | None
+    """None where they are those of the previous turn."""
+
+    @classmethod
+    def after(
+        cls, previous: list[Message], previous_tools: list[Tool] | None, messages: list[Message], tools: list[Tool]
+    ) -> "Request":
+        """The order of keys counts, as it does in a prompt."""
+        shared = min(len(previous), len(messages))
+        kept = next((i for i in range(shared) if repr(previous[i]) != repr(messages[i])), shared)
+        return cls(kept, messages[kept:], None if repr(tools) == repr(previous_tools) else tools)
+
+
+@dataclass
 class Duel:
     """A verifier's comparison of two candidates."""
 
@@ -141,6 +166,10 @@ class Turn:
     """A call in a win that hindsight found to be worth less than its price."""
     calls: list[Action] = field(default_factory=list)
     """Where the reply has several calls: those of tools that exist. `action` is the first."""
+    results: list[str] = field(default_factory=list)
+    """Where the reply has several calls that were answered: the result of each. `observation` has them all."""
+    request: Request | None = None
+    """Its prompt, where the user's own agent wrote that."""
 
     @property
     def tool_calls(self) -> list[Action]:
@@ -152,7 +181,8 @@ class Turn:
     @property
     def messages(self) -> list[Message]:
         """The reply, and what answered it."""
-        results = [{"role": "tool", "content": self.observation} for _ in self.message.get("tool_calls", ())]
+        texts = self.results or [self.observation for _ in self.message.get("tool_calls", ())]
+        results = [{"role": "tool", "content": text} for text in texts]
         return [self.message, *(results or [{"role": "user", "content": self.observation}])]
 
 
@@ -188,6 +218,8 @@ class Episode:
     """
     ungraded: Literal["crashed", "hung", "abstained"] | None = None
     """Where the user's grader raised, never returned, or returned None. Each is a loss. A hang ends its `world`."""
+    answer: str | None = None
+    """The text that the user's own agent returned, which need not be its last reply."""
 
     world = cast(Any, None)  # The instance of a user's class, while rewards are computed. It is no field, so not saved.
 
@@ -222,6 +254,11 @@ class Episode:
         return self.ungraded in ("crashed", "hung")
 
     @property
+    def what_broke(self) -> str:
+        """Where `broke_grader` is true. The user's own agent is its own grader."""
+        return "agent" if self.ending in ("crashed", "hung") else "grader"
+
+    @property
     def is_counted(self) -> bool:
         """Whether it is compared with its group, and learned from."""
         return not self.failed and not self.flagged
@@ -251,6 +288,15 @@ class Episode:
     def token_count(self) -> int:
         """Tokens read and written, counting once what a turn shares with the one before."""
         return sum(len(tokens.added) + len(tokens.reply) for tokens in self.tokens())
+
+    def requests(self) -> Iterator[tuple[list[Message], list[Tool]]]:
+        """The messages and tools of each turn, where the user's own agent wrote them. Otherwise there are none."""
+        previous, tools = list[Message](), list[Tool]()
+        for turn in self.turns:
+            if request := turn.request:
+                messages = previous[: request.kept] + request.added
+                previous, tools = [*messages, turn.message], tools if request.tools is None else request.tools
+                yield messages, tools
 
     def tokens(self) -> Iterator[Tokens]:
         return (turn.tokens for turn in self.turns if turn.tokens)

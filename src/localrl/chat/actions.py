@@ -23,6 +23,11 @@ class WithheldAction(Exception):
     """The reply calls, by its exact name, a tool that exists and is not on offer."""
 
 
+def is_malformed_call(text: str) -> bool:
+    """For the text of a reply in which no call could be parsed."""
+    return bool(_ATTEMPTED_CALL.search(text))
+
+
 @dataclass(frozen=True)
 class ActionFormat:
     """How a model writes its actions, as text or as tool calls, and which it may take."""
@@ -71,7 +76,7 @@ class ActionFormat:
         """A call that did not parse is no answer."""
         if not self.final_answer or not self.offered:
             return self.final_answer
-        return self.style == "tools" and not calls_in(reply) and not _ATTEMPTED_CALL.search(reply["content"])
+        return self.style == "tools" and not calls_in(reply) and not is_malformed_call(reply["content"])
 
     def _refuse_withheld(self, name: str) -> None:
         if name in self.withheld:

@@ -41,6 +41,7 @@ class Bridge:
             "harness.check_before_finishing": harness.check_before_finishing,
             "harness.nudge_after": harness.nudge_after,
             "harness.consolidator with no endpoint": harness.consolidator and not harness.consolidator.endpoint,
+            "env.name=agent": recipe.env and recipe.env.name == "agent",
             "grpo.scaffolding": recipe.grpo.scaffolding,
             "grpo.advantage": recipe.grpo.advantage,
         }

@@ -46,12 +46,24 @@ def from_episode(episode: Episode, spec: EpisodeSpec) -> Conversation:
     return Conversation(f"the demonstration of {episode.task.id}", exchanges, spec.actions.tools)
 
 
+def conversations_of(episode: Episode, spec: EpisodeSpec) -> list[Conversation]:
+    """One, unless the user's own agent played it, and offered different tools in different requests."""
+    if not (requests := list(episode.requests())):
+        return [from_episode(episode, spec)]
+    by_tools: dict[str, Conversation] = {}
+    for (messages, tools), turn in zip(requests, episode.turns, strict=True):
+        if turn.valid:
+            empty = Conversation(f"the demonstration of {episode.task.id}", [], tools)
+            by_tools.setdefault(repr(tools), empty).exchanges.append((messages, turn.message))
+    return list(by_tools.values())
+
+
 def from_run(folder: RunFolder, stage: str, spec: EpisodeSpec) -> Iterator[Conversation]:
     """The latest episodes that a stage's model played, or else those that it learned from."""
     for pattern in (f"eval-{stage}.jsonl", f"{stage}-*.jsonl", "demonstrations-*.jsonl"):
         for path in sorted(folder.episodes.glob(pattern))[-1:]:
             once_each = {episode.task.id: episode for episode in read_episodes(path)}
-            conversations = (from_episode(episode, spec) for episode in once_each.values())
+            conversations = (one for episode in once_each.values() for one in conversations_of(episode, spec))
             yield from (conversation for conversation in conversations if conversation.exchanges)
 
 

@@ -1,14 +1,30 @@
 """Keeps an environment's held-out and validation tasks out of the data that is trained on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from localrl import console
 from localrl.data.gates.overlap import Overlap
 from localrl.data.statistics import DataStatistics
 from localrl.data.transcripts import Transcript
+from localrl.envs.own.logs import log_id
 from localrl.envs.protocol import EnvFailure, Environment
 from localrl.errors import InputError, RunError
+from localrl.records import Message
+
+
+class HeldOut(Overlap):
+    """An environment's held-out tasks. Those that come from logs are also found exactly, however short or common."""
+
+    def __init__(self, env: Environment | None, share: float) -> None:
+        tasks = openings(env) if env else {}
+        super().__init__(tasks, share)
+        self._ids = set(tasks)
+
+    def leak_in(self, messages: Sequence[Message]) -> str:
+        if self._ids and (id := log_id(messages)) in self._ids:
+            return f"the first question is that of the evaluation task {id}"
+        return super().leak_in(messages)
 
 
 class ScreenedStatistics(DataStatistics):

@@ -3,9 +3,11 @@
 from contextlib import closing
 from typing import Any
 
+from localrl.envs.agent.env import AgentEnv
 from localrl.envs.alfworld.env import Alfworld
 from localrl.envs.custom import CustomEnv
 from localrl.envs.household.env import Household
+from localrl.envs.own.grading import Grader
 from localrl.envs.own.prompts import PromptsEnv
 from localrl.envs.own.tools import ToolsEnv
 from localrl.envs.protocol import Environment
@@ -17,15 +19,20 @@ ENVIRONMENTS: dict[str, Any] = {
     "alfworld": Alfworld,
     "tools": ToolsEnv,
     "prompts": PromptsEnv,
+    "agent": AgentEnv,
     "terminal": TerminalEnv,
     "custom": CustomEnv,
 }
 
 
-def open_environment(settings: EnvSettings, as_text: bool) -> Environment:
-    """Those that have the user's own tools are told whether actions are text, which limits what a tool can be."""
+def open_environment(settings: EnvSettings, as_text: bool, rubric: Grader | None = None) -> Environment:
+    """Those that have the user's own tools are told whether actions are text, which limits what a tool can be.
+
+    `rubric` is the grader that `env.grader` describes.
+    """
     kind = ENVIRONMENTS[settings.name]
-    env: Environment = kind(settings, as_text) if kind in (ToolsEnv, CustomEnv) else kind(settings)
+    options: dict[str, Any] = {"as_text": as_text} if kind in (ToolsEnv, CustomEnv) else {}
+    env: Environment = kind(settings, **options, **{"rubric": rubric} if rubric else {})
     return env
 
 

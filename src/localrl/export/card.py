@@ -89,7 +89,8 @@ def _write_harness(source: ExportSource, spec: EpisodeSpec, folder: Path) -> Non
     write_json(folder / "prompts.json", FORMAT, prompts | {"tools": tools, "after_task": _advice(source)})
     source.experience.publish(folder / "experience.json")
     kept = recipe.model_dump(include={"seed", "env", "agent", "harness"})
-    kept["env"] = {key: value for key, value in kept["env"].items() if key not in ("data", "sandbox")}
+    private = ("data", "sandbox", "command", "url", "grader")
+    kept["env"] = {key: value for key, value in kept["env"].items() if key not in private}
     for setting in path_settings({"env": kept["env"]}):
         if setting.is_content:
             setting.set(f"./{Path(setting.value).name}")

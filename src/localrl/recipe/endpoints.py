@@ -46,6 +46,16 @@ class EndpointSettings(AddressSettings):
     max_tokens: int = setting(1024, "The most tokens in one of its replies.", ge=1)
 
 
+class GraderSettings(EndpointSettings):
+    """[A model that grades each final answer](agent.md#grade-with-a-model) from 0 to 1."""
+
+    rubric: str = setting(..., "What makes an answer good, in plain words.", min_length=1)
+    temperature: float = setting(0.0, "The sampling temperature.", ge=0)
+    max_chars: int = setting(
+        16000, "The most characters that it is shown: half for the record, and a quarter for each answer.", ge=500
+    )
+
+
 class ServerSettings(AddressSettings):
     """A vLLM server that samples rollouts."""
 

@@ -5,7 +5,21 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import model_validator
 
-from localrl.recipe.section import DATA, FILE, FOLDER, MAY_CHANGE, NO_LIMIT, PROMPT_ADDITION, Limit, Section, setting
+from localrl.recipe.endpoints import GraderSettings
+from localrl.recipe.section import (
+    COMMAND,
+    DATA,
+    FILE,
+    FOLDER,
+    MAY_CHANGE,
+    NO_LIMIT,
+    PROMPT_ADDITION,
+    Limit,
+    Section,
+    setting,
+)
+
+_GRADED_PASS = 0.7
 
 
 class AnyEnvSettings(Section):
@@ -76,7 +90,24 @@ class OwnTasksSettings(AnyEnvSettings):
     pass_score: float = setting(1.0, "An episode with this score or more is won.")
 
 
-class AnsweredSettings(OwnTasksSettings):
+class GradedSettings(OwnTasksSettings):
+    """The settings of environments whose episodes end with an answer in words."""
+
+    grader: GraderSettings | None = setting(
+        None, f"A model that grades each answer by a rubric. With it, `env.pass_score` defaults to {_GRADED_PASS}."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_grader(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict) or not raw.get("grader"):
+            return raw
+        if raw.get("verdict"):
+            raise ValueError("env.grader and env.verdict would both give the score. Set one to null")
+        return {"pass_score": _GRADED_PASS} | raw
+
+
+class AnsweredSettings(GradedSettings):
     """The settings of environments that can grade a reply against the `answer` of its row."""
 
     answer_form: str = setting(
@@ -113,6 +144,9 @@ class ToolsSettings(AnsweredSettings):
     def missing_expert(self) -> str:
         return "" if self.expert else "Set env.expert or sft.teacher"
 
+    def needs_tool_calls(self, harness_is_on: bool) -> bool:
+        return self.grader is not None
+
 
 class PromptsSettings(AnsweredSettings):
     """[A dataset of prompts](own.md#train-on-a-file-of-prompts).
@@ -142,6 +176,44 @@ class PromptsSettings(AnsweredSettings):
     def _verdict_has_a_file(self) -> Self:
         if bool(self.file) != bool(self.verdict):
             raise ValueError("env.verdict names a function in env.file. Set both, or neither")
+        return self
+
+
+class OwnAgentSettings(GradedSettings):
+    """[Your own agent](agent.md), as a function or a command.
+
+    `harness.mode` is `off`, `agent.actions` is `tools`, and `agent.max_reply_tokens` defaults to 512.
+    """
+
+    name: Literal["agent"] = setting(..., "The environment.")
+    tasks: str = setting(..., "Rows or logged conversations, each of which the agent gets as its task.", DATA)
+    file: str | None = setting(None, "A Python file that defines `env.function` or `env.verdict`.", FILE)
+    function: str = setting("rollout", "A function of `task`, `base_url`, `api_key` and `model`, plain or async.")
+    command: list[str] = setting([], "A program and its arguments, to run in place of the function.", COMMAND)
+    verdict: str | None = setting(None, "A reward function that grades the answer. Null compares with `answer`.")
+    max_steps: int = setting(20, "The most requests in an episode. The agent is stopped at one more.", ge=1)
+    timeout: float = setting(
+        300.0, "Seconds that the agent may take to make its next request or to finish.", MAY_CHANGE, gt=0, le=10**5
+    )
+
+    @classmethod
+    def defaults(cls, harness: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        return {"harness": {"mode": "off"}, "agent": {"actions": "tools", "max_reply_tokens": 512}}
+
+    def missing_expert(self) -> str:
+        return "Set sft.teacher to the model that your agent uses now, or give its logs as sft.data"
+
+    def needs_tool_calls(self, harness_is_on: bool) -> bool:
+        return True
+
+    @model_validator(mode="after")
+    def _one_program(self) -> Self:
+        if not self.file and not self.command:
+            raise ValueError("name the agent, with env.file and env.function, or with env.command")
+        if self.verdict and not self.file:
+            raise ValueError("env.verdict names a function in env.file, which is not set")
+        if self.command and self.file and not self.verdict:
+            raise ValueError("env.file and env.command both name an agent. Remove one")
         return self
 
 
@@ -195,7 +267,15 @@ class CustomSettings(AnyEnvSettings):
     max_steps: int = setting(8, "The most steps in an episode, harness calls included.", ge=1)
 
 
-EnvSettings = HouseholdSettings | AlfworldSettings | ToolsSettings | PromptsSettings | TerminalSettings | CustomSettings
+EnvSettings = (
+    HouseholdSettings
+    | AlfworldSettings
+    | ToolsSettings
+    | PromptsSettings
+    | OwnAgentSettings
+    | TerminalSettings
+    | CustomSettings
+)
 """A new kind of environment joins this union, and has an entry in `localrl.envs.registry`."""
 
 BY_NAME: dict[str, type[AnyEnvSettings]] = {

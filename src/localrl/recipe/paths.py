@@ -14,6 +14,11 @@ from localrl.recipe.section import PathTo, all_settings, mark_of
 
 RELATIVE_PATHS, FORMAT = "relative-paths.json", 1
 _PATHS = {key: mark for key, field in all_settings(Recipe) if (mark := mark_of(field, PathTo))}
+_ENDINGS: dict[str | None, tuple[str, ...]] = {
+    "preset name": (".yaml", ".yml"),
+    "other word": (".py", ".sh", ".js", ".mjs", ".ts", ".yaml", ".yml"),
+}
+"""Where a setting can hold other things, the endings that make it a path. A command's outputs must not count."""
 _HUB_DATA = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gz)(:[\w.-]+){0,2}")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|traj|[ct]sv|parquet|txt|gguf)$", re.IGNORECASE)
 
@@ -49,7 +54,7 @@ def path_settings(raw: dict[str, Any]) -> Iterator[PathSetting]:
     """The path settings in a recipe that may not have been validated. A model or data may also be a hub name."""
     for pattern, mark in _PATHS.items():
         for key, holder, slot in _walk(raw, pattern.split("."), ""):
-            if mark.may_be != "preset name" or holder[slot].endswith((".yaml", ".yml")):
+            if holder[slot].endswith(_ENDINGS.get(mark.may_be, "")):
                 yield PathSetting(key, mark, holder, slot)
 
 
@@ -58,7 +63,9 @@ def anchor(raw: dict[str, Any], base: Path) -> None:
     moved = moved_paths(base)
     for setting in path_settings(raw):
         path = base / Path(moved.get(setting.value, setting.value)).expanduser()
-        if "://" in setting.value:
+        if setting.mark.may_be == "other word":
+            elsewhere = not os.path.isfile(path)  # noqa: PTH113  A word may be too long for a name.
+        elif "://" in setting.value:
             elsewhere = setting.mark.may_be == "address"
         elif setting.mark.may_be == "model name":
             elsewhere = not path.is_dir() and not setting.value.startswith((".", "~"))

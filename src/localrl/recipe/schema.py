@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from localrl.recipe.environments import EnvSettings, with_defaults_of_env
+from localrl.recipe.environments import EnvSettings, OwnAgentSettings, with_defaults_of_env
 from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.export import ExportSettings
 from localrl.recipe.grpo import GrpoSettings
@@ -87,6 +87,18 @@ class Recipe(Section):
             raise ValueError(
                 "greedy episodes would all be the same. With attempts.best_of, set eval.temperature above 0"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _adds_nothing_to_an_agent(self) -> Self:
+        harness = self.harness
+        options = ("window", "check_before_finishing", "nudge_after", "skills", "verify", "attempts")
+        used: dict[str, object] = {"harness.mode": harness.mode != "off"}
+        used |= {f"harness.{name}": getattr(harness, name) for name in options}
+        used |= {"grpo.scaffolding": self.grpo and self.grpo.scaffolding, "verifier": self.verifier}
+        used["sft.scaffolds"] = self.sft and self.sft.scaffolds
+        if isinstance(self.env, OwnAgentSettings) and (names := [name for name, value in used.items() if value]):
+            raise ValueError(f"your agent writes its own prompts and runs its own loop, so {names[0]} cannot apply")
         return self
 
     @model_validator(mode="after")

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from localrl.envs.agent.session import AgentSession
 from localrl.envs.protocol import EnvFailure, EnvSession
 from localrl.harness.experience import Experience
 from localrl.recipe.scaffold import Scaffold
 from localrl.records import Action, Episode, Task
 from localrl.rollout.loop import Play, play
+from localrl.rollout.relay import relay
 from localrl.rollout.requests import CompletionRequest, Completions
 from localrl.rollout.search.verification import verified
 from localrl.rollout.spec import EpisodeSpec
@@ -37,7 +39,7 @@ class EpisodeRunner:
         self.requests: list[CompletionRequest] = []
         self.guide(scaffolded(experience.scaffold_for(job.task.kind) if spec.harness.scaffolds else None))
         self.guide(job.guidance or {})
-        self._spec = spec
+        self._spec, self._seed = spec, job.seed
         self._play: Play = play(self.episode, spec, experience, job.seed, verified)
         self._session: EnvSession | None = None
 
@@ -72,6 +74,8 @@ class EpisodeRunner:
         episode.opening, episode.history, episode.world = session.opening, list(session.history), session.world
         if episode.history and episode.history[0]["role"] == "system":
             episode.system = self._spec.system_prompt(episode.history.pop(0)["content"])
+        if isinstance(session, AgentSession):
+            self._play = relay(episode, self._spec, session, self._seed)
         return session
 
     def _grade(self, session: EnvSession) -> None:

@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING
 from localrl import console
 from localrl.chat.format import ChatFormat
 from localrl.chat.thoughts import preserve_thinking
+from localrl.envs.agent.env import AgentEnv
 from localrl.envs.protocol import NO_VERDICT, Environment
 from localrl.envs.registry import open_environment
 from localrl.errors import InputError, suggest
 from localrl.harness.experience import Experience
 from localrl.models.source import load_tokenizer, read_adapter_config
+from localrl.recipe.environments import GradedSettings
 from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.model import AgentSettings, ModelSettings
 from localrl.recipe.schema import Recipe
 from localrl.records import Episode, Task
+from localrl.rewards.rubric import RubricGrader
 from localrl.rollout.engine import RolloutEngine
 from localrl.rollout.long_prompts import count_long_prompts
 from localrl.rollout.spec import EpisodeSpec
@@ -47,7 +50,9 @@ class Runtime(AbstractContextManager["Runtime"]):
             read_adapter_config(Path(recipe.model.adapter))
         file = recipe.harness.experience_file
         self.experience = Experience.load(Path(file)) if file else Experience()
-        self.env = open_environment(recipe.env, recipe.agent.actions == "text") if recipe.env else None
+        grader = recipe.env.grader if isinstance(recipe.env, GradedSettings) else None
+        self.grader = RubricGrader(grader) if grader else None
+        self.env = open_environment(recipe.env, recipe.agent.actions == "text", self.grader) if recipe.env else None
         if self.env:
             try:
                 _require_tasks(recipe, self.engine.spec.env)
@@ -161,6 +166,10 @@ def load_experience(run: RunFolder, start: Experience, model: str = "") -> Exper
 
 
 def _require_playable(spec: EpisodeSpec, chat: ChatFormat, model: ModelSettings) -> None:
+    if isinstance(spec.env, AgentEnv):  # Its prompts are unknown until it runs.
+        if chat.parser is None:
+            raise InputError(f"localrl cannot read the tool calls of {model.name}, so your agent could not use it.")
+        return
     if spec.actions.tools and chat.parser is None:
         raise InputError(f"localrl cannot read the tool calls of {model.name}. Set agent.actions=text.")
     bare = Episode(Task("", ""), 1, spec.system, "task")

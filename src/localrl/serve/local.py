@@ -75,10 +75,10 @@ class LocalModel(ModelAgent):
     """A model in this process as a served agent. Its sampler must be a `BatchingSampler`."""
 
     def reply(self, requests: Sequence[CompletionRequest]) -> list[Completion | CompletionError | None]:
-        try:
-            return ModelAgent.reply(copy(self), requests)  # An agent remembers the prompts of one caller.
-        except RenderError as error:
-            raise bad_request("messages", str(error)) from None
+        return ModelAgent.reply(copy(self), requests)  # An agent remembers the prompts of one caller.
+
+    def _unrendered(self, error: RenderError) -> CompletionError:
+        raise bad_request("messages", str(error)) from None
 
     def _prompt(self, request: CompletionRequest) -> Prompt:
         most = _MOST_CHARS_A_TOKEN * self._max_length

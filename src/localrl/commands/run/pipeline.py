@@ -114,6 +114,8 @@ def _run_stages(stages: list[Stage[Any]], runtime: Runtime) -> None:
     left = {stage.name: stage for stage in stages if not stage.done()}
     if (consolidator := runtime.recipe.harness.consolidator) and consolidator.endpoint and {"sft", "grpo"} & set(left):
         runtime.auxiliary.consolidator(consolidator)
+    if runtime.grader and left.keys() - {"export"}:
+        runtime.grader.require_answer()
     for name in sorted(left, key=lambda name: name in ("sft", "distill")):  # These two read all their data.
         left[name].check()
     if training := [name for name in left if name in TRAINING_STAGES]:

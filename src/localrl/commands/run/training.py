@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from localrl import console
 from localrl.commands.run.stage import Settings, Stage
-from localrl.data.conversations import from_episode
+from localrl.data.conversations import conversations_of
 from localrl.data.examples import check_proposal_limit, check_reply_limit, proposal_examples, tokenize
 from localrl.data.gates.overlap import Overlap
-from localrl.data.held_out import openings
+from localrl.data.held_out import HeldOut
 from localrl.files import staged
 from localrl.harness.experience import Experience
 from localrl.recipe.grpo import GrpoSettings
@@ -41,8 +41,7 @@ class _PolicyStage(Stage[Settings]):
 
     def _held_out(self, data: list[str]) -> Overlap:
         """The tasks to keep out of the training data."""
-        env = self.runtime.env
-        return Overlap(openings(env) if env and data else {}, self.runtime.recipe.gates.overlap)
+        return HeldOut(self.runtime.env if data else None, self.runtime.recipe.gates.overlap)
 
     def _undo_if_worse(self, start: "Weights", experience: Experience) -> None:
         """Goes back to `start` if validation is clearly worse now. Both models recall the same experience."""
@@ -102,7 +101,7 @@ class SftStage(_PolicyStage[SftSettings]):
         teacher, start = self._teacher or ExpertAgent(engine.spec, mistakes=True), self.runtime.experience
         with self.folder.timed("demonstrations"):
             episodes, experience = demonstrate(engine, teacher, start, settings, recipe.seed, self.folder.episodes)
-            won = [from_episode(episode, engine.spec) for episode in episodes if episode.won]
+            won = [one for episode in episodes if episode.won for one in conversations_of(episode, engine.spec)]
             demonstrated = tokenize(won, chat, recipe.model.max_length, self.data.predictor)
             if scaffolds := settings.scaffolds:
                 tools, longest = engine.spec.actions.tools, recipe.model.max_length

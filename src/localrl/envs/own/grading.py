@@ -29,6 +29,7 @@ class Grading:
     def __init__(self, name: str, pass_score: float) -> None:
         self._name = name
         self._pass_score = pass_score
+        self._lowest = 0.0 if pass_score > 0 else pass_score - 1
         self._lock = threading.Lock()
         self._first: list[str] = []
         """The tasks of the first episodes."""
@@ -37,7 +38,6 @@ class Grading:
         """An example, until it has been shown."""
 
     def verdict(self, episode: Episode, grader: Grader) -> Verdict:
-        lowest = 0.0 if self._pass_score > 0 else self._pass_score - 1
         try:
             score, reason = grader(episode)
             if isinstance(score := scalar(score), float) and not math.isfinite(score):
@@ -48,8 +48,17 @@ class Grading:
             episode.ungraded, reason = "crashed", f"{self._name} raised {crash}"
         except Unresponsive as failure:
             episode.ungraded, reason = "hung", f"{self._name} did not return. {failure}"
-        score = lowest if episode.ungraded else finite(self._name, score)
+        score = self._lowest if episode.ungraded else finite(self._name, score)
         verdict = Verdict(score >= self._pass_score, score, reason)
+        with self._lock:
+            self._watch(episode, verdict)
+        return verdict
+
+    def unfinished(self, episode: Episode) -> Verdict:
+        """For an episode whose agent never gave a result, and whose `reason` says why."""
+        if episode.ending == "crashed" or episode.ending == "hung":
+            episode.ungraded = episode.ending
+        verdict = Verdict(False, self._lowest, episode.reason)
         with self._lock:
             self._watch(episode, verdict)
         return verdict
@@ -59,7 +68,7 @@ class Grading:
         self._has_won |= verdict.won
         if episode.broke_grader and not self._has_crashed:
             self._has_crashed = True
-            console.warn(f"An episode that crashes or hangs the grader counts as lost. {example}")
+            console.warn(f"An episode that crashes or hangs the {episode.what_broke} counts as lost. {example}")
         if not self._is_past_the_start():
             self._first.append(episode.task.id)
             if verdict.reason and not episode.broke_grader:

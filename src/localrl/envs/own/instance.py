@@ -23,11 +23,14 @@ _VALIDATION = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=Tru
 
 
 def warm_up() -> None:
-    """Loads what pydantic loads on first use, or each episode would spend `env.timeout` on that."""
+    """Loads what pydantic and the user's openai client load on first use, or each episode would spend time on that."""
 
     def tool(number: int) -> None: ...
 
     validate_call(config=_VALIDATION)(tool)(1)
+    if openai := sys.modules.get("openai"):
+        with suppress(Exception), openai.OpenAI(api_key="unused") as client:  # It sends nothing.
+            _ = client.chat.completions
 
 
 class UserInstance:

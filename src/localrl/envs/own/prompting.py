@@ -7,9 +7,10 @@ from typing import Any
 
 from localrl import console
 from localrl.chat.wire import from_wire
+from localrl.envs.own.logs import as_task_row, conversation_in, has_follow_ups, log_id
 from localrl.envs.task_rows import each_row, read_rows
 from localrl.files import fingerprint
-from localrl.recipe.environments import PromptsSettings, ToolsSettings
+from localrl.recipe.environments import OwnAgentSettings, PromptsSettings, ToolsSettings
 from localrl.records import Message, Task
 from localrl.rows.columns import QUESTIONS, SYSTEM, earlier_turns, whole_question
 from localrl.rows.row import Row, lowered, messages_unpacked
@@ -19,12 +20,18 @@ _LONGEST_PROMPT = 10**6
 
 
 class TaskRows(dict[str, list[Row]]):
-    """The rows of `env.tasks` and of `env.unseen_tasks`, by those names."""
+    """The rows of `env.tasks` and of `env.unseen_tasks`, by those names. Logged conversations have become tasks."""
 
-    def __init__(self, settings: PromptsSettings | ToolsSettings, runs_tools: bool) -> None:
+    def __init__(
+        self, settings: PromptsSettings | ToolsSettings | OwnAgentSettings, runs_tools: bool, as_prompt: bool = True
+    ) -> None:
+        """`as_prompt` gives a logged conversation a `prompt` column too."""
         sources = {"env.tasks": settings.tasks, "env.unseen_tasks": settings.unseen_tasks}
         super().__init__({key: read_rows(source, key) if source else [] for key, source in sources.items()})
+        self._log_ids: dict[int, str] = {}
+        """By the `id` of the row."""
         for key, rows in self.items():
+            self._read_logs(key, rows, as_prompt)
             fields = (lowered(row.value) for row in rows if isinstance(row.value, dict))
             if not runs_tools and (count := sum(bool(one.get("tools")) for one in fields)):
                 console.warn(
@@ -33,8 +40,25 @@ class TaskRows(dict[str, list[Row]]):
                 )
 
     def tasks(self, make: Callable[[Row], Task]) -> tuple[list[Task], list[Task]]:
-        tasks, unseen = (each_row(rows, key, make) for key, rows in self.items())
+        def named(row: Row) -> Task:
+            task = make(row)
+            return replace(task, id=self._log_ids.get(id(row), task.id))
+
+        tasks, unseen = (each_row(rows, key, named) for key, rows in self.items())
         return tasks, unseen
+
+    def _read_logs(self, key: str, rows: list[Row], as_prompt: bool) -> None:
+        longer = 0
+        for index, row in enumerate(rows):
+            if messages := conversation_in(row):
+                rows[index] = as_task_row(row, messages, as_prompt)
+                self._log_ids[id(rows[index])] = "" if rows[index].problem else log_id(messages)
+                longer += has_follow_ups(messages)
+        if longer:
+            console.warn(
+                f"{key}: in {longer} conversations the user speaks again after the first reply. A task ends before "
+                "that reply, so its answer, which is the last one, may depend on what the task does not say."
+            )
 
 
 def prompted_task(row: Row, needs_prompt: bool) -> Task:

@@ -20,16 +20,16 @@ class PromptsEnv(Environment):
     final_answer = True
     is_instant = True
 
-    def __init__(self, settings: PromptsSettings) -> None:
+    def __init__(self, settings: PromptsSettings, rubric: Grader | None = None) -> None:
         rows = TaskRows(settings, runs_tools=False)
         tasks, unseen = rows.tasks(partial(prompted_task, needs_prompt=True))
         self.max_steps = settings.max_steps
         self._splits = Splits(tasks, unseen, settings)
         self._grading = Grading(settings.verdict or "answer", settings.pass_score)
-        self._grader: Grader | None = None
+        self._grader: Grader | None = rubric
         if settings.file and settings.verdict:
             self._grader = by_function(settings.file, settings.verdict, tasks, has_world=False)
-        elif key := AnswerKey(rows):
+        elif not rubric and (key := AnswerKey(rows)):
             self._grader = key.grade
             self.instructions = form_to_tell(settings.answer_form, "", tasks + unseen)
         self.has_verdict = self._grader is not None

@@ -23,7 +23,11 @@ _STANDARD_ERROR = 2
 class ForkServer:
     """Starts a worker that imports a file, on first use, and has it fork a process for each piece of work."""
 
-    def __init__(self, file: str, module: str, factory: str, timeout: float) -> None:
+    def __init__(
+        self, file: str, module: str, factory: str, timeout: float, variables: dict[str, str] | None = None
+    ) -> None:
+        # The order of a set is part of a task, on resuming too.
+        self._environment = {"PYTHONHASHSEED": "0"} | os.environ | (variables or {})
         self._arguments = (file, module, factory)
         self._timeout = timeout
         self._lock = threading.Lock()
@@ -56,7 +60,7 @@ class ForkServer:
                 stdin=subprocess.DEVNULL,
                 stdout=_STANDARD_ERROR,
                 pass_fds=[theirs.fileno()],
-                env={"PYTHONHASHSEED": "0"} | os.environ,  # The order of a set is part of a task, on resuming too.
+                env=self._environment,
                 start_new_session=True,  # Ctrl-C is the trainer's to handle.
             )
         return worker, control
@@ -90,6 +94,13 @@ class EpisodeProcess:
     def close(self) -> None:
         self._connection.close()
 
+    def kill(self) -> None:
+        """Ends it and all that it started. Any thread may call this."""
+        pid, self._pid = self._pid, 0
+        if pid:
+            with suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+
     def _receive(self, seconds: float) -> Any:
         try:
             if self._connection.poll(seconds):
@@ -98,10 +109,7 @@ class EpisodeProcess:
         except (EOFError, OSError):
             problem = "The environment's process ended."
         self.close()
-        if pid := self._pid:
-            self._pid = 0
-            with suppress(ProcessLookupError):
-                os.killpg(pid, signal.SIGKILL)
+        self.kill()
         raise Unresponsive(problem)
 
 

@@ -33,11 +33,11 @@ class ToolsEnv(Environment):
 
     has_world = True
 
-    def __init__(self, settings: ToolsSettings, as_text: bool) -> None:
+    def __init__(self, settings: ToolsSettings, as_text: bool, rubric: Grader | None = None) -> None:
         module = import_file(Path(settings.file), "env.file")
         import_callable(module, settings.factory, "env.factory", "class")
         self._expert = import_callable(module, settings.expert, "env.expert") if settings.expert else None
-        self._settings = settings
+        self._settings, self._grader = settings, rubric
         self.max_steps, self.final_answer = settings.max_steps, not as_text
         rows = TaskRows(settings, runs_tools=True)
         tasks, unseen = rows.tasks(partial(prompted_task, needs_prompt=False))
@@ -116,11 +116,10 @@ class ToolsEnv(Environment):
             raise InputError(f"env.withheld: there is no method '{unknown[0]}'. {suggest(unknown[0], names)}")
         self.withheld = {name for name in description["hidden"] if name != "reset"}
         self._scores_itself = description["scores"]
-        self._grader: Grader | None = None
         self._form = ""
         if settings.verdict:
             self._grader = by_function(settings.file, settings.verdict, tasks, has_world=True)
-        elif not self._scores_itself and settings.tasks and (key := AnswerKey(rows)):
+        elif not self._grader and not self._scores_itself and settings.tasks and (key := AnswerKey(rows)):
             self._grader = key.grade
             self._form = form_to_tell(settings.answer_form, self.instructions, tasks)
             self.instructions = f"{self.instructions}\n{self._form}".strip()

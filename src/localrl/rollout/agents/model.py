@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from localrl.chat.format import ChatFormat
+from localrl.chat.format import ChatFormat, RenderError
 from localrl.recipe.model import AgentSettings
 from localrl.records import Episode, Tokens
 from localrl.rollout.requests import Completion, CompletionError, CompletionRequest, Polled
@@ -21,17 +21,28 @@ class ModelAgent:
         self._chat, self._unthinking = chat, chat.without_thinking()
         self._decoding = Decoding(temperature, settings.max_reply_tokens, chat.stop_ids)
         self._max_length = max_length
-        self._prompts: dict[CompletionRequest, Prompt] = {}
+        self._prompts: dict[CompletionRequest, Prompt | CompletionError] = {}
 
     def reply(self, requests: Sequence[CompletionRequest]) -> list[Polled]:
-        self._prompts = {request: self._prompts.get(request) or self._prompt(request) for request in requests}
-        in_context = [prompt for prompt in self._prompts.values() if self._fits(prompt)]
+        self._prompts = {request: self._prompts.get(request) or self._prepared(request) for request in requests}
+        in_context = [prompt for prompt in self._prompts.values() if isinstance(prompt, Prompt)]
         sampled = self._sampler.advance(in_context, self._decoding) if in_context else []
         samples = dict(zip(in_context, sampled, strict=True))
         return [
-            self._read(request, prompt, samples[prompt]) if prompt in samples else CompletionError("out_of_context")
+            self._read(request, prompt, samples[prompt]) if isinstance(prompt, Prompt) else prompt
             for request, prompt in self._prompts.items()
         ]
+
+    def _prepared(self, request: CompletionRequest) -> Prompt | CompletionError:
+        try:
+            prompt = self._prompt(request)
+        except RenderError as error:
+            return self._unrendered(error)
+        return prompt if self._fits(prompt) else CompletionError("out_of_context")
+
+    def _unrendered(self, error: RenderError) -> CompletionError:
+        """One odd request of the user's own agent must not end the run."""
+        return CompletionError("failed", str(error))
 
     def _prompt(self, request: CompletionRequest) -> Prompt:
         usual, chat = self._decoding, self._unthinking if request.max_tokens else self._chat

@@ -48,11 +48,15 @@ class Counterfactual:
         """By each of `turns` that still fits in the model, as numbered before the cut. Each follows the one before."""
         spec, result, before = self._spec, {}, list[int]()
         shorter = pruned(episode, cut, spec.harness)
+        requests = list(shorter.requests())
         for number in turns:
             place, played = number - sum(call < number for call in cut), episode.turns[number].tokens
             assert played
-            messages = context(shorter, place, shorter.turns[place].shown, spec.harness)
-            prompt = self._chat.prompt(messages, spec.actions.tools)
+            if requests:
+                prompt = self._chat.prompt(*requests[place])
+            else:
+                messages = context(shorter, place, shorter.turns[place].shown, spec.harness)
+                prompt = self._chat.prompt(messages, spec.actions.tools)
             if len(prompt) + len(played.reply) <= self._max_length:
                 result[number], before = Tokens.after(before, prompt, played.reply), prompt + played.reply
         return result

@@ -230,8 +230,9 @@ def _require_a_grade(episodes: Sequence[Episode]) -> None:
     """Only GRPO stops for this. In evaluation, an untrained base may crash a sound grader with every reply."""
     if all(episode.broke_grader for episode in episodes):
         raise RunError(
-            f"The grader crashed on all {len(episodes)} episodes of GRPO's first step. In task {episodes[0].task.id}: "
-            f"{episodes[0].reason}\nMend it. If such replies are simply wrong, have it return 0 for them."
+            f"The {episodes[0].what_broke} crashed on all {len(episodes)} episodes of GRPO's first step. "
+            f"In task {episodes[0].task.id}: {episodes[0].reason}\n"
+            "Mend it. If such replies are simply wrong, have it return 0 for them."
         )
 
 

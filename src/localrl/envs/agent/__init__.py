@@ -1,0 +1,1 @@
+"""The user's own agent, which runs unchanged against an OpenAI-compatible endpoint of ours."""
