@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from localrl import console
+from localrl.chat.quoting import MARK, Quoting
 from localrl.chat.tool_calls import PARSERS, Parser, assistant_message, string_tool
 from localrl.errors import InputError
 from localrl.records import Action, Message, Tool
@@ -49,6 +50,7 @@ class ChatFormat:
             self.renders_tools = self._renders_tools()
             if not self.renders_tools:
                 raise InputError(f"The chat template of {name} cannot render tools, even with localrl's addition.")
+        self._quoting = Quoting(tokenizer)
         self.end_of_turn = self._find_end_of_turn()
         self.stop_ids = frozenset({*self.encode(self.end_of_turn), tokenizer.eos_token_id, *stops} - {None})
         self._opens_thinking = self.render([_QUESTION], (), thinking, prompt=True).rstrip().endswith("<think>")
@@ -71,15 +73,17 @@ class ChatFormat:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
-        """The whole conversation is rendered anew each turn, exactly as a server would render it."""
-        return self.encode(self.render(messages, tools, self.thinking, prompt=True))
+        """The whole conversation is rendered anew each turn, as a server would. Quoted control tokens stay text."""
+        messages, tools = self._quoting.messages(messages), self._quoting.tools(tools)
+        return self._encode_marked(self.render(messages, tools, self.thinking, prompt=True))
 
     def target(
         self, messages: Sequence[Message], reply: Message, tools: Sequence[Tool] = ()
     ) -> tuple[list[int], list[int]]:
         """The prompt for `reply`, and the ids that the model should answer it with, through the end of its turn."""
-        prompt, text = self._split(messages, reply, tools)
-        return self.encode(prompt), self.encode(text + self.end_of_turn)
+        *messages, reply = self._quoting.messages([*messages, reply])
+        prompt, text = self._split(messages, reply, self._quoting.tools(tools))
+        return self._encode_marked(prompt), self._encode_marked(text + self.end_of_turn)
 
     def thinks_in(self, reply: Message) -> bool:
         """Whether the prompt for this reply has thinking on."""
@@ -107,6 +111,12 @@ class ChatFormat:
         except (TemplateError, TypeError) as error:
             raise RenderError(f"The model's chat template refuses the conversation: {error}") from None
         return str(text)
+
+    def _encode_marked(self, text: str) -> list[int]:
+        """Later pieces are encoded after a line break, as SentencePiece puts a space before the start of a text."""
+        first, *pieces = text.split(MARK)
+        lead = len(self.encode("\n")) if pieces else 0
+        return self.encode(first) + [token for piece in pieces for token in self.encode(f"\n{piece}")[lead:]]
 
     def _split(self, messages: Sequence[Message], reply: Message, tools: Sequence[Tool]) -> tuple[str, str]:
         thinking = self.thinks_in(reply)

@@ -122,7 +122,10 @@ class GgufTokenizer:
         self.adds_bos = bool(lib.llama_vocab_get_add_bos(vocabulary))
         added = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED
         special = [token for token in range(len(self)) if lib.llama_vocab_get_attr(vocabulary, token) & added]
-        self.added_tokens_decoder = {token: SimpleNamespace(content=self.decode([token])) for token in special}
+        control = {t for t in special if lib.llama_vocab_get_attr(vocabulary, t) & lib.LLAMA_TOKEN_ATTR_CONTROL}
+        self.added_tokens_decoder = {
+            token: SimpleNamespace(content=self.decode([token]), special=token in control) for token in special
+        }
         self.stop_ids = {token for token in {*special, self.eos_token_id} if lib.llama_vocab_is_eog(vocabulary, token)}
 
     def __len__(self) -> int:

@@ -93,10 +93,10 @@ def base_judge(settings: JudgeSettings, policy: "Policy", chat: ChatFormat) -> J
     """It writes nothing: its verdict is the probability of Yes against No, as the first token of its answer."""
     import torch
 
-    words = [chat.encode(word)[0] for word in ("Yes", "No")]
+    words, chat = [chat.encode(word)[0] for word in ("Yes", "No")], chat.without_thinking()
 
     def judge_one(question: Question) -> Judgement:
-        prompts = (chat.encode(chat.render(question(n), (), False, True)) for n in shrinking(settings.max_chars))
+        prompts = (chat.prompt(question(n)) for n in shrinking(settings.max_chars))
         if not (ids := next((ids for ids in prompts if len(ids) <= policy.settings.max_length), None)):
             return None, "the episode does not fit in model.max_length."
         hidden = policy.hidden(torch.tensor([ids], device=policy.device))[:, -1]
