@@ -21,6 +21,7 @@ from localrl.rollout.agents.expert import ExpertAgent
 from localrl.rollout.demonstrations import demonstrate
 from localrl.rollout.requests import Agent
 from localrl.runtime.auxiliary import load_auxiliary, require_teacher
+from localrl.runtime.local_teacher import is_local, unload_teacher
 from localrl.train.grpo.advantages import load_estimator
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ class SftStage(_PolicyStage[SftSettings]):
     def check(self) -> None:
         max_length = self.runtime.recipe.model.max_length
         self._examples = self.data.examples(self.runtime.chat, max_length, self._held_out(self.settings.data))
+        unload_teacher(self.settings.teacher)  # Before the free memory is measured.
 
     def run(self) -> None:
         runtime, settings, folder, examples = self.runtime, self.settings, self.folder, self._examples
@@ -99,8 +101,11 @@ class SftStage(_PolicyStage[SftSettings]):
         """Adds the teacher's wins to the examples, and returns the experience that it gathered."""
         recipe, chat, engine, settings = self.runtime.recipe, self.runtime.chat, self.runtime.engine, self.settings
         teacher, start = self._teacher or ExpertAgent(engine.spec, mistakes=True), self.runtime.experience
+        if is_local(settings.teacher) and recipe.model.backend in ("auto", "transformers"):
+            self.runtime.unload()  # The teacher needs the GPU first. vLLM could not be started again.
         with self.folder.timed("demonstrations"):
             episodes, experience = demonstrate(engine, teacher, start, settings, recipe.seed, self.folder.episodes)
+            unload_teacher(settings.teacher)
             won = [one for episode in episodes if episode.won for one in conversations_of(episode, engine.spec)]
             demonstrated = tokenize(won, chat, recipe.model.max_length, self.data.predictor)
             if scaffolds := settings.scaffolds:
@@ -184,6 +189,7 @@ class VerifierStage(Stage[VerifierSettings]):
 
     def check(self) -> None:
         self._teacher = self.runtime.evaluator(self.settings.taught(self.runtime.recipe.harness), "verifier.teacher")
+        unload_teacher(self.settings.teacher)  # It has just been asked whether it answers.
 
     def done(self) -> bool:
         return self.folder.summary().verifier is not None
@@ -198,6 +204,7 @@ class VerifierStage(Stage[VerifierSettings]):
             policy = self.policy()
             dataset = VerifierDataset(replace(runtime.actor, engine=self._teacher), settings)
             episodes, held_out = dataset.collect(self.experience(), folder)
+            unload_teacher(settings.teacher)
             with policy.using(policy.weights()):  # The policy gets its own weights back.
                 if not folder.adapter("verifier").is_dir():
                     examples = dataset.examples(episodes)
