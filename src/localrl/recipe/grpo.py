@@ -114,7 +114,9 @@ class GrpoSettings(Section):
     scaffolding: ScaffoldingSettings | None = setting(
         None, "[Learn to propose scaffolds](scaffolds.md), and keep the best."
     )
-    checkpoint_every: int = setting(1, "Steps between checkpoints.", MAY_CHANGE, ge=1)
+    checkpoint_every: int | None = setting(
+        None, "Steps between checkpoints. Null is 1, or 15 minutes if one is over 100 MB.", MAY_CHANGE, ge=1
+    )
     max_hours: float | None = setting(
         None,
         "End GRPO [within this time](first-night.md#5-train-within-a-time-limit), and go on to the next stage.",

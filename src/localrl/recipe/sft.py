@@ -21,7 +21,9 @@ class FitSettings(Section):
     batch_size: int = setting(1, "Conversations in one forward pass.", Limit(4096), ge=1)
     accumulation: int = setting(8, "Forward passes in one optimizer step.", Limit(4096), ge=1)
     learning_rate: float = setting(2e-4, "The peak learning rate, between warm-up and linear decay.", gt=0, le=1)
-    checkpoint_every: int = setting(25, "Optimizer steps between checkpoints.", MAY_CHANGE, ge=1)
+    checkpoint_every: int | None = setting(
+        None, "Optimizer steps between checkpoints. Null is 25, or 15 minutes if one is over 100 MB.", MAY_CHANGE, ge=1
+    )
 
 
 class CurriculumSettings(Section):
@@ -94,7 +96,9 @@ class DistillSettings(Section):
     curriculum: CurriculumSettings | None = setting(
         CurriculumSettings(), "Order the data's prompts from easy to hard. Null shuffles them."
     )
-    checkpoint_every: int = setting(5, "Steps between checkpoints.", MAY_CHANGE, ge=1)
+    checkpoint_every: int | None = setting(
+        None, "Steps between checkpoints. Null is 5, or 15 minutes if one is over 100 MB.", MAY_CHANGE, ge=1
+    )
 
     def teacher_model(self, student: ModelSettings) -> ModelSettings:
         """The teacher is loaded as the student is."""

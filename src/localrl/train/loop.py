@@ -2,13 +2,39 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from time import monotonic
 
 from localrl import console
 from localrl.chat.format import ChatFormat
 from localrl.files import staged
 from localrl.harness.experience import Experience
+from localrl.models.policy import Policy
 from localrl.runs.folder import RunFolder
-from localrl.train.optimizer import AdapterOptimizer
+from localrl.train.optimizer import STATE_BYTES, AdapterOptimizer
+
+_LARGE_BYTES = 10**8
+_SECONDS_BETWEEN_LARGE = 15 * 60
+
+
+class CheckpointSchedule:
+    """Says when a checkpoint is due: `every` so many steps, or by default every `usual` steps.
+
+    By default, large checkpoints go by the clock. At each step, an 8B model's would write over 100 GB in a night, and
+    a mounted Google Drive counts the deleted ones against its quota.
+    """
+
+    def __init__(self, policy: Policy, every: int | None, usual: int) -> None:
+        weights = sum(parameter.numel() for parameter in policy.parameters().values())
+        is_large = weights * (4 + STATE_BYTES[policy.settings.optimizer]) > _LARGE_BYTES
+        self._every = every or (None if is_large else usual)
+        self._last = monotonic()
+
+    def is_due(self, step: int, needed: bool = False) -> bool:
+        """Ask once after each step. `needed` is for a checkpoint that is saved for another reason."""
+        due = step % self._every == 0 if self._every else monotonic() - self._last >= _SECONDS_BETWEEN_LARGE
+        if due or needed:
+            self._last = monotonic()
+        return due or needed
 
 
 class CheckpointLoop:

@@ -28,6 +28,7 @@ from localrl.recipe.sft import CurriculumSettings, FitSettings
 from localrl.runs.checkpoints import Checkpoints
 from localrl.runs.folder import RunFolder
 from localrl.runs.logs import MetricsLog
+from localrl.train.loop import CheckpointSchedule
 from localrl.train.optimizer import TRAINER_NAMES
 
 IGNORED = -100
@@ -79,7 +80,8 @@ def train_sft(
     policy.model.get_base_model().model_tags = None  # TRL's would reach later model cards, unless the run resumes.
     trainer.remove_callback(PrinterCallback)
     with console.progress(_TITLES[stage], steps, done) as advance, policy.training(), fused_layers(policy):
-        trainer.add_callback(_Recorder(policy, stage, checkpoints, folder.log(stage, done), advance))
+        schedule = CheckpointSchedule(policy, settings.checkpoint_every, usual=25)
+        trainer.add_callback(_Recorder(policy, stage, schedule, checkpoints, folder.log(stage, done), advance))
         if checkpoint and done == steps:  # The trainer would take one more step.
             policy.load(checkpoint)
         else:
@@ -135,7 +137,7 @@ def _arguments(policy: Policy, settings: FitSettings, steps: int, seed: int, out
         dataset_kwargs={"skip_prepare_dataset": True},
         remove_unused_columns=False,
         dataloader_pin_memory=False,
-        save_steps=settings.checkpoint_every,
+        save_steps=steps,  # The recorder asks for the others.
         logging_steps=1,
         logging_nan_inf_filter=False,
         disable_tqdm=True,
@@ -151,9 +153,13 @@ class _Recorder(TrainerCallback):
 
     policy: Policy
     stage: str
+    schedule: CheckpointSchedule
     checkpoints: Checkpoints
     log: MetricsLog
     advance: Callable[[int, str], None]
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save = self.schedule.is_due(state.global_step, needed=control.should_save)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" not in logs:

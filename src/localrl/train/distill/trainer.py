@@ -19,7 +19,7 @@ from localrl.recipe.sft import DistillSettings
 from localrl.runs.folder import RunFolder
 from localrl.train.distill.dataset import DistillDataset
 from localrl.train.distill.teacher import Teacher
-from localrl.train.loop import CheckpointLoop
+from localrl.train.loop import CheckpointLoop, CheckpointSchedule
 from localrl.train.optimizer import AdapterOptimizer
 
 _MAX_GRAD_NORM = 1.0
@@ -60,7 +60,7 @@ class DistillTrainer:
             "Distillation",
             settings.steps,
             train_step,
-            saves_at=lambda step: step % settings.checkpoint_every == 0,
+            saves_at=CheckpointSchedule(self._student, settings.checkpoint_every, usual=5).is_due,
             after_step=lambda step: loop.checkpoints.prune(),
         )
         if (kl := self._measure(folder, "kl_after"))["kl_after"] >= kl["kl_before"]:

@@ -37,7 +37,7 @@ from localrl.train.grpo.monitors import StallWatch, TimeLimit, require_agreement
 from localrl.train.grpo.rollouts import Rollouts
 from localrl.train.grpo.scaffolds import ScaffoldStep
 from localrl.train.grpo.update import Updater
-from localrl.train.loop import CheckpointLoop
+from localrl.train.loop import CheckpointLoop, CheckpointSchedule
 from localrl.train.validation import Validator, clearly_better, describe, ranking
 
 FORMAT = 1
@@ -99,8 +99,10 @@ class GrpoTrainer:
             stalls.see(metrics)
             return _status(metrics)
 
+        schedule = CheckpointSchedule(self._policy, settings.checkpoint_every, usual=1)
+
         def saves_at(step: int) -> bool:
-            return step % settings.checkpoint_every == 0 or self._validates_at(step)
+            return schedule.is_due(step, needed=self._validates_at(step))
 
         def after_step(step: int) -> None:
             if self._validates_at(step):
