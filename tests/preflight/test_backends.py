@@ -1,10 +1,12 @@
 """Unsloth on its CPU back end, always in a process of its own. vLLM needs a GPU, so a stand-in takes our calls."""
 
 import json
+import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -27,6 +29,7 @@ from tests.support.grpo_runs import from_sft, grpo_steps
 from tests.support.models import reference_logprobs, tuned_policy
 
 PROBE = list(range(10, 35))
+SFT_ALONE = ["grpo=null", "eval=null", "env=null", "sft={data: someone/conversations}"]
 needs_unsloth = pytest.mark.skipif(not find_spec("unsloth"), reason="Unsloth is not installed")
 
 
@@ -55,7 +58,9 @@ class StandIn:
     def fast_generate(self, prompts, sampling, lora_request, use_tqdm):
         self.asleep = False
         base = {name: 0 * weight for name, weight in self.policy.weights().items()}
-        self.twin.set_weights(base if lora_request is None or self.fault == "ignored" else lora_request)
+        weights = base if lora_request is None or self.fault == "ignored" else lora_request
+        scale = {"doubled": 2, "halved": 0.5}.get(self.fault, 1)
+        self.twin.set_weights({name: w * scale if ".lora_B" in name else w for name, w in weights.items()})
         return [self.answer(prompt["prompt_token_ids"], how) for prompt, how in zip(prompts, sampling, strict=True)]
 
     def answer(self, ids, how):
@@ -103,6 +108,8 @@ def test_the_engine_gets_one_request_a_phase_none_for_the_base_and_sleeps_throug
         ("ignored", "float32", "the sampler"),
         ("stale", "float32", "does not follow the adapter"),
         ("stale", "bfloat16", "does not follow the adapter"),
+        ("doubled", "bfloat16", "2 times its strength"),
+        ("halved", "bfloat16", "the adapter"),
         ("aliased", "float32", "alters the adapter"),
         ("raw", "float32", "off by"),
         ("cut", "float32", "other prompts"),
@@ -126,21 +133,47 @@ def test_the_trial_catches_a_trainer_that_shifts_the_labels_again(apprentice, mo
 
 @pytest.mark.parametrize(
     ("architecture", "overrides", "expected"),
-    [("qwen3", [], "vllm"), ("qwen3", ["grpo=null", "eval=null"], "unsloth"), ("qwen3_5_text", [], "transformers")],
+    [
+        ("qwen3", [], "transformers"),
+        ("qwen3", ["grpo=null", "eval=null"], "transformers"),
+        ("qwen3", SFT_ALONE, "unsloth"),
+        ("qwen3", ["model.backend=vllm"], "vllm"),
+        ("qwen3_5_text", SFT_ALONE, "transformers"),
+    ],
 )
-def test_on_a_gpu_auto_takes_the_fastest(random_models, monkeypatch, architecture, overrides, expected):
+def test_on_a_gpu_auto_leaves_our_own_sampler_only_for_sft_alone(
+    random_models, monkeypatch, architecture, overrides, expected
+):
     monkeypatch.setattr(backends, "pick_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(backends, "absence", lambda *arguments: None)
     monkeypatch.setattr(backends, "isolated", lambda *arguments, **options: None)
     recipe = load_recipe("quickstart", [f"model.name={random_models[architecture]}", *overrides])
-    assert backends.choose_backend(recipe.model, recipe.grpo, recipe.eval) == expected
+    assert backends.choose_backend(recipe) == expected
 
 
 def test_auto_falls_back_from_a_back_end_that_fails_and_says_why(tiny_recipe, monkeypatch, capsys):
-    monkeypatch.setattr(backends, "_fastest", lambda *sections: "vllm")
-    assert backends.choose_backend(load_recipe(tiny_recipe).model, None, None) == "transformers"
+    monkeypatch.setattr(backends, "_default", lambda recipe: "vllm")
+    assert backends.choose_backend(load_recipe(tiny_recipe)) == "transformers"
     cause = "needs a GPU" if find_spec("unsloth") else "No module named 'unsloth'"
     assert cause in capsys.readouterr().err
+
+
+def test_a_large_model_is_not_trained_on_the_cpu_because_torch_cannot_see_the_gpu(random_models, tmp_path, monkeypatch):
+    small = load_recipe("quickstart", [f"model.name={random_models['qwen3']}"]).model
+    shutil.copytree(small.name, large := tmp_path / "large")
+    config = json.loads((large / "config.json").read_text()) | {"hidden_size": 8192, "intermediate_size": 32768}
+    (large / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", Mock(side_effect=RuntimeError("The driver is too old. Please update it.")))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    overrides = [f"model.name={large}", "model.max_length=512", "export=null"]
+    with pytest.raises(localrl.RunError, match=r"CUDA 13.0.*driver is too old.*CUDA_VISIBLE_DEVICES"):
+        localrl.run("quickstart", overrides, tmp_path / "run")
+    assert not (tmp_path / "run/episodes").exists()
+    backends.require_gpu_if_large(small)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    backends.require_gpu_if_large(small.model_copy(update={"name": str(large)}))
 
 
 def test_a_back_end_that_cannot_be_there_is_refused_before_any_work(tiny_recipe, tmp_path):

@@ -1,4 +1,4 @@
-"""Chooses the fastest back end that passes the start-up check.
+"""Chooses the back end, and refuses a machine that lacks what the run needs.
 
 Unsloth cannot be taken out of a process again, and a failed kernel can end one. So each is tried in a new one.
 """
@@ -11,20 +11,23 @@ import torch
 from localrl import console
 from localrl.errors import InputError, RunError
 from localrl.isolation import isolated
-from localrl.models.devices import pick_device, pick_dtype
+from localrl.models.devices import missing_gpu, pick_device, pick_dtype
 from localrl.models.source import fetch_weights, layer_kinds, open_text_config
-from localrl.recipe.evaluation import EvalSettings
-from localrl.recipe.grpo import GrpoSettings
+from localrl.models.streamed import parameter_count, text_config
 from localrl.recipe.model import Backend, ModelSettings
+from localrl.recipe.schema import Recipe
 
 TRIAL_MINUTES = 30
 """So that a hung engine does not cost the night."""
+_LARGE_MODEL = 10**9
+"""The parameters from which training on a CPU takes weeks."""
 _PACKAGES = {"transformers": (), "unsloth": ("unsloth",), "vllm": ("unsloth", "vllm", "vllm_bnb_plugin")}
 
 
-def choose_backend(settings: ModelSettings, grpo: GrpoSettings | None, evaluation: EvalSettings | None) -> Backend:
+def choose_backend(recipe: Recipe) -> Backend:
+    settings = recipe.model
     require_backend(settings)
-    backend = _fastest(settings, grpo, evaluation) if settings.backend == "auto" else settings.backend
+    backend = _default(recipe) if settings.backend == "auto" else settings.backend
     if backend == "transformers":
         return backend
     from localrl.preflight.trial import trial  # With TRL's own trainer, before Unsloth can replace it.
@@ -32,7 +35,7 @@ def choose_backend(settings: ModelSettings, grpo: GrpoSettings | None, evaluatio
     fetch_weights(settings.name)
     console.say(f"Trying the {backend} back end, in a process of its own.")
     try:
-        isolated(trial, settings, backend, grpo is not None, quiet=True, minutes=TRIAL_MINUTES)
+        isolated(trial, settings, backend, recipe.grpo is not None, quiet=True, minutes=TRIAL_MINUTES)
     except RunError as failure:  # If the input is at fault, transformers will say so too.
         if settings.backend == backend:
             raise RunError(f"The {backend} back end failed. {failure}\nSet model.backend to auto.") from None
@@ -44,6 +47,14 @@ def choose_backend(settings: ModelSettings, grpo: GrpoSettings | None, evaluatio
 def require_backend(settings: ModelSettings) -> None:
     if settings.backend != "auto" and (reason := absence(settings.backend, settings.precision)):
         raise InputError(f"model.backend is {settings.backend}, but {reason}.")
+
+
+def require_gpu_if_large(settings: ModelSettings) -> None:
+    if (cause := missing_gpu()) and parameter_count(text_config(settings.name)) >= _LARGE_MODEL:
+        raise RunError(
+            f"{settings.name} needs a GPU to train, but {cause}. "
+            "To train on the CPU all the same, set CUDA_VISIBLE_DEVICES to an empty string."
+        )
 
 
 def absence(backend: Backend, precision: str = "auto") -> str | None:
@@ -59,17 +70,12 @@ def absence(backend: Backend, precision: str = "auto") -> str | None:
     return None
 
 
-def _fastest(settings: ModelSettings, grpo: GrpoSettings | None, evaluation: EvalSettings | None) -> Backend:
-    """On a CPU, Unsloth is plain transformers. With linear attention, its engine has no standby.
+def _default(recipe: Recipe) -> Backend:
+    """Whatever samples takes localrl's own sampler, which is tested without a GPU. That leaves Unsloth SFT alone.
 
-    Without vLLM, Unsloth can sample only on the plain path, which costs more than its training saves.
+    With an environment, even SFT samples, to validate. On a CPU, Unsloth is plain transformers.
     """
-    if pick_device().type != "cuda" or set(layer_kinds(open_text_config(settings.name))) != {"full_attention"}:
+    samples = recipe.env or recipe.distill or recipe.grpo
+    if samples or not recipe.sft or pick_device().type != "cuda" or absence("unsloth"):
         return "transformers"
-    if grpo and grpo.asynchronous and not grpo.server:
-        return "transformers"
-    backend: Backend = "vllm" if grpo or evaluation else "unsloth"
-    if reason := absence(backend, settings.precision):
-        console.say(f"The {backend} back end is not used: {reason}.")
-        return "transformers"
-    return backend
+    return "unsloth" if set(layer_kinds(open_text_config(recipe.model.name))) == {"full_attention"} else "transformers"

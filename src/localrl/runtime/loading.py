@@ -139,7 +139,7 @@ def load_policy(recipe: Recipe, chat: ChatFormat, adapted: bool) -> "Policy":
     from localrl.preflight.fallback_cost import mention_plain_path
     from localrl.preflight.sharing import PROBE, choose_paths
 
-    backend = choose_backend(recipe.model, recipe.grpo, recipe.eval) if adapted else "transformers"
+    backend = choose_backend(recipe) if adapted else "transformers"
     console.say(f"Loading {recipe.model.name}.")
     policy = Policy(recipe.model, recipe.seed, adapted, backend)
     policy.limits.cached_tokens = recipe.agent.parallel * recipe.model.max_length

@@ -133,9 +133,10 @@ def _require_memory(runtime: Runtime, stages: list[str]) -> None:
     """Plans, and then tries the longest case. Only on a GPU: elsewhere, running out of memory is a kill."""
     from localrl.memory_plan.plan import require_memory
     from localrl.models.devices import pick_device
-    from localrl.preflight.backends import require_backend
+    from localrl.preflight.backends import require_backend, require_gpu_if_large
     from localrl.preflight.longest import try_longest_grpo
 
+    require_gpu_if_large(runtime.recipe.model)
     require_backend(runtime.recipe.model)
     require_memory(runtime.recipe, stages)
     if "grpo" in stages and pick_device().type == "cuda":
