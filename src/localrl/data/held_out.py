@@ -1,7 +1,6 @@
 """Keeps an environment's held-out and validation tasks out of the data that is trained on."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 
 from localrl import console
 from localrl.data.gates.overlap import Overlap
@@ -55,8 +54,7 @@ def openings(env: Environment) -> dict[str, str]:
     with console.progress("Reading the evaluation tasks", len(tasks)) as advance:
         for task in tasks:
             try:
-                with closing(env.start(task)) as session:
-                    texts[task.id] = session.opening
+                texts[task.id] = env.opening_of(task)
             except EnvFailure as failure:
                 raise RunError(f"The task {task.id} cannot be opened, to look for it in the data: {failure}") from None
             advance(1, "")

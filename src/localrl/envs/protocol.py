@@ -1,8 +1,10 @@
 """The base classes of environments and their sessions, and the records that they return."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import islice
 from random import Random
 from typing import Any
 
@@ -172,6 +174,15 @@ class Environment(ABC):
     @abstractmethod
     def start(self, task: Task) -> EnvSession:
         """Starts an episode. Several threads may call it at once."""
+
+    def usable(self, tasks: Iterable[Task], most: int | None = None) -> list[Task]:
+        """The first `most` of these that can be played, where that is found out only when a task is first needed."""
+        return list(islice(tasks, most))
+
+    def opening_of(self, task: Task) -> str:
+        """The text by which a held-out task is recognised in training data."""
+        with closing(self.start(task)) as session:
+            return session.opening
 
     def perceive(self, observation: str) -> ParsedObservation:
         """Parses an observation for the harness. It gets text alone, so that it cannot read hidden state."""

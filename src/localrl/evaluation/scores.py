@@ -49,7 +49,10 @@ def evaluate(
 
 
 def held_out(env: Environment, settings: EvalSettings) -> dict[Split, list[Task]]:
-    return {split: chosen for split, most in sorted(settings.tasks.items()) if (chosen := env.tasks(split)[:most])}
+    chosen = {split: env.usable(env.tasks(split), most) for split, most in sorted(settings.tasks.items())}
+    if not any(chosen.values()) and any(env.tasks(split) for split, most in settings.tasks.items() if most):
+        raise RunError("Every held-out task was left out, so there is nothing to score. The warnings say why.")
+    return {split: tasks for split, tasks in chosen.items() if tasks}
 
 
 def eval_job(task: Task, seed: int, run: int = 0) -> EpisodeJob:

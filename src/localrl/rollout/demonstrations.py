@@ -13,7 +13,7 @@ from localrl.records import Episode, derive_seed
 from localrl.rollout.engine import RolloutEngine
 from localrl.rollout.requests import Agent
 from localrl.rollout.runner import EpisodeJob, scaffolded
-from localrl.rollout.task_order import mixed, scheduled
+from localrl.rollout.task_order import mixed, playable, scheduled
 from localrl.runs.logs import read_episodes, write_episodes
 
 BATCH = 16
@@ -30,7 +30,7 @@ def demonstrate(
     series = mixed(tasks, weights, count, order) if settings.mixture else scheduled(tasks, 0, count, order)
 
     def play(start: int) -> list[Episode]:
-        chosen = series[start : start + BATCH]
+        chosen = playable(engine.spec.env, series[start : start + BATCH], derive_seed(order, start))
         jobs = [EpisodeJob(task, derive_seed(seed, "teacher", start + i)) for i, task in enumerate(chosen)]
         if settings.scaffolds:
             options = [None, *settings.scaffolds]

@@ -1,9 +1,11 @@
 """The order of training tasks, and how many there are of each kind."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
 from random import Random
 
 from localrl.envs.protocol import Environment
+from localrl.errors import RunError
 from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Task, derive_seed
 from localrl.rollout.runner import EpisodeJob
@@ -14,6 +16,21 @@ def scheduled(tasks: Sequence[Task], start: int, count: int, seed: int) -> list[
     first, last = start // len(tasks), (start + count - 1) // len(tasks)
     series = [task for n in range(first, last + 1) for task in Random(derive_seed(seed, n)).sample(tasks, len(tasks))]
     return series[start % len(tasks) :][:count]
+
+
+def playable(env: Environment, chosen: Sequence[Task], seed: int) -> list[Task]:
+    """Other training tasks take the places of those that the environment leaves out, so a batch keeps its size."""
+    kept = env.usable(chosen)
+    if not (missing := len(chosen) - len(kept)):
+        return kept
+    tasks = env.tasks("train")
+    if not (spare := env.usable(sorted(Random(seed).sample(tasks, len(tasks)), key={*chosen}.__contains__), missing)):
+        raise RunError("Every training task was left out. The warnings say why.")
+    return [*kept, *islice(cycle(spare), missing)]
+
+
+def training_tasks(env: Environment, start: int, count: int, seed: int) -> list[Task]:
+    return playable(env, scheduled(env.tasks("train"), start, count, seed), derive_seed(seed, "spare", start))
 
 
 def apportioned(weights: Mapping[str, float], total: int) -> dict[str, int]:
@@ -37,7 +54,7 @@ def mixed(tasks: Sequence[Task], weights: Mapping[str, float], count: int, seed:
 def grpo_jobs(env: Environment, settings: GrpoSettings, seed: int, step: int) -> list[EpisodeJob]:
     """A step's rollouts with their seeds, task after task."""
     count, seed = settings.tasks_per_step, derive_seed(seed, "grpo")
-    tasks = scheduled(env.tasks("train"), (step - 1) * count, count, seed)
+    tasks = training_tasks(env, (step - 1) * count, count, seed)
     repeated = [task for task in tasks for _ in range(settings.rollouts_per_task)]
     return [EpisodeJob(task, derive_seed(seed, step, index)) for index, task in enumerate(repeated)]
 

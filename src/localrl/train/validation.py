@@ -50,8 +50,9 @@ class Validator:
         most_training_tasks: int = USUAL_VALIDATION_TASKS,
     ) -> None:
         self._env, self._evaluation = env, evaluation or EvalSettings()
-        self.split = "validation" if env.tasks("validation") else "train"
-        self.tasks = env.tasks("validation") or list(dict.fromkeys(env.tasks("train")))[:most_training_tasks]
+        set_aside = env.usable(env.tasks("validation"))
+        self.split = "validation" if set_aside else "train"
+        self.tasks = set_aside or env.usable(dict.fromkeys(env.tasks("train")), most_training_tasks)
         self._jobs = [EpisodeJob(task, derive_seed(seed, purpose, task.id)) for task in self.tasks]
 
     @property

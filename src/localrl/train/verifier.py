@@ -19,7 +19,7 @@ from localrl.rollout.demonstrations import played_once
 from localrl.rollout.requests import shrinking
 from localrl.rollout.scheduler import run_requests
 from localrl.rollout.search.verification import Verification
-from localrl.rollout.task_order import scheduled
+from localrl.rollout.task_order import training_tasks
 from localrl.runs.folder import RunFolder
 from localrl.train.actor import Actor
 
@@ -40,8 +40,8 @@ class VerifierDataset:
     def collect(self, experience: Experience, folder: RunFolder) -> tuple[list[Episode], list[Episode]]:
         """Episodes to learn from, and held-out ones. The policy proposes, and the teacher's choice is played."""
         env, settings = self._spec.env, self._settings
-        train = scheduled(env.tasks("train"), 0, settings.tasks, derive_seed(self._actor.seed, "verifier"))
-        test = (env.tasks("seen") or env.tasks("unseen"))[: settings.test_tasks]
+        train = training_tasks(env, 0, settings.tasks, derive_seed(self._actor.seed, "verifier"))
+        test = env.usable(env.tasks("seen") or env.tasks("unseen"), settings.test_tasks)
         return self._play("train", train, experience, folder), self._play("test", test, experience, folder)
 
     def examples(self, episodes: list[Episode]) -> list[Example]:

@@ -35,7 +35,7 @@ from localrl.recipe.stages import NO_TRAINING, POLICY_STAGES
 from localrl.records import Episode, Task, derive_seed
 from localrl.report.writing import write_or_warn
 from localrl.rollout.demonstrations import played_once
-from localrl.rollout.task_order import allocate, mixed, quotas
+from localrl.rollout.task_order import allocate, mixed, playable, quotas
 from localrl.runs.folder import ROUNDS, ROUNDS_FORMAT, RunFolder
 from localrl.runs.identity import affects_training, changed_keys, identity, may_change, with_newer_defaults
 from localrl.runs.logs import read_episodes
@@ -158,7 +158,8 @@ class _Loop:
         shares = allocate({kind: results.get(kind, (0, 0)) for kind in kinds}, settings.floor)
         counts, logs = quotas(shares, settings.tasks), batches(folder.logs, settings.tasks)
         if not all(path.is_dir() for path in logs):
-            self._gather(state["best"], mixed(tasks, counts, settings.tasks, seed), seed, folder.logs)
+            played = playable(self._engine.spec.env, mixed(tasks, counts, settings.tasks, seed), seed)
+            self._gather(state["best"], played, seed, folder.logs)
         sources = [*settings.logs, *(str(path) for path in logs if any(path.iterdir()))]
         if not folder.gates.is_dir():
             self._gates.run(sources, folder.gates)

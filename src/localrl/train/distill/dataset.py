@@ -19,7 +19,7 @@ from localrl.recipe.model import AgentSettings
 from localrl.recipe.sft import DistillSettings
 from localrl.records import Task, Tokens, derive_seed
 from localrl.rollout.engine import RolloutEngine
-from localrl.rollout.task_order import scheduled
+from localrl.rollout.task_order import training_tasks
 from localrl.sampling.policy_sampler import PolicySampler
 from localrl.sampling.protocol import Decoding, Prompt, complete
 from localrl.train.actor import Actor
@@ -114,5 +114,5 @@ class TaskDataset:
     def _tasks(self, step: int | None, seed: int) -> Sequence[Task]:
         env, size = self._engine.spec.env, self._settings.tasks_per_step
         if step is None:
-            return (env.tasks("seen") or env.tasks("unseen"))[: self._settings.test_tasks]
-        return scheduled(env.tasks("train"), (step - 1) * size, size, seed)
+            return env.usable(env.tasks("seen") or env.tasks("unseen"), self._settings.test_tasks)
+        return training_tasks(env, (step - 1) * size, size, seed)
