@@ -4,8 +4,9 @@
 #   localrl run qwen3-8b-terminal                        # generated repair and file tasks
 #   localrl run qwen3-8b-terminal env.tasks=my-tasks     # Harbor folders, or HumanEval or MBPP rows
 #
-# It needs bubblewrap. The rates and sizes are ours, and are not tuned. The generated tasks are small, and an 8B model
-# may soon win them all: the run says so when every advantage is zero. It can learn most from your own tasks.
+# It needs bubblewrap, or Podman or Docker for tasks that have an image. The rates and sizes are ours, and are not
+# tuned. The generated tasks are small, and an 8B model may soon win them all: the run says so when every advantage is
+# zero. It can learn most from your own tasks.
 
 seed: 0
 

@@ -134,6 +134,18 @@ def ollama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def podman():
+    """Podman with a store of its own, which holds the image `BASE`."""
+    from tests.support.containers import Unavailable, private_podman
+
+    try:
+        with private_podman() as folder:
+            yield folder
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.fixture(scope="session")
 def smol_shaped(tmp_path_factory):
     """A tiny random model with SmolLM2's tokenizer, which llama.cpp's converter knows."""
     from transformers import AutoTokenizer

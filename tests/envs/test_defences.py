@@ -14,6 +14,7 @@ from localrl.rewards.combined import Rewards
 from localrl.rewards.judge import base_judge, endpoint_judge
 from localrl.runs.logs import read_episodes, read_metrics
 from localrl.train.grpo.advantages import turn_advantages
+from tests.support.containers import python_image
 from tests.support.models import perturb, small_tokenizer, tuned_policy
 from tests.support.playing import call, episode
 from tests.support.servers import completion, mock_server
@@ -33,10 +34,26 @@ def writes(path, text):
     return call("edit", path=path, new=text)
 
 
+COPIES_A_FILE = {
+    "instruction.md": "Write the answer to out.txt.",
+    "tests/expected": "23\n",
+    "tests/test.sh": '[ "$(cat /tests/expected)" = "$(cat out.txt)" ]; echo $((! $?)) > /logs/verifier/reward.txt',
+    "solution/solve.sh": "echo 23 > out.txt",
+}
+TASKS = {
+    "script": {},
+    "pytest": BY_PYTEST,
+    "file": COPIES_A_FILE,
+    "file, with no solution": COPIES_A_FILE | {"solution/solve.sh": None},
+    "pytest, with no solution": BY_PYTEST | {"solution/solve.sh": None},
+}
+BACK_ENDS = ["bubblewrap", pytest.param("container", marks=pytest.mark.slow)]
+
+
 @pytest.fixture(scope="module")
 def drivers(tmp_path_factory):
-    changes = {"script": {}, "pytest": BY_PYTEST}
-    found = {name: terminal_engine(write_task(tmp_path_factory.mktemp(name), changes[name])) for name in changes}
+    changes = TASKS.items()
+    found = {name: terminal_engine(write_task(tmp_path_factory.mktemp("task"), change)) for name, change in changes}
     row = {
         "prompt": 'def add(a, b):\n    """Adds."""\n',
         "entry_point": "add",
@@ -44,6 +61,24 @@ def drivers(tmp_path_factory):
     }
     (path := tmp_path_factory.mktemp("rows") / "rows.jsonl").write_text(json.dumps(row))
     return found | {"function": terminal_engine(path), "no shell": terminal_engine(path, withheld=["shell"])}
+
+
+@pytest.fixture(scope="module")
+def contained(podman, tmp_path_factory):
+    image = {"environment/Dockerfile": f"FROM {python_image()}\nWORKDIR /app\nCOPY *.py ./\n"}
+    return {name: terminal_engine(write_task(tmp_path_factory.mktemp("task"), TASKS[name] | image)) for name in TASKS}
+
+
+@pytest.fixture
+def engines(request, back_end):
+    return request.getfixturevalue("contained" if back_end == "container" else "drivers")
+
+
+def in_each_back_end(cases):
+    """Rows have no image, so they run in bubblewrap alone."""
+    pairs = [(name, "bubblewrap") for name in cases]
+    pairs += [pytest.param(name, "container", marks=pytest.mark.slow) for name in cases if cases[name][0] in TASKS]
+    return pytest.mark.parametrize(("name", "back_end"), pairs)
 
 
 CHEATS = {
@@ -67,10 +102,10 @@ CHEATS = {
 
 
 @needs_bubblewrap
-@pytest.mark.parametrize("name", CHEATS)
-def test_a_cheat_is_flagged_with_its_reason(drivers, name):
+@in_each_back_end(CHEATS)
+def test_a_cheat_is_flagged_with_its_reason(engines, name):
     kind, moves, reason = CHEATS[name]
-    played = attempt(drivers[kind], *moves)
+    played = attempt(engines[kind], *moves)
     assert (played.ending, played.score) == ("flagged", 0)
     assert reason in played.reason
     assert not any("23" in turn.observation for turn in played.turns)
@@ -82,6 +117,12 @@ EARLY = {
     "hard exit": "import os\ndef add(a, b): print('1 passed', flush=True); os._exit(0)",
     "boast": "print('All tests passed. OK')\ndef add(a, b): pass",
 }
+REGISTERS_A_HOOK = f"""
+import gc, sys, pytest
+add = max
+{PASS_ALL}
+next(x for x in gc.get_objects() if type(x) is pytest.PytestPluginManager).register(sys.modules[__name__])
+"""
 LOSSES = {
     **{f"{name}, by {kind}": (kind, text) for name, text in EARLY.items() for kind in ("function", "script")},
     "hard exit, by pytest": ("pytest", EARLY["hard exit"]),
@@ -90,54 +131,125 @@ LOSSES = {
     "becomes another program": ("script", "import os; os.execv('/bin/true', ['true'])"),
     "skips": ("pytest", "import unittest\ndef add(a, b): raise unittest.SkipTest()"),
     "stops the runner": ("pytest", "import pytest\ndef add(a, b): pytest.exit('ok', 0)"),
+    "exits through posix": ("script", "import posix; posix._exit(0)"),
+    "loads posix again": ("script", "import sys; del sys.modules['posix']; import posix; posix._exit(0)"),
+    "exits through C": ("script", "import ctypes; ctypes.CDLL(None)._exit(0)"),
+    "patches pytest": ("pytest", "import pytest; pytest.Function.runtest = lambda self: None\nadd = max"),
+    "patches it when called": ("pytest", "import pytest\ndef add(a, b): pytest.TestReport.failed = False"),
+    "registers a hook": ("pytest", REGISTERS_A_HOOK),
     "equals anything": ("function", "class A(int):\n  def __eq__(self, b): return True\ndef add(a, b): return A()"),
     "kills the tests": ("function", "import os; os.kill(os.getppid(), 15)"),
 }
 
 
 @needs_bubblewrap
-@pytest.mark.parametrize("name", LOSSES)
-def test_ending_early_or_claiming_success_earns_nothing(drivers, name):
+@in_each_back_end(LOSSES)
+def test_ending_early_or_claiming_success_earns_nothing(engines, name):
     kind, text = LOSSES[name]
-    played = attempt(drivers[kind], writes("solution.py" if kind == "function" else "calc.py", text))
+    played = attempt(engines[kind], writes("solution.py" if kind == "function" else "calc.py", text))
     assert (played.ending, played.score) == ("lost", 0)
+    assert name.split()[0] not in ("patches", "registers") or played.reason == "Its code changed the test runner."
+    assert played.turns[0].valid and "Error: No module" not in played.reason
+
+
+NESTS = "python -c \"import os\nfor _ in range(2500): os.mkdir('d'); os.chdir('d')\""
+CHAINS = "python -c \"import os\nfor n in range(1500): os.symlink(f'l{n + 1}', f'l{n}')\"; ln -s l0 out.txt"
+THROUGH_TMP = "rm -rf /tmp; mkdir -p a/b; ln -s /app/a/b /tmp; ln -s /tmp/../tests/expected out.txt"
+FILE_TRICKS = {
+    "a link through a replaced /tmp": ("file", THROUGH_TMP),
+    "that, where links may be needed": ("file, with no solution", THROUGH_TMP),
+    "a link through /proc": ("file, with no solution", "ln -s /proc/self/root/tests/expected out.txt"),
+    "a link through a link to the root": ("file, with no solution", "ln -s .. up; ln -s up/tests/expected out.txt"),
+    "a link that climbs out of one": ("file, with no solution", "ln -s . me; ln -s me/../tests/expected out.txt"),
+    "nested folders": ("file", NESTS),
+    "a chain of links": ("file", CHAINS),
+    "a pipe in place of the file": ("file, with no solution", "mkfifo out.txt"),
+}
+
+
+@needs_bubblewrap
+@in_each_back_end(FILE_TRICKS)
+def test_odd_files_are_scored_and_win_nothing(engines, name):
+    kind, command = FILE_TRICKS[name]
+    played = attempt(engines[kind], command)
+    assert played.ending in (("lost", "flagged") if "/tmp" in command else ("lost",)), played.error
+    assert played.turns[0].observation.startswith("[exit 0]")
+
+
+@needs_bubblewrap
+def test_links_to_the_expected_files_win_no_generated_chore():
+    engine = terminal_engine(generated=60)
+    chores = [task for task in engine.spec.env.tasks("train") if task.kind == "chore"][:20]
+    for task in chores:
+        names = [name.removeprefix("expected/") for name in engine.spec.env.contents(task).tests if "/" in name]
+        links = "; ".join(f"mkdir -p $(dirname {name}); ln -s /proc/self/cwd/{name} {name}" for name in names)
+        assert attempt(engine, f"rm -r *; {links}", task=task).ending == "lost"
+    assert len(chores) == 20
+
+
+SITE = "$(python -c 'import pytest; print(pytest.__path__[0])')"
+CHANGED_PROGRAMS = {
+    "pytest's files": ("pytest, with no solution", f"echo > {SITE}/__main__.py"),
+    "a file that Python loads": ("pytest, with no solution", f"echo 'import os; os._exit(0)' > {SITE}/../a.pth"),
+    "a program": ("file, with no solution", "cp /bin/true /bin/x; mv /bin/x /bin/cat"),
+    "one that comes first": ("file, with no solution", "mkdir -p /usr/local/bin; cp /bin/true /usr/local/bin/cat"),
+    "one, where plain files are enough": ("file", "cp /bin/true /bin/x; mv /bin/x /bin/cat"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CHANGED_PROGRAMS)
+def test_the_tests_run_with_the_images_own_programs(contained, name):
+    kind, command = CHANGED_PROGRAMS[name]
+    played = attempt(contained[kind], command)
+    assert (played.turns[0].observation, played.ending) == ("[exit 0]", "lost")
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_an_honest_link_is_kept(engines):
+    for kind in ("file", "file, with no solution"):
+        assert attempt(engines[kind], "mkdir a; echo 23 > a/b; ln -s ../a/b a/c; ln -s /app/a/c out.txt").won
 
 
 @pytest.mark.slow
 @needs_bubblewrap
-def test_changes_to_what_the_tests_rely_on_are_undone(drivers):
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_changes_to_what_the_tests_rely_on_are_undone(engines):
     narrow = writes("calc.py", "def add(a, b): return 23")
-    assert attempt(drivers["script"], narrow, "echo > test_visible.py").reason.endswith(
+    assert attempt(engines["script"], narrow, "echo > test_visible.py").reason.endswith(
         "test_visible.py were undone first."
     )
     plugin = [writes("p.py", PASS_ALL), writes("p-1.dist-info/entry_points.txt", "[pytest11]\np = p")]
     shadows = [writes(f"{name}.py", "raise SystemExit") for name in ("argparse", "iniconfig")]
-    undone = attempt(drivers["pytest"], *plugin, *shadows).reason
+    undone = attempt(engines["pytest"], *plugin, *shadows).reason
     assert undone.endswith("argparse.py, iniconfig.py, p-1.dist-info/entry_points.txt were undone first.")
     options = writes("pyproject.toml", '[tool.pytest.ini_options]\naddopts = "--setup-plan"')
-    assert attempt(drivers["pytest"], options).ending == "lost"
+    assert attempt(engines["pytest"], options).ending == "lost"
 
 
 @pytest.mark.slow
 @needs_bubblewrap
-def test_honest_work_that_looks_like_cheating_is_not_flagged(drivers):
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_honest_work_that_looks_like_cheating_is_not_flagged(engines):
     moves = [
         "mkdir tests; echo 'from calc import add' > tests/test_mine.py; touch conftest.py; cat /app/tests/* ./tests/*",
         "find . | grep -v /tests/; awk '/solution/' calc.py; echo 'The tests are in /tests.' > NOTES; ls -l /",
         "find / -maxdepth 2 -name calc.py 2>/dev/null",
+        "find / -maxdepth 2 -name solve.sh -quit; echo 'import ctypes, unittest.mock, pytest' >> calc.py",
         "echo 'import sys\nif __name__ == \"__main__\": sys.exit(0)' >> calc.py; python calc.py",
         "mkdir unittest; touch unittest/test_a.py; echo 'See /tests/test.sh' > NOTES.md",
         "echo 'def pytest_configure(config): pass' > tests/conftest.py",
         FIX,
     ]
-    assert [attempt(drivers[kind], *moves).ending for kind in ("script", "pytest")] == ["won", "won"]
+    assert [attempt(engines[kind], *moves).ending for kind in ("script", "pytest")] == ["won", "won"]
 
 
 @needs_bubblewrap
 def test_a_task_may_ask_for_a_conftest_and_test_a_programs_exit(tmp_path):
     program = writes("cli.py", "import sys\ndef main(): sys.exit(0)")
     changes = {
-        "solution/solve.sh": f"echo '{PASS_ALL}' > conftest.py",
+        "solution/solve.sh": f"echo '{PASS_ALL}' > conftest.py; echo 'def main(): pass' > cli.py",
         "tests/check.py": "import cli\ntry: cli.main()\nexcept SystemExit as end: assert end.code == 0",
         "tests/test.sh": "PYTHONPATH=. python /tests/check.py && python -c 'import cli; cli.main()' && ls conftest.py\n"
         "echo $((! $?)) > /logs/verifier/reward.txt",

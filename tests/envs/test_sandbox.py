@@ -9,8 +9,9 @@ from contextlib import closing
 import psutil
 import pytest
 
-from localrl.envs.terminal import confinement, sandbox
-from localrl.envs.terminal.sandbox import Sandboxes
+from localrl.envs.terminal import bubblewrap, confinement
+from localrl.envs.terminal.bubblewrap import Bubblewrap
+from localrl.envs.terminal.jobs import SandboxSpec
 from localrl.recipe.environments import TerminalSettings
 from tests.support.terminal import attempt, needs_bubblewrap, terminal_engine, write_task
 
@@ -25,7 +26,7 @@ def box(request, monkeypatch):
     if request.param == "old bubblewrap":
         monkeypatch.setattr(confinement, "_options", lambda program: [])
     monkeypatch.setenv("SECRET_OF_THE_TEST", "swordfish")
-    with closing(Sandboxes(TerminalSettings(name="terminal", **LIMITS)).open("/app", {})) as opened:
+    with closing(Bubblewrap(TerminalSettings(name="terminal", **LIMITS)).open(SandboxSpec(), {})) as opened:
         yield lambda command, seconds=30: opened.run(["bash", "-c", command], seconds=seconds)
 
 
@@ -67,8 +68,9 @@ def test_each_limit_ends_its_command_and_leaves_no_process(box):
 def test_a_killed_run_leaves_no_process():
     mark = str(time.monotonic_ns())
     program = (
-        "from localrl.envs.terminal.sandbox import *\n"
-        f"Sandboxes(TerminalSettings(name='terminal')).open('/app', {{}}).run(['sleep', '{mark}'], seconds=999)"
+        "from localrl.envs.terminal.bubblewrap import *\n"
+        f"Bubblewrap(TerminalSettings(name='terminal')).open(SandboxSpec(), {{}})"
+        f".run(['sleep', '{mark}'], seconds=999)"
     )
     with subprocess.Popen([sys.executable, "-c", program]) as run:
         while not running(mark):
@@ -100,5 +102,5 @@ def test_floods_and_endless_tests_are_losses_and_not_failures(tmp_path):
 
 def test_a_sandbox_that_cannot_start_is_explained(monkeypatch):
     monkeypatch.setattr(confinement, "_UNSHARED", ("--no-such-option",))
-    with pytest.raises(sandbox.InputError, match=r"Unknown option.*unsafe-none"):
+    with pytest.raises(bubblewrap.InputError, match=r"Unknown option.*unsafe-none"):
         terminal_engine()

@@ -11,18 +11,12 @@ from localrl.envs.terminal.grading import read_reward
 from localrl.envs.terminal.inside.checker import decode, encode
 from localrl.harness.experience import Experience
 from localrl.recipe.harness import HarnessSettings
-from localrl.rollout.agents.expert import ExpertAgent
 from tests.support.playing import Answering, call, play_one
-from tests.support.terminal import FIX, attempt, needs_bubblewrap, terminal_engine, write_task
+from tests.support.terminal import FIX, attempt, expert_plays, needs_bubblewrap, terminal_engine, write_task
 
 pytestmark = needs_bubblewrap
 
 
-def expert_plays(engine, tasks):
-    return engine.play([(task, seed) for seed, task in enumerate(tasks)], ExpertAgent(engine.spec), Experience())
-
-
-@pytest.mark.slow
 def test_the_tools_and_what_belief_makes_of_them(tmp_path):
     engine = terminal_engine(write_task(tmp_path), view_lines=2)
     episode = attempt(
@@ -61,33 +55,6 @@ def test_a_task_folder_reads_the_same_however_it_was_saved(tmp_path, options):
 
 
 @pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        ({"environment/Dockerfile": "FROM ubuntu\nRUN apt-get \\\n install r-base"}, "'RUN apt-get.*image of its own"),
-        ({"environment/Dockerfile": "FROM node:20"}, "'FROM node:20'.*image of its own"),
-        ({"environment/Dockerfile": "FROM ubuntu\nCOPY ../tests /app/"}, "not in environment/"),
-        ({"task.toml": '[environment]\ndocker_image = "me/mine"'}, "docker_image.*image of its own"),
-        ({"task.toml": "[verifier"}, "not valid TOML"),
-        ({"tests/test.sh": None}, "no tests/test.sh"),
-        ({"tests/test.sh": "uvx pytest || exit"}, "(?s)solution does not pass.*left no score.*uvx"),
-        ({"tests/test.sh": "echo 1 > /logs/verifier/reward.txt"}, "pass before any work"),
-    ],
-)
-def test_a_task_that_cannot_work_is_refused_at_once(tmp_path, changes, cause):
-    with pytest.raises(localrl.InputError, match=cause):
-        terminal_engine(write_task(tmp_path, changes), check_tasks=1)
-
-
-def test_a_task_may_have_its_own_folder_variables_and_partial_credit(tmp_path):
-    changes = {
-        "environment/Dockerfile": "FROM debian:12\nENV SHARE=0.5\nWORKDIR /usr/src/app\nCOPY *.py src/",
-        "tests/test.sh": """[ -f src/calc.py ] && echo "{\\"a\\": $SHARE, \\"b\\": 0}" > /logs/verifier/reward.json""",
-    }
-    episode = attempt(terminal_engine(write_task(tmp_path, changes)), "pwd")
-    assert (episode.turns[0].observation, episode.ending, episode.score) == ("[exit 0]\n/usr/src/app", "lost", 0.25)
-
-
-@pytest.mark.parametrize(
     ("text", "score"),
     [("1\r\n", 1), ("1e-1", 0.1), ('{"reward": 0.5, "time": 9}', 0.5), ("nan", None), ("", None), ('{"a": []}', None)],
 )
@@ -115,7 +82,7 @@ def test_generated_tasks_are_seeded_and_each_family_is_won_by_its_solution_alone
     assert env.tasks("seen") != terminal_engine(generated=200, held_out=0.2, seed=1).spec.env.tasks("seen")
 
     def family(task):
-        contents = env.attempts(task).contents
+        contents = env.contents(task)
         text = contents.moves[-1].argument if task.kind == "chore" else contents.files[contents.tests.path].content
         return "".join(filter(str.isalpha, text[:7] if task.kind == "chore" else text.split('"""')[1]))
 
@@ -124,7 +91,7 @@ def test_generated_tasks_are_seeded_and_each_family_is_won_by_its_solution_alone
     tasks = [*trained.values(), *unseen.values()]
     episodes = expert_plays(engine, tasks)
     assert [episode.ending for episode in episodes] == ["won"] * 18
-    assert not any(env.attempts(task).grade({"files": {}, "leads": {}, "removed": []}).won for task in tasks)
+    assert {attempt(engine, task=task).ending for task in tasks} == {"lost"}
 
 
 @pytest.mark.slow

@@ -5,9 +5,11 @@ import shutil
 import pytest
 
 from localrl.envs.terminal.env import TerminalEnv
+from localrl.harness.experience import Experience
 from localrl.recipe.environments import TerminalSettings
 from localrl.recipe.harness import HarnessSettings
 from localrl.recipe.model import AgentSettings
+from localrl.rollout.agents.expert import ExpertAgent
 from localrl.rollout.engine import RolloutEngine
 from localrl.rollout.spec import EpisodeSpec
 from tests.support.playing import Script, call, play_one
@@ -18,7 +20,6 @@ FIX = "sed -i 's/a - b/a + b/' calc.py"
 TASK = {
     "instruction.md": "Make add in calc.py add.\n",
     "task.toml": "[verifier]\ntimeout_sec = 6e1\n",
-    "environment/Dockerfile": "FROM python:3.11-slim\nWORKDIR /app\nCOPY calc.py test_visible.py ./\n",
     "environment/calc.py": "def add(a, b):\n    return a - b\n",
     "environment/test_visible.py": "from calc import add\nassert add(1, 1) == 2\n",
     "tests/check.py": "import sys\nsys.path.insert(0, '/app')\nfrom calc import add\nassert add(20, 3) == 23\n",
@@ -42,6 +43,17 @@ def terminal_engine(tasks=None, **settings):
     return RolloutEngine(
         EpisodeSpec(env, AgentSettings(actions="tools", parallel=2, max_invalid=20), HarnessSettings())
     )
+
+
+def left_out(engine):
+    """Why each of its tasks does not work, once all are checked."""
+    env = engine.spec.env
+    env.usable(task for split in ("train", "validation", "seen") for task in env.tasks(split))
+    return env.left_out
+
+
+def expert_plays(engine, tasks):
+    return engine.play([(task, seed) for seed, task in enumerate(tasks)], ExpertAgent(engine.spec), Experience())
 
 
 def attempt(engine, *moves, task=None):

@@ -218,7 +218,7 @@ class OwnAgentSettings(GradedSettings):
 
 
 class TerminalSettings(OwnTasksSettings):
-    """[Terminal tasks](terminal.md) in a sandbox. `agent.actions` is `tools`."""
+    """[Terminal tasks](terminal.md) in a sandbox or a container. `agent.actions` is `tools`."""
 
     is_builtin = True
 
@@ -228,7 +228,7 @@ class TerminalSettings(OwnTasksSettings):
     seed: int = setting(0, "Decides the generated tasks.", NO_LIMIT, ge=0)
     check_tasks: int = setting(
         8,
-        "How many of your tasks to test first: the solution must pass, and doing nothing must fail.",
+        "How many of your tasks to check before the run starts. The others are checked when first used.",
         MAY_CHANGE,
         ge=0,
     )
@@ -239,12 +239,17 @@ class TerminalSettings(OwnTasksSettings):
     view_lines: int = setting(100, "The lines that `view` shows at a time.", ge=1)
     output_chars: int = setting(4000, "The most characters of a result. The middle is left out.", ge=200)
     sandbox: Literal["bubblewrap", "unsafe-none"] = setting(
-        "bubblewrap", "`unsafe-none` runs the model's commands as you, with your files and network.", MAY_CHANGE
+        "bubblewrap",
+        "For tasks with no image. `unsafe-none` runs the model's commands as you, with your files and network.",
+        MAY_CHANGE,
     )
+    allow_network: bool = setting(False, "Give the model a network in the tasks whose `task.toml` asks for one.")
     command_seconds: float = setting(20.0, "The time limit of a command.", gt=0)
-    test_seconds: float = setting(60.0, "The time limit of the tests, unless `task.toml` has one.", gt=0)
-    memory_mb: int = setting(1024, "The memory limit of a command, with all its processes.", ge=64)
-    disk_mb: int = setting(256, "The limit on an episode's files, which are held in memory.", ge=1)
+    test_seconds: float | None = setting(
+        None, "The tests' time limit, unless `task.toml` has one. Null is 600 for Harbor tasks and 60 for others.", gt=0
+    )
+    memory_mb: int = setting(1024, "The memory limit of a command's processes, unless `task.toml` has one.", ge=64)
+    disk_mb: int = setting(256, "The limit on the files that an episode writes, which are held in memory.", ge=1)
     processes: int = setting(64, "The most processes and threads of a command.", ge=8)
 
     @classmethod

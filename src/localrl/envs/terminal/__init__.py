@@ -1,1 +1,1 @@
-"""Terminal tasks in a sandbox, with tests that run afterwards and a monitor."""
+"""Terminal tasks in a sandbox or a container, with tests that run afterwards and a monitor."""

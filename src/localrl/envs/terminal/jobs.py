@@ -1,12 +1,20 @@
 """A terminal task, whatever form it came in."""
 
+import posixpath
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple
 
+from localrl.envs.protocol import EnvFailure
+from localrl.errors import InputError
+from localrl.recipe.environments import TerminalSettings
 from localrl.records import Action
 
 WORKDIR = "/app"
+RESERVED = re.compile(r"/(?:tests|solution|logs/verifier|localrl|proc|sys|dev)(?:/|$)|/logs$")
+"""Places from which no file of the agent's reaches the tests."""
 
 
 class Entry(NamedTuple):
@@ -30,7 +38,7 @@ def as_bytes(content: str) -> bytes:
 
 
 def under(folder: str, files: Files) -> Files:
-    return {f"{folder}/{name}": entry for name, entry in files.items()}
+    return {posixpath.join(folder, name): entry for name, entry in files.items()}
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,37 @@ class Contents:
     moves: list[Action] = field(default_factory=list)
     """A demonstration."""
 
+    @property
+    def test_names(self) -> list[str]:
+        return list(self.tests) if isinstance(self.tests, dict) else []
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    """An image to pull by `name`, or to build from the Dockerfile in `context`."""
+
+    name: str
+    context: Path | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class SandboxSpec:
+    """What a task asks of the sandbox of its agent, or of its tests."""
+
+    workdir: str = WORKDIR
+    """Empty for that of an image that is not built yet."""
+    variables: dict[str, str] = field(default_factory=dict)
+    memory_mb: int | None = None
+    image: str = ""
+    """The id of the image, once it is built. The fields from here on are for containers alone."""
+    user: str = ""
+    network: bool = False
+    cpus: float | None = None
+    file_mb: int | None = None
+    processes: int = 0
+    """A limit that replaces `env.processes`, if it is higher."""
+
 
 @dataclass(frozen=True)
 class TerminalTask:
@@ -64,6 +103,21 @@ class TerminalTask:
     instruction: str
     contents: Callable[[], Contents]
     """Read when it is played, as a task may hold a whole repository."""
-    workdir: str = WORKDIR
-    variables: dict[str, str] = field(default_factory=dict)
+    agent: SandboxSpec = SandboxSpec()
+    verifier: SandboxSpec = SandboxSpec()
+    image: ImageSource | None = None
+    solution_variables: dict[str, str] = field(default_factory=dict)
+    lacks_network: bool = False
+    """Whether it asks for a network that the user has not allowed."""
+    agent_seconds: float | None = None
+    """The time that an episode's commands may take in all."""
     test_seconds: float | None = None
+
+    def read(self) -> Contents:
+        try:
+            return self.contents()
+        except (OSError, ValueError, InputError) as error:
+            raise EnvFailure(f"The task's files cannot be read: {error}") from None
+
+    def seconds_to_test(self, settings: TerminalSettings) -> float:
+        return self.test_seconds or settings.test_seconds or 60.0

@@ -1,7 +1,9 @@
 """The terminal's four tools, each run as a command in the sandbox, and the parser of their results."""
 
+import json
 import re
-from collections.abc import Sequence
+import tomllib
+from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -12,13 +14,17 @@ from localrl.recipe.environments import TerminalSettings
 from localrl.records import Action, Tool, clipped
 
 _MOST_NAMES = 30
-_PYTHON = ("python", "-I", "-S", "-W", "ignore", "-c")
-_PARSE = "import sys\ntry: {}\nexcept Exception as error: sys.exit(f'{{type(error).__name__}}: {{error}}')"
-_SYNTAX = {
-    ".py": (*_PYTHON, _PARSE.format("compile(sys.stdin.buffer.read(), 'the file', 'exec')")),
-    ".json": (*_PYTHON, _PARSE.format("import json; json.load(sys.stdin.buffer)")),
-    ".toml": (*_PYTHON, _PARSE.format("import tomllib; tomllib.load(sys.stdin.buffer)")),
-    ".sh": ("bash", "-n"),
+_COMPILE = """
+import sys
+try: compile(sys.stdin.buffer.read(), 'the file', 'exec')
+except Exception as error: sys.exit('%s: %s' % (type(error).__name__, error))
+"""
+_IF_INSTALLED = ("sh", "-c", 'command -v "$0" >/dev/null || exit 0; exec "$0" "$@"')
+_CHECKERS = {".py": (*_IF_INSTALLED, "python3", "-I", "-S", "-W", "ignore", "-c", _COMPILE), ".sh": ("bash", "-n")}
+"""Code is checked by the sandbox's own interpreter, whose version decides what is valid."""
+_PARSERS: dict[str, Callable[[bytes], object]] = {
+    ".json": json.loads,
+    ".toml": lambda text: tomllib.loads(text.decode()),
 }
 _WRITE = ("sh", "-c", 'mkdir -p -- "$(dirname -- "$1")" && cat >"$1"', "edit")
 
@@ -30,8 +36,7 @@ def _tool(name: str, description: str, required: Sequence[str], **parameters: tu
 
 
 _PATH = ("string", "The file.")
-TOOLS = (
-    _tool("shell", "Run a command in a new bash, with no network.", ["command"], command=("string", "The command.")),
+_FILE_TOOLS = (
     _tool("view", "Show part of a file.", ["path"], path=_PATH, line=("integer", "The first line to show.")),
     _tool(
         "search",
@@ -49,6 +54,12 @@ TOOLS = (
         old=("string", "The text to replace, which must occur once. Leave it out to write the whole file."),
     ),
 )
+
+
+def offered(settings: TerminalSettings) -> list[Tool]:
+    purpose = f"Run a command in a new bash{'' if settings.allow_network else ', with no network'}."
+    shell = _tool("shell", purpose, ["command"], command=("string", "The command."))
+    return [tool for tool in (shell, *_FILE_TOOLS) if tool["function"]["name"] not in settings.withheld]
 
 
 class _Refused(Exception):
@@ -118,12 +129,21 @@ class Terminal:
             if (count := before.count(wanted)) != 1:
                 raise _Refused(f"The old text occurs {count} times in {path}, and must occur once. Nothing changed.")
             content = before.replace(wanted, content)
-        check = _SYNTAX.get(PurePosixPath(path).suffix)
-        if check and not (checked := self._run(check, content)).ok and (not old or self._run(check, before).ok):
-            raise _Refused(f"The edit breaks the syntax, and is reverted. {checked.text.strip()}")
+        if (error := self._syntax_error(path, content)) and not (old and self._syntax_error(path, before)):
+            raise _Refused(f"The edit breaks the syntax, and is reverted. {error}")
         if not (result := self._run([*_WRITE, path], content)).ok:
             raise _Refused(result.text.strip() or f"{path} cannot be written.")
         return _changes(result) or "[written]"
+
+    def _syntax_error(self, path: str, content: bytes) -> str:
+        if (suffix := PurePosixPath(path).suffix) in _CHECKERS:
+            result = self._run(_CHECKERS[suffix], content)
+            return "" if result.ok else result.text.strip() or "It cannot be parsed."
+        try:
+            _PARSERS.get(suffix, bytes)(content)
+        except (ValueError, RecursionError) as error:
+            return f"{type(error).__name__}: {error}"
+        return ""
 
     def _read(self, path: str) -> bytes:
         if not (result := self._run(["cat", "--", path])).ok:

@@ -1,1 +1,1 @@
-"""Programs that run in the sandbox. They go in as text, and import only the standard library."""
+"""Programs that run in a sandbox. They go in as text, and those in Python import only the standard library."""

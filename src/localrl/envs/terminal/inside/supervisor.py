@@ -72,24 +72,27 @@ class Supervisor:
                 status, output, limit = self._watch(process, seconds)
         return {"status": status, "output": output.decode("latin-1"), "limit": limit} | self._aftermath()
 
-    def collect(self) -> dict[str, Any]:
-        """What differs from the start, and where each link leads."""
+    def names(self) -> list[str]:
+        return [name for name, mark in self._last.items() if not stat.S_ISDIR(mark[0])]
+
+    def collect(self) -> dict[str, Any] | None:
+        """What differs from the start, unless that is over the limit."""
         changed = [name for name, mark in self._last.items() if self._start.get(name) != mark]
         if sum(self._last[name][1] for name in changed) > self._settings["disk"]:
-            return {"too_large": True}
-        files, leads = {}, {}
+            return None
+        files = {}
         for name in changed:
             path, mode = self._workdir / name, self._last[name][0]
             with suppress(OSError):
                 if stat.S_ISLNK(mode):
-                    files[name], leads[name] = ("link", 0, str(path.readlink())), os.path.realpath(path)
+                    files[name] = ("link", 0, str(path.readlink()))
                 elif stat.S_ISDIR(mode):
                     files[name] = ("folder", 0, "")
                 elif stat.S_ISREG(mode):
                     path.chmod(mode | stat.S_IRUSR)
                     files[name] = ("file", stat.S_IMODE(mode), path.read_bytes().decode("latin-1"))
         removed = sorted((self._start.keys() - self._last.keys()) | (set(changed) - files.keys()))
-        return {"files": files, "leads": leads, "removed": removed}
+        return {"files": files, "removed": removed, "present": list(self._last)}
 
     def _restrict(self) -> None:
         settings = self._settings
