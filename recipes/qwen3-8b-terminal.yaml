@@ -24,7 +24,7 @@ env:
 
 agent:
   max_reply_tokens: 1024 # An edit can hold a whole file.
-  parallel: 8 # The KV cache of 8 full contexts fills the GPU. With vLLM, try 32.
+  parallel: 64 # A whole step's episodes. Each has a sandbox or a container, so lower it if RAM is short.
 
 sft:
   demonstrations: 128 # The tasks' own solutions. With tasks that have none, use sft=null.
