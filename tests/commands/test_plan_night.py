@@ -8,7 +8,7 @@ import pytest
 import localrl
 from localrl.commands.plan import night
 from localrl.commands.plan.night import TokenSeconds
-from localrl.commands.plan.speed import extrapolated
+from localrl.commands.plan.speed import extrapolated, measure_speed
 from localrl.recipe.loading import load_recipe
 from tests.support import commands
 
@@ -48,6 +48,14 @@ def test_it_measures_a_model_of_which_there_is_only_the_configuration(random_mod
     result = commands.localrl("plan", "quickstart", *small, "--measure")
     assert result.exit_code == 0
     assert result.stdout.count("GRPO plays 192 in") == 2, result.stdout
+
+
+@pytest.mark.slow
+def test_a_model_with_linear_attention_is_measured_on_the_plain_path(random_models):
+    small = [f"model.name={random_models['qwen3_5_text']}", "model.max_length=64"]
+    seconds, shares_prefixes = measure_speed(load_recipe("qwen3.5-9b-alfworld", small), 2)
+    assert min(seconds) > 0
+    assert not shares_prefixes
 
 
 @pytest.mark.slow

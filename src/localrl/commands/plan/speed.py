@@ -22,6 +22,7 @@ from localrl.models.prefix_chunks import Chunk
 from localrl.models.random_weights import write_random_weights
 from localrl.models.source import layer_kinds
 from localrl.models.streamed import text_config
+from localrl.recipe.model import AgentSettings
 from localrl.recipe.schema import Recipe
 from localrl.records import Tokens
 from localrl.runtime.loading import load_chat, load_policy
@@ -77,7 +78,7 @@ def _stand_in(recipe: Recipe, depth: int, folder: Path) -> Policy:
     tokenizer.save_pretrained(folder)
     changes = {"name": str(folder), "adapter": None, "backend": "transformers", "unpack_gib": model.unpack_gib * share}
     model = model.model_copy(update=changes)
-    chat = load_chat(model, recipe.agent.model_copy(update={"thinking": False}), tools=False, quiet=True)
+    chat = load_chat(model, AgentSettings(), tools=False, quiet=True)
     return load_policy(recipe.model_copy(update={"model": model}), chat, adapted=True)
 
 
