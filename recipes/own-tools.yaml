@@ -19,6 +19,9 @@ agent:
   max_reply_tokens: 48
   max_invalid: 2
 
+harness:
+  mode: inline # Adds a memory, with four tools of its own. Remove this section to train on your prompt alone.
+
 sft:
   demonstrations: 192
   batch_size: 4

@@ -170,6 +170,13 @@ class Turn:
     """Where the reply has several calls that were answered: the result of each. `observation` has them all."""
     request: Request | None = None
     """Its prompt, where the user's own agent wrote that."""
+    read_only: bool = False
+    """Whether it only called tools that the user has marked as changing nothing."""
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether it is a call that left the world as it was, so that the episode can be imagined without it."""
+        return self.harness or self.read_only
 
     @property
     def tool_calls(self) -> list[Action]:

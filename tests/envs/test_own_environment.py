@@ -115,7 +115,7 @@ def task(runtime, id):
 
 @pytest.mark.slow
 def test_errors_go_back_to_the_model_and_the_harness_comes_free(runtime_of):
-    runtime = runtime_of(SAFE, safe(), "agent.actions=text")
+    runtime = runtime_of(SAFE, safe(), "agent.actions=text", "harness.mode=inline")
     code = play_one(runtime.engine, Script(), task(runtime, "0")).opening.split()[-1][
         :-1
     ]  # Each rollout draws the same.

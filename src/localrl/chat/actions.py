@@ -37,25 +37,41 @@ class ActionFormat:
     final_answer: bool = False
     """Whether a reply that calls nothing is the last. In text, that needs there to be no tools."""
     withheld: Collection[str] = ()
+    several_calls: bool = False
+    """Whether a reply may call several of the environment's tools."""
 
     @property
     def tools(self) -> Sequence[Tool]:
         """The schemas that the prompt carries."""
         return self.offered if self.style == "tools" else ()
 
+    def read_all(self, reply: Message) -> list[Action]:
+        """If any of several calls is unusable, none is made."""
+        if not self.several_calls or self.style == "text" or len(calls := calls_in(reply)) < 2:
+            return [self.read(reply)]
+        for call in calls:
+            self._refuse_withheld(call.name)
+        actions = list(map(self._checked, calls))
+        if own := [call.name for call in calls if call.name in HARNESS_PARAMETERS]:
+            raise InvalidAction(f"Call {own[0]} in a reply of its own.")
+        return actions
+
     def read(self, reply: Message) -> Action:
         if self._is_final(reply):
             return Action.final(reply["content"])
-        action = self._read_call(reply) if self.style == "tools" else self._read_line(reply["content"])
+        return self._checked(self._read_call(reply) if self.style == "tools" else self._read_line(reply["content"]))
+
+    def _checked(self, action: Action) -> Action:
         schema = parameters_of(action.name, self.offered)
         if schema is None:
             name = action.verb if self.style == "text" else action.name
             raise InvalidAction(f"There is no tool named {name}.")
-        if unknown := [key for key in action.arguments if key not in schema["properties"]]:
+        is_open = schema.get("additionalProperties", False) is not False
+        if unknown := [key for key in action.arguments if key not in schema["properties"] and not is_open]:
             raise InvalidAction(f"{action.name} takes no {unknown[0]}.")
         may_be_blank = self.style == "tools" and action.name not in (ACT, *HARNESS_PARAMETERS)
         given = [key for key, value in action.arguments.items() if may_be_blank or str(value).strip()]
-        if missing := [key for key in schema["required"] if key not in given]:
+        if missing := [key for key in schema.get("required", ()) if key not in given]:
             raise InvalidAction(f"{action.name} needs a {missing[0]}.")
         return action
 

@@ -34,7 +34,10 @@ class Conversation:
 
 def from_episode(episode: Episode, spec: EpisodeSpec) -> Conversation:
     """A teacher's invalid actions stay in the context, and are not imitated."""
-    turns = [turn if turn.tokens else replace(turn, message=_renderable(turn.message)) for turn in episode.turns]
+    turns = [
+        turn if turn.tokens or turn.results else replace(turn, message=_renderable(turn.message))
+        for turn in episode.turns
+    ]
     if not spec.agent.thinking:  # The model will play without thinking, so it must learn without the teacher's.
         turns = [replace(turn, message=_less(turn.message, "reasoning_content")) for turn in turns]
     episode = replace(episode, turns=turns)
@@ -68,7 +71,7 @@ def from_run(folder: RunFolder, stage: str, spec: EpisodeSpec) -> Iterator[Conve
 
 
 def _renderable(message: Message) -> Message:
-    """Several calls are an invalid action. They become text, as Llama 3.1's template refuses more than one."""
+    """Several calls that were refused become text, as Llama 3.1's template refuses more than one."""
     if len(calls := calls_in(message)) < 2:
         return message
     lines = [json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) for call in calls]

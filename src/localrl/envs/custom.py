@@ -17,7 +17,10 @@ from localrl.recipe.environments import CustomSettings
 from localrl.recipe.importing import import_callable, import_file
 from localrl.records import Action, Episode, Task
 
-_COPIED = "instructions tools withheld final_answer has_verdict is_instant has_world reversible rate perceive"
+_COPIED = (
+    "instructions tools withheld final_answer several_calls read_only has_verdict is_instant has_world reversible rate "
+    "perceive"
+)
 
 
 class CustomEnv(Environment):

@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 from localrl.chat.tool_calls import string_tool
-from localrl.errors import InputError
+from localrl.errors import InputError, suggest
 from localrl.records import ACT, HARNESS_PARAMETERS, Action, Episode, Message, Task, Tool
 
 HAND = "hand"
@@ -99,11 +99,18 @@ def require_callable(tool: Tool, as_text: bool) -> None:
     """Refuses a user's tool that the model could not call."""
     name = tool["function"]["name"]
     if name == ACT or name in HARNESS_PARAMETERS:
-        raise InputError(f"env.factory: localrl has an action named {name} already. Rename the tool.")
+        raise InputError(f"localrl has an action named {name} already. Rename the tool.")
     if as_text and (len(tool["function"]["parameters"]["properties"]) != 1 or not name.islower()):
         raise InputError(
             f"In text, a tool has a lower-case name and one argument, unlike {name}. Set agent.actions=tools."
         )
+
+
+def require_tools(setting: str, names: Iterable[str], tools: Sequence[Tool]) -> None:
+    """A misspelt name would otherwise have no effect, in silence."""
+    known = [tool["function"]["name"] for tool in tools]
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"{setting}: there is no tool '{unknown[0]}'. {suggest(unknown[0], known)}")
 
 
 def tasks_of(split: str, pool: Callable[[str], list[Task]], set_aside: int | None) -> list[Task]:
@@ -153,6 +160,10 @@ class Environment(ABC):
     """Tools that exist and are not offered. Calling one counts as cheating."""
     final_answer: bool = False
     """Whether a reply that calls nothing ends the episode."""
+    several_calls: bool = False
+    """Whether a reply may call several tools. With no harness, nothing is then added to the instructions."""
+    read_only: Collection[str] = ()
+    """Tools that change nothing, so that hindsight can ask whether a call of one was needed."""
     has_verdict: bool = True
     """Whether an episode can be won. If not, it has only the recipe's rewards."""
     is_instant: bool = False

@@ -8,6 +8,7 @@ from localrl.envs.alfworld.env import Alfworld
 from localrl.envs.custom import CustomEnv
 from localrl.envs.household.env import Household
 from localrl.envs.own.grading import Grader
+from localrl.envs.own.mcp_server import McpEnv
 from localrl.envs.own.prompts import PromptsEnv
 from localrl.envs.own.tools import ToolsEnv
 from localrl.envs.protocol import Environment
@@ -20,6 +21,7 @@ ENVIRONMENTS: dict[str, Any] = {
     "tools": ToolsEnv,
     "prompts": PromptsEnv,
     "agent": AgentEnv,
+    "mcp": McpEnv,
     "terminal": TerminalEnv,
     "custom": CustomEnv,
 }

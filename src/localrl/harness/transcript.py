@@ -13,16 +13,16 @@ def record_of(episode: Episode, most: int, whole: bool = False) -> str:
     Unless every turn must be there, the latest result keeps its share, and the oldest turns go if that is not enough.
     Each part is a JSON string with no special token, so that the agent cannot write lines of the record itself.
     """
-    played = [(turn.action, turn.observation) for turn in episode.turns if turn.action]
+    played = [(turn.calls or [turn.action], turn.observation) for turn in episode.turns if turn.action]
     action_chars = result_chars = most
     while True:
         head = [f"Earlier, {past['role']}: {quoted(past['content'], result_chars)}" for past in episode.history]
         head.append(f"Task: {quoted(episode.opening, max(action_chars, most // 4))}")
         latest = result_chars if whole else max(result_chars, most // 4)
         steps = [
-            f"Action: {written(action, action_chars)}"
+            f"Action: {'; '.join(written(action, action_chars) for action in actions)}"
             + (f"\nResult: {quoted(result, latest if number == len(played) else result_chars)}" if result else "")
-            for number, (action, result) in enumerate(played, 1)
+            for number, (actions, result) in enumerate(played, 1)
         ]
         if len(record := "\n".join([*head, *steps])) <= most or action_chars <= _SHORTEST_PART:
             break

@@ -28,14 +28,7 @@ class AddressSettings(Section):
     @field_validator("base_url")
     @classmethod
     def _plain_address(cls, value: str) -> str:
-        url = urlsplit(value)
-        if url.scheme not in ("http", "https") or not url.hostname:
-            raise ValueError("must be an address that starts with http:// or https://")
-        if url.username or url.password or url.query:
-            raise ValueError(
-                "must hold no credentials or query, as it may be saved. Name the variable that holds a key"
-            )
-        return value
+        return plain_address(value)
 
 
 class EndpointSettings(AddressSettings):
@@ -68,3 +61,12 @@ def key_in(variable: str, setting: str) -> str:
     if not (key := os.environ.get(variable, "").strip()):
         raise InputError(f"{setting} names an environment variable that is not set.")
     return key
+
+
+def plain_address(value: str) -> str:
+    url = urlsplit(value)
+    if url.scheme not in ("http", "https") or not url.hostname:
+        raise ValueError("must be an address that starts with http:// or https://")
+    if url.username or url.password or url.query:
+        raise ValueError("must hold no credentials or query, as it may be saved. Name the variable that holds a key")
+    return value

@@ -3,9 +3,9 @@
 from copy import copy
 from typing import Any, ClassVar, Literal, Self, get_args
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
-from localrl.recipe.endpoints import GraderSettings
+from localrl.recipe.endpoints import GraderSettings, plain_address
 from localrl.recipe.section import (
     COMMAND,
     DATA,
@@ -118,14 +118,18 @@ class AnsweredSettings(GradedSettings):
     )
 
 
-class ToolsSettings(AnsweredSettings):
-    """[Your own class](own.md#write-a-class-of-tools), whose methods are the tools.
+def _for_own_tools(harness: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {"agent": {"actions": "tools"}} | ({} if harness else {"harness": {"mode": "off"}})
 
-    `agent.actions` defaults to `tools`.
+
+class ToolsSettings(AnsweredSettings):
+    """[Your own class](own.md#write-a-class-of-tools), whose methods are the tools, or a file of functions.
+
+    `agent.actions` defaults to `tools`. `harness.mode` is `off` unless the recipe has a `harness` section.
     """
 
     name: Literal["tools"] = setting(..., "The environment.")
-    file: str = setting(..., "A Python file that defines the class.", FILE)
+    file: str = setting(..., "A Python file that defines the class, or the functions.", FILE)
     factory: str = setting("Environment", "The name of the class, or of a function that returns an instance.")
     tasks: str | None = setting(
         None, "Rows whose columns are passed to `reset`. Null lets the class make its tasks.", DATA
@@ -134,12 +138,13 @@ class ToolsSettings(AnsweredSettings):
     verdict: str | None = setting(None, "A reward function in that file, which gives an episode's score.")
     expert: str | None = setting(None, "A generator function in that file, which plays demonstrations.")
     withheld: list[str] = setting([], "Methods that the model is not offered. Calling one counts as cheating.")
+    read_only: list[str] = setting([], "Tools that [change nothing](own.md#read-only-tools).")
     max_steps: int = setting(8, "The most steps in an episode, with harness calls and the final answer.", ge=1)
     timeout: float = setting(60.0, "Seconds that a method may take, before its episode is given up.", MAY_CHANGE, gt=0)
 
     @classmethod
     def defaults(cls, harness: dict[str, Any]) -> dict[str, dict[str, Any]]:
-        return {"agent": {"actions": "tools"}}
+        return _for_own_tools(harness)
 
     def missing_expert(self) -> str:
         return "" if self.expert else "Set env.expert or sft.teacher"
@@ -191,6 +196,7 @@ class OwnAgentSettings(GradedSettings):
     function: str = setting("rollout", "A function of `task`, `base_url`, `api_key` and `model`, plain or async.")
     command: list[str] = setting([], "A program and its arguments, to run in place of the function.", COMMAND)
     verdict: str | None = setting(None, "A reward function that grades the answer. Null compares with `answer`.")
+    read_only: list[str] = setting([], "Tools that [change nothing](own.md#read-only-tools).")
     max_steps: int = setting(20, "The most requests in an episode. The agent is stopped at one more.", ge=1)
     timeout: float = setting(
         300.0, "Seconds that the agent may take to make its next request or to finish.", MAY_CHANGE, gt=0, le=10**5
@@ -214,6 +220,46 @@ class OwnAgentSettings(GradedSettings):
             raise ValueError("env.verdict names a function in env.file, which is not set")
         if self.command and self.file and not self.verdict:
             raise ValueError("env.file and env.command both name an agent. Remove one")
+        return self
+
+
+class McpSettings(AnsweredSettings):
+    """[The tools of an MCP server](own.md#use-an-mcp-server), with a dataset of prompts.
+
+    `agent.actions` is `tools`. `harness.mode` is `off` unless the recipe has a `harness` section.
+    """
+
+    name: Literal["mcp"] = setting(..., "The environment.")
+    tasks: str = setting(..., "Rows with a `prompt` column, or logged conversations.", DATA)
+    command: list[str] = setting([], "A server that speaks on standard input and output, and its arguments.", COMMAND)
+    url: str | None = setting(None, "The address of a running server, in place of `env.command`.")
+    file: str | None = setting(None, "A Python file that defines `env.verdict`.", FILE)
+    verdict: str | None = setting(None, "A reward function that gives the score. Null compares with `answer`.")
+    read_only: list[str] = setting([], "Tools that [change nothing](own.md#read-only-tools).")
+    max_steps: int = setting(8, "The most steps in an episode, with harness calls and the final answer.", ge=1)
+    timeout: float = setting(60.0, "Seconds that a call may take, before its episode is given up.", MAY_CHANGE, gt=0)
+
+    @classmethod
+    def defaults(cls, harness: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        return _for_own_tools(harness)
+
+    def missing_expert(self) -> str:
+        return "Set sft.teacher, or use sft.data"
+
+    def needs_tool_calls(self, harness_is_on: bool) -> bool:
+        return True
+
+    @field_validator("url")
+    @classmethod
+    def _plain_address(cls, value: str | None) -> str | None:
+        return value and plain_address(value)
+
+    @model_validator(mode="after")
+    def _one_server(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("name the server with either env.command or env.url")
+        if bool(self.file) != bool(self.verdict):
+            raise ValueError("env.verdict names a function in env.file. Set both, or neither")
         return self
 
 
@@ -278,6 +324,7 @@ EnvSettings = (
     | ToolsSettings
     | PromptsSettings
     | OwnAgentSettings
+    | McpSettings
     | TerminalSettings
     | CustomSettings
 )

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
-from localrl.envs.protocol import NO_VERDICT, Environment
-from localrl.errors import InputError, suggest
+from localrl.envs.protocol import NO_VERDICT, Environment, require_tools
+from localrl.errors import InputError
 from localrl.recipe.grpo import GrpoSettings
 from localrl.records import Episode, Group
 from localrl.rewards.judge import Judge
@@ -76,7 +76,7 @@ class Rewards:
             return {}
         earned = earned if (earned := self.earned(episode)) > 0 else 1.0
         turns = enumerate(episode.turns)
-        return {number: -turn.reward / earned for number, turn in turns if turn.harness and turn.reward < 0}
+        return {number: -turn.reward / earned for number, turn in turns if turn.is_optional and turn.reward < 0}
 
     def earned(self, episode: Episode) -> float:
         """The part of a scored episode's reward that says how well the task was done."""
@@ -95,11 +95,8 @@ class Rewards:
         tasks = env.tasks("train")
         for term in self.terms:
             term.require_inputs(tasks, env.has_world)
-        tools = [tool["function"]["name"] for tool in env.tools]
-        if tools and (unknown := [name for name in priced_tools(self._settings) if name not in tools]):
-            raise InputError(
-                f"grpo.rewards.tool_cost.prices: there is no tool '{unknown[0]}'. {suggest(unknown[0], tools)}"
-            )
+        if env.tools:  # Those of the user's own agent are unknown until it runs.
+            require_tools("grpo.rewards.tool_cost.prices", priced_tools(self._settings), env.tools)
         if not env.has_verdict and ("success" in self._settings.rewards or self._settings.judge):
             needy = "grpo.judge" if self._settings.judge else "The reward 'success'"
             raise InputError(f"{needy} needs episodes that can be won. {NO_VERDICT}")

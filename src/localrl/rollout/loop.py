@@ -5,6 +5,7 @@ and is sent the result. So demonstrations, training, evaluation, exports and ser
 """
 
 from collections.abc import Callable, Generator
+from dataclasses import replace
 from typing import Any
 
 from localrl.chat.actions import InvalidAction, WithheldAction
@@ -20,6 +21,7 @@ Play = Generator[list[CompletionRequest] | Action, Any, None]
 """It is sent `Completions` for a list of requests, and a `StepResult` for an `Action`."""
 Selector = Callable[[CompletionRequest, EpisodeSpec], Requesting[tuple[Completion | CompletionError, Choice | None]]]
 """Gets the reply that a turn plays, and may sample several to choose from. See `search/verification.py`."""
+_NOT_RUN = "Not run, as the episode had ended."
 
 
 def play(episode: Episode, spec: EpisodeSpec, experience: Experience, seed: int, select: Selector) -> Play:
@@ -47,19 +49,20 @@ def play_on(episode: Episode, spec: EpisodeSpec, workspace: Workspace, seed: int
         try:
             if reply.cut_off:
                 raise InvalidAction("Your reply was too long.")
-            turn.action = spec.actions.read(reply.message)
+            actions = spec.actions.read_all(reply.message)
         except InvalidAction as problem:
             result = StepResult(str(problem), valid=False)
         except WithheldAction as problem:
             result = StepResult("That tool is not on offer.", valid=False, flag=str(problem))
         else:
+            turn.action = actions[0]
             turn.harness = turn.action.name in spec.harness_actions
             if turn.harness:
                 answer, turn.useless = workspace.call(turn.action, in_view(episode.turns, harness.window))
                 result = StepResult(answer)
             elif turn.action.name != FINAL:
-                result = yield turn.action
-                workspace.observe(turn.action, result.observation)
+                result = yield from _act(turn, actions, workspace)
+                turn.read_only = not result.done and all(action.name in spec.env.read_only for action in actions)
             elif harness.check_before_finishing and episode.standing_turns == episode.turns:
                 episode.max_steps += 1  # The check is the harness's idea, and must not cost the answer.
                 result = StepResult(CHECK)
@@ -68,6 +71,21 @@ def play_on(episode: Episode, spec: EpisodeSpec, workspace: Workspace, seed: int
         turn.observation, turn.valid, episode.told_won = result.observation, result.valid, result.won
         episode.turns.append(turn)
         episode.ending, episode.reason = _ending(episode, result, spec.agent.max_invalid), result.flag
+
+
+def _act(turn: Turn, actions: list[Action], workspace: Workspace) -> Generator[Action, StepResult, StepResult]:
+    """Several calls are made in order, until one ends the episode. They are one step, which is valid if all are."""
+    results: list[StepResult] = []
+    for action in actions:
+        results.append(last := (yield action))
+        workspace.observe(action, last.observation)
+        if last.done or last.flag:
+            break
+    if len(actions) == 1:
+        return last
+    turn.calls = actions[: len(results)]
+    turn.results = [result.observation for result in results] + [_NOT_RUN] * (len(actions) - len(results))
+    return replace(last, observation="\n".join(turn.results), valid=all(result.valid for result in results))
 
 
 def _ending(episode: Episode, result: StepResult, max_invalid: int) -> Ending | None:

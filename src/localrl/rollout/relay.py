@@ -3,6 +3,7 @@
 Like `loop.play`, it yields completion requests to an `EpisodeRunner`. But it adds nothing to their prompts.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from localrl.chat.actions import is_malformed_call
@@ -65,6 +66,7 @@ def relay(episode: Episode, spec: EpisodeSpec, session: AgentSession, seed: int)
             usage = (tokens.kept + len(tokens.added), len(tokens.reply)) if tokens else (reply.billed, 0)
             inbox.respond(exchange, exchange.answer(turn.message, turn.cut_off, number, *usage))
     _end(episode, session, bool(overlong))
+    _mark_read_only(episode, asked, env.read_only)
 
 
 def _as_delivered(reply: Completion, exchange: Exchange, thinking: bool) -> Completion:
@@ -91,14 +93,27 @@ def _turn(exchange: Exchange, reply: Completion) -> Turn:
 def _observe(episode: Episode, asked: list[Exchange], exchange: Exchange) -> None:
     """Gives a turn its observation, when a request goes on from that turn's conversation."""
     for earlier, turn in zip(reversed(asked), reversed(episode.turns), strict=True):
-        size, messages = len(earlier.messages), exchange.messages
-        if len(messages) > size + 1 and messages[size]["role"] == "assistant" and messages[:size] == earlier.messages:
-            if not turn.observation and calls_in(messages[size]) == calls_in(turn.message):
-                answers = [message["content"] for message in messages[size + 1 :]]
-                count = len(calls_in(turn.message))
-                turn.observation = "\n".join(answers[: count or 1])
-                turn.results = answers[:count] if 1 < count <= len(answers) else []
+        if answers := [message["content"] for message in _answers(earlier, turn, exchange)]:
+            if not turn.observation:
+                turn.observation, turn.results = "\n".join(answers), answers if answers[1:] else []
             return
+
+
+def _answers(earlier: Exchange, turn: Turn, later: Exchange) -> list[Message]:
+    """The messages that answer a turn in a later request. There are none unless that goes on from the turn."""
+    size, calls = len(earlier.messages), calls_in(turn.message)
+    reply, answers = later.messages[size : size + 1], later.messages[size + 1 : size + 1 + (len(calls) or 1)]
+    if not answers or reply[0]["role"] != "assistant" or calls_in(reply[0]) != calls:
+        return []
+    is_whole = not calls or [answer["role"] for answer in answers] == ["tool"] * len(calls)
+    return answers if is_whole and later.messages[:size] == earlier.messages else []
+
+
+def _mark_read_only(episode: Episode, asked: list[Exchange], tools: Collection[str]) -> None:
+    """Only where all later requests go on from the call. Elsewhere, the agent may have used its result in any way."""
+    for number, turn in enumerate(episode.turns[:-1]):
+        if turn.valid and turn.tool_calls and all(call.name in tools for call in turn.tool_calls):
+            turn.read_only = all(_answers(asked[number], turn, later) for later in asked[number + 1 :])
 
 
 def _end(episode: Episode, session: AgentSession, was_overlong: bool) -> None:

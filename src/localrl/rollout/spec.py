@@ -29,8 +29,10 @@ class EpisodeSpec:
         self.harness = harness
         self.harness_actions = offered_actions(harness)
         self.actions = ActionFormat(
-            agent.actions, [*env.tools, *harness_tools(harness)], env.final_answer, env.withheld
+            agent.actions, [*env.tools, *harness_tools(harness)], env.final_answer, env.withheld, env.several_calls
         )
+        is_users_own = env.several_calls and agent.actions == "tools" and not self.harness_actions
+        self._explains_form = bool(self.actions.offered) and not is_users_own
         self.system = self.system_prompt(env.instructions)
 
     def under(self, harness: HarnessSettings) -> "EpisodeSpec":
@@ -38,10 +40,10 @@ class EpisodeSpec:
 
     def task_instructions(self, episode: Episode) -> str:
         """The system prompt less its last line, on the form of a reply, which is not for a verifier to follow."""
-        return episode.system.rpartition("\n")[0] if self.actions.offered else episode.system
+        return episode.system.rpartition("\n")[0] if self._explains_form else episode.system
 
     def system_prompt(self, instructions: str) -> str:
-        if not self.actions.offered:
+        if not self._explains_form:
             usage = []
         elif self.agent.actions == "text":
             usage = [harness_instructions(self.harness), _IN_TEXT]

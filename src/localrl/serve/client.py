@@ -37,15 +37,17 @@ class ClientEnv:
     reversible: Collection[str] = ()
     final_answer: bool = True
     rate: Rate | None = None
+    several_calls: bool = False
     tools: Collection[Tool] = ()
     withheld: Collection[str] = ()
+    read_only: Collection[str] = ()
 
     @classmethod
     def like(cls, settings: EnvSettings | None, agent: AgentSettings) -> "ClientEnv":
         if settings is None:
             return cls()
         env = describe_environment(settings, agent.actions == "text")
-        return cls(env.instructions, env.perceive, env.reversible, env.final_answer, env.rate)
+        return cls(env.instructions, env.perceive, env.reversible, env.final_answer, env.rate, env.several_calls)
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,9 @@ class RequestSpec(EpisodeSpec):
             harness.model_copy(update={"without": [*harness.without, *taken]}),
         )
         style, offered = self.actions.style, self.actions.offered
-        self.actions = _ClientActions(style, offered, client.final_answer, (), self.harness_actions, request.must_call)
+        self.actions = _ClientActions(
+            style, offered, client.final_answer, own=self.harness_actions, must_call=request.must_call
+        )
 
     def system_for(self, system: str | None) -> str:
         """The client's instructions take the place of the environment's. One that sends our own prompt gets it once."""

@@ -42,11 +42,12 @@ class AgentEnv(Environment):
 
     tools = ()
     final_answer = True
+    several_calls = True
 
     def __init__(self, settings: OwnAgentSettings, rubric: Grader | None = None) -> None:
         rows = TaskRows(settings, runs_tools=True, as_prompt=False)
         tasks, unseen = rows.tasks(_task)
-        self.max_steps, self._timeout = settings.max_steps, settings.timeout
+        self.max_steps, self._timeout, self.read_only = settings.max_steps, settings.timeout, settings.read_only
         self._splits = Splits(tasks, unseen, settings)
         self._grading = Grading(settings.verdict or "The agent", settings.pass_score)
         self._grader, self._ungradable = rubric, ""

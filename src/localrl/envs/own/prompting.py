@@ -10,7 +10,7 @@ from localrl.chat.wire import from_wire
 from localrl.envs.own.logs import as_task_row, conversation_in, has_follow_ups, log_id
 from localrl.envs.task_rows import each_row, read_rows
 from localrl.files import fingerprint
-from localrl.recipe.environments import OwnAgentSettings, PromptsSettings, ToolsSettings
+from localrl.recipe.environments import McpSettings, OwnAgentSettings, PromptsSettings, ToolsSettings
 from localrl.records import Message, Task
 from localrl.rows.columns import QUESTIONS, SYSTEM, earlier_turns, whole_question
 from localrl.rows.row import Row, lowered, messages_unpacked
@@ -23,7 +23,10 @@ class TaskRows(dict[str, list[Row]]):
     """The rows of `env.tasks` and of `env.unseen_tasks`, by those names. Logged conversations have become tasks."""
 
     def __init__(
-        self, settings: PromptsSettings | ToolsSettings | OwnAgentSettings, runs_tools: bool, as_prompt: bool = True
+        self,
+        settings: PromptsSettings | ToolsSettings | OwnAgentSettings | McpSettings,
+        runs_tools: bool,
+        as_prompt: bool = True,
     ) -> None:
         """`as_prompt` gives a logged conversation a `prompt` column too."""
         sources = {"env.tasks": settings.tasks, "env.unseen_tasks": settings.unseen_tasks}
@@ -36,7 +39,7 @@ class TaskRows(dict[str, list[Row]]):
             if not runs_tools and (count := sum(bool(one.get("tools")) for one in fields)):
                 console.warn(
                     f"{key}: the `tools` of {count} rows are not shown to the model, as nothing could run them. "
-                    "To train with tools, write them as a class, for env.name=tools."
+                    "To train with tools, use env.name=agent, tools or mcp."
                 )
 
     def tasks(self, make: Callable[[Row], Task]) -> tuple[list[Task], list[Task]]:

@@ -1,6 +1,6 @@
 """A dataset of prompts, each answered in one reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from localrl.envs.own.answer_key import AnswerKey, form_to_tell, told
@@ -8,20 +8,22 @@ from localrl.envs.own.grading import Grader, Grading, by_function
 from localrl.envs.own.prompting import TaskRows, messages_of, prompted_task
 from localrl.envs.protocol import Environment, EnvSession, ParsedObservation, StepResult, Verdict
 from localrl.envs.task_rows import Splits
-from localrl.recipe.environments import PromptsSettings
-from localrl.records import Action, Episode, Task
+from localrl.recipe.environments import McpSettings, PromptsSettings
+from localrl.records import Action, Episode, Task, Tool
 
 
 class PromptsEnv(Environment):
     """The environment of `env.name=prompts`: each row is a task, and the final reply is graded."""
 
     instructions = ""
-    tools = ()
+    tools: Sequence[Tool] = ()
     final_answer = True
     is_instant = True
 
-    def __init__(self, settings: PromptsSettings, rubric: Grader | None = None) -> None:
-        rows = TaskRows(settings, runs_tools=False)
+    def __init__(
+        self, settings: PromptsSettings | McpSettings, rubric: Grader | None = None, runs_tools: bool = False
+    ) -> None:
+        rows = TaskRows(settings, runs_tools)
         tasks, unseen = rows.tasks(partial(prompted_task, needs_prompt=True))
         self.max_steps = settings.max_steps
         self._splits = Splits(tasks, unseen, settings)

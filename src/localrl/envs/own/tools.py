@@ -1,4 +1,7 @@
-"""The user's own class, as TRL's `environment_factory` takes it: `reset`, and public methods that are the tools."""
+"""The user's own class, as TRL's `environment_factory` takes it: `reset`, and public methods that are the tools.
+
+A file of plain functions stands in for a class, as each episode has its own copy of it.
+"""
 
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -9,11 +12,21 @@ from typing import Any
 
 from localrl.envs.crashes import Crash, described
 from localrl.envs.own.answer_key import AnswerKey, form_to_tell, told
+from localrl.envs.own.call_cache import CallCache
 from localrl.envs.own.grading import Grader, Grading, by_function
 from localrl.envs.own.instance import UserInstance
 from localrl.envs.own.prompting import TaskRows, asked_task, messages_of, prompted_task
 from localrl.envs.own.remote import IMPORTED, ForkServer
-from localrl.envs.protocol import EnvFailure, Environment, EnvSession, Expert, StepResult, Verdict, require_callable
+from localrl.envs.protocol import (
+    EnvFailure,
+    Environment,
+    EnvSession,
+    Expert,
+    StepResult,
+    Verdict,
+    require_callable,
+    require_tools,
+)
 from localrl.envs.task_rows import Splits
 from localrl.errors import InputError, RunError, suggest
 from localrl.recipe.environments import ToolsSettings
@@ -22,6 +35,7 @@ from localrl.records import Action, Episode, Task, Tool, derive_seed
 from localrl.rows.columns import QUESTIONS
 from localrl.rows.row import lowered
 
+_USUAL_CLASS = "Environment"
 _TASKS_TRIED = 3
 _INSTANCE = IMPORTED + 1
 _MEANT_TO_BE_SHOWN = ("instruction", "question")
@@ -32,18 +46,23 @@ class ToolsEnv(Environment):
     """The environment of `env.name=tools`: each episode has an instance of the user's class, in its own process."""
 
     has_world = True
+    several_calls = True
 
     def __init__(self, settings: ToolsSettings, as_text: bool, rubric: Grader | None = None) -> None:
         module = import_file(Path(settings.file), "env.file")
-        import_callable(module, settings.factory, "env.factory", "class")
+        self._is_plain = is_plain = settings.factory == _USUAL_CLASS and not hasattr(module, _USUAL_CLASS)
+        if not is_plain or not (settings.tasks or hasattr(module, "reset")):
+            import_callable(module, settings.factory, "env.factory", "class")
+        self.read_only, self._cache = settings.read_only, CallCache(settings.read_only)
         self._expert = import_callable(module, settings.expert, "env.expert") if settings.expert else None
         self._settings, self._grader = settings, rubric
         self.max_steps, self.final_answer = settings.max_steps, not as_text
         rows = TaskRows(settings, runs_tools=True)
         tasks, unseen = rows.tasks(partial(prompted_task, needs_prompt=False))
         tasks = tasks or [Task(str(seed), settings.factory) for seed in range(settings.seeds)]
-        self._grading = Grading(settings.verdict or f"{settings.factory}.get_reward", settings.pass_score)
-        self._server = ForkServer(settings.file, module.__name__, settings.factory, settings.timeout)
+        factory = "" if is_plain else settings.factory
+        self._grading = Grading(settings.verdict or f"{factory}.get_reward".lstrip("."), settings.pass_score)
+        self._server = ForkServer(settings.file, module.__name__, factory, settings.timeout)
         try:
             tried = tasks[:_TASKS_TRIED]
             with suppress(ValueError):
@@ -61,7 +80,7 @@ class ToolsEnv(Environment):
         return self._splits[split]
 
     def start(self, task: Task) -> EnvSession:
-        session: EnvSession = _Session(self._server, task, self._verdict)
+        session: EnvSession = _Session(self._server, task, self._verdict, self._cache)
         session.history = told(session.history, self._form)
         return session
 
@@ -89,15 +108,17 @@ class ToolsEnv(Environment):
 
         One task may be at fault. Several that fail mean that the class is.
         """
+        settings = self._settings
+        not_offered = [*settings.withheld, *filter(None, [settings.verdict, settings.expert] * self._is_plain)]
         for task in tasks:
             try:
-                session = _Session(self._server, task, self._verdict)
+                session = _Session(self._server, task, self._verdict, self._cache)
             except EnvFailure as failure:
                 problem = str(failure)
                 continue
             with closing(session):
                 try:
-                    return session.describe(self._settings.withheld), _needs_question(task, session.observation)
+                    return session.describe(not_offered), _needs_question(task, session.observation)
                 except EnvFailure as failure:
                     problem = str(failure)
                 except Exception as error:
@@ -109,11 +130,14 @@ class ToolsEnv(Environment):
         settings = self._settings
         self.instructions = description["instructions"]
         self.tools = [_checked(schema, as_text) for schema in description["tools"]]
+        if not self.tools and self._is_plain:
+            raise InputError(f"env.file: {settings.file} has no class named '{_USUAL_CLASS}', and no public function.")
         if not self.tools:
             raise InputError(f"env.factory: {settings.factory} has no public method but reset, so it has no tools.")
         if unknown := [name for name in settings.withheld if name not in description["hidden"]]:
             names = [tool["function"]["name"] for tool in self.tools]
             raise InputError(f"env.withheld: there is no method '{unknown[0]}'. {suggest(unknown[0], names)}")
+        require_tools("env.read_only", settings.read_only, self.tools)
         self.withheld = {name for name in description["hidden"] if name != "reset"}
         self._scores_itself = description["scores"]
         self._form = ""
@@ -132,10 +156,13 @@ class ToolsEnv(Environment):
 
 
 class _Session(EnvSession):
-    def __init__(self, server: ForkServer, task: Task, verdict: Callable[[Episode, Any], Verdict | None]) -> None:
+    def __init__(
+        self, server: ForkServer, task: Task, verdict: Callable[[Episode, Any], Verdict | None], cache: CallCache
+    ) -> None:
         seed = int(task.id) if task.id.isdigit() else derive_seed(task.id) % 2**32
         row = {"prompt": messages_of("")} | task.row
         self._verdict = verdict
+        self._cache = cache.for_episode(task.id, "")
         self._process = server.fork()
         try:
             self.instance = self._process.apply(UserInstance, IMPORTED, seed, keep=True)
@@ -151,6 +178,7 @@ class _Session(EnvSession):
         *self.history, last = messages_of(row["prompt"])
         self.observation = observation if isinstance(observation, str) else ""
         self.opening = last["content"] + self.observation
+        self._cache = cache.for_episode(task.id, self.opening)
         if not self.opening.strip() or not isinstance(observation, str | None):
             self.close()
             raise EnvFailure(
@@ -162,13 +190,13 @@ class _Session(EnvSession):
         return dict(self.instance.describe(withheld))
 
     def step(self, action: Action) -> StepResult:
-        result, valid, done = self.instance.use(action.name, action.arguments)
-        return StepResult(result, valid, done)
+        return self._cache.step(action, lambda call: StepResult(*self.instance.use(call.name, call.arguments)))
 
     def finish(self, episode: Episode) -> Verdict | None:
         return self._verdict(episode, self.instance)
 
     def close(self) -> None:
+        self._cache.close()
         self._process.close()
 
 

@@ -20,7 +20,8 @@ from localrl.recipe.importing import import_as
 def main(descriptor: str, file: str, module: str, name: str) -> None:
     control, children = socket.socket(fileno=int(descriptor)), set[int]()
     control.set_inheritable(False)
-    imported = getattr(import_as(Path(file), module), name)
+    whole = import_as(Path(file), module)
+    imported = getattr(whole, name) if name else whole
     warm_up()
     try:
         while received := socket.recv_fds(control, 1, 1)[1]:

@@ -142,7 +142,7 @@ class Verification:
 
 def _action_in(reply: Completion, spec: EpisodeSpec) -> Action | None:
     try:
-        return None if reply.cut_off else spec.actions.read(reply.message)
+        return None if reply.cut_off else spec.actions.read_all(reply.message)[0]
     except (InvalidAction, WithheldAction):
         return None
 

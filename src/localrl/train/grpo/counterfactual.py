@@ -13,7 +13,7 @@ from localrl.harness.workspace import Progress
 from localrl.models.logprobs import NO_BAN
 from localrl.models.packing import Ints, common_prefix
 from localrl.recipe.harness import HarnessSettings
-from localrl.records import Action, Episode, Tokens, Turn
+from localrl.records import Action, Episode, Message, Request, Tokens, Tool, Turn
 from localrl.rollout.spec import EpisodeSpec
 
 Cut = frozenset[int]
@@ -21,7 +21,9 @@ Cut = frozenset[int]
 
 
 def pruned(episode: Episode, cut: Collection[int], settings: HarnessSettings) -> Episode:
-    """The episode without some harness calls, which never change the world. Their subgoals and nudges go too."""
+    """The episode without some optional calls, which never change the world. Their subgoals and nudges go too."""
+    if requests := list(episode.requests()):
+        return _pruned_requests(episode, cut, requests)
     progress, turns = Progress(), list[Turn]()
     for number, turn in enumerate(episode.turns):
         if number in cut:
@@ -34,6 +36,20 @@ def pruned(episode: Episode, cut: Collection[int], settings: HarnessSettings) ->
             progress.commit(turn.action.argument)
             turn.observation = progress.summary()
         turns.append(turn)
+    return replace(episode, turns=turns)
+
+
+def _pruned_requests(
+    episode: Episode, cut: Collection[int], requests: list[tuple[list[Message], list[Tool]]]
+) -> Episode:
+    """For the user's own agent. A call is optional only if every later request holds it, and in the same place."""
+    turns, dropped = [], set[int]()
+    for number, (turn, (messages, tools)) in enumerate(zip(episode.turns, requests, strict=True)):
+        if number in cut:
+            dropped.update(range(len(messages), len(messages) + len(turn.messages)))
+        else:
+            left = [message for index, message in enumerate(messages) if index not in dropped]
+            turns.append(replace(turn, request=Request(0, left, tools)))
     return replace(episode, turns=turns)
 
 
@@ -64,25 +80,28 @@ class Counterfactual:
     def bans(self, turn: Turn) -> Ints:
         """[reply's tokens, calls on offer]: the token with which each call would have parted from this action.
 
-        One that could also begin a tool of the environment's is not banned, and nothing is in a call.
+        One that could also begin a tool of the environment's is not banned, and nothing is in a call. But before
+        a reply that calls nothing, a read-only call is banned even so, or habit would pass for its value.
         """
         assert turn.tokens
-        calls, reply = list(self._spec.harness_actions), np.array(turn.tokens.reply)
+        read_only = self._spec.env.read_only
+        calls, reply = [*self._spec.harness_actions, *read_only], np.array(turn.tokens.reply)
         banned = np.full((len(reply), len(calls)), NO_BAN)
-        if turn.harness:
+        if turn.is_optional:
             return banned
-        names = (tool["function"]["name"] for tool in self._spec.actions.tools)
+        names = [tool["function"]["name"] for tool in self._spec.actions.tools] or [c.name for c in turn.tool_calls]
         others = [self._in_place_of(turn, name) for name in names if name not in calls]
         for column, name in enumerate(calls):
             fork = common_prefix(reply, rival := self._in_place_of(turn, name))
-            if fork < min(len(reply), len(rival)) and all(common_prefix(rival, other) <= fork for other in others):
+            rivals = () if name in read_only and not turn.tool_calls else others
+            if fork < min(len(reply), len(rival)) and all(common_prefix(rival, other) <= fork for other in rivals):
                 banned[fork, column] = rival[fork]
         return banned
 
     def start(self, turn: Turn) -> int:
         """Where a call's argument begins in its reply, and 0 for an action."""
         assert turn.tokens and turn.action
-        if not turn.harness:
+        if not turn.is_optional:
             return 0
         return common_prefix(np.array(turn.tokens.reply), self._in_place_of(turn, turn.action.name))
 

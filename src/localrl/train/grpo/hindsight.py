@@ -37,7 +37,7 @@ def worth(value: float) -> float:
 
 
 class Hindsight:
-    """Measures what each harness call in a win was worth, with the policy's own log-probs."""
+    """Measures what each harness call or read-only call in a win was worth, with the policy's own log-probs."""
 
     def __init__(self, policy: Policy, counterfactual: Counterfactual) -> None:
         self._policy, self._counterfactual = policy, counterfactual
@@ -79,7 +79,7 @@ class Hindsight:
 def review_calls(episode: Episode, prices: Prices) -> _Review:
     """Yields what it needs to know. Each call is first cut alone."""
     valid = [number for number, turn in enumerate(episode.turns) if turn.valid and number > min(prices)]
-    actions = [number for number in valid if not episode.turns[number].harness]
+    actions = [number for number in valid if not episode.turns[number].is_optional]
     judged_by = {call: [number for number in actions if number > call][:HORIZON] for call in prices}
     near = [number for number in valid if number <= max(judged_by[max(prices)], default=math.inf)]
     played, *without = yield [(Cut(), near), *((Cut({call}), judged_by[call]) for call in prices)]

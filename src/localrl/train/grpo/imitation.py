@@ -76,7 +76,7 @@ class Imitation:
         So one that was kept counts as many times as it repaid its price, and asking survives where it pays on average.
         """
         turn = episode.turns[number]
-        if turn.value is None or not turn.action or turn.action.name not in _QUESTIONS:
+        if turn.value is None or not turn.action or not (turn.read_only or turn.action.name in _QUESTIONS):
             return 1.0
         return min(worth(turn.value) / self._rewards.prices(episode)[number], _HEAVIEST_QUESTION)
 
