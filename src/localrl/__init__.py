@@ -1,6 +1,7 @@
 """Make a small open model a better agent on one GPU. The names here are the whole public Python interface."""
 
 from localrl.api import (
+    check,
     check_data,
     convert_data,
     doctor,
@@ -36,6 +37,7 @@ __all__ = [
     "Task",
     "Turn",
     "Verdict",
+    "check",
     "check_data",
     "convert_data",
     "doctor",

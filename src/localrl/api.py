@@ -44,6 +44,16 @@ def plan(
     return plan_recipe(loaded, vram) | {"night": estimate_night(loaded, vram is None, measure)}
 
 
+def check(recipe: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Plays a few `episodes` with no model, calls the rewards, and lists `problems`. It is `ok` if there are none."""
+    from localrl.recipe.loading import load_recipe
+
+    loaded = load_recipe(recipe, _as_list(overrides))
+    from localrl.commands.check.dry_run import check_recipe
+
+    return check_recipe(loaded)
+
+
 def doctor() -> dict[str, Any]:
     """Describes this machine, and takes a tiny model through every stage on each back end. It uses no network."""
     from localrl.commands.doctor.report import examine

@@ -207,3 +207,41 @@ def test_llama_server_with_no_flags_renders_and_samples_as_in_training_and_parse
     assert [sampling[name] for name in ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")] == [0, 0, 1, 0, 1]
     assert rendered == chat.render(messages, [tool], False, prompt=True).removeprefix("<|begin_of_text|>")
     assert calls_in(from_wire(answer.json()["choices"][0]["message"])) == calls_in(CALL)
+
+
+NAMES = st.sampled_from(["a", "b", "Z", "é", "type", "default"])
+SCALARS = st.none() | st.booleans() | st.sampled_from([0, 7, -1.5, 2.0, 1e6, "", "x <y>"])
+VALUES = st.recursive(
+    SCALARS, lambda one: st.lists(one, max_size=2) | st.dictionaries(NAMES, one, max_size=2), max_leaves=4
+)
+
+
+def schemas(inner):
+    """With their keys in any order."""
+    keys = {
+        "type": st.sampled_from(["string", "object", ["integer"], ["string", "null"]]),
+        "description": st.sampled_from(["", "What."]),
+        "enum": st.lists(VALUES, max_size=2),
+        "required": st.lists(NAMES, unique=True, max_size=2),
+        "items": inner,
+        "anyOf": st.lists(inner, max_size=2),
+        "properties": st.dictionaries(NAMES, inner, max_size=3),
+        **dict.fromkeys(("default", "additionalProperties", "title"), VALUES),
+    }
+    return st.fixed_dictionaries({}, optional=keys).flatmap(lambda one: st.permutations(list(one.items()))).map(dict)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=25)
+@given(
+    parameters=schemas(schemas(st.just({"type": "string", "default": "x"}))), arguments=st.dictionaries(NAMES, VALUES)
+)
+def test_in_ollamas_form_any_schema_and_call_are_rendered_as_in_training(ollama, served, family, parameters, arguments):
+    chat, name, bos = served(family, False)
+    chat = copy.copy(chat)
+    chat.ollama_form = True
+    parameters = {key: value for key, value in parameters.items() if key != "type"} | {"type": "object"}
+    tools = [{"type": "function", "function": {"strict": True, "parameters": parameters, "name": "f"}}, SEARCH]
+    messages = [SYSTEM, SYSTEM, GREETING[0], QUESTION, assistant_message("", [Action("f", arguments)]), ANSWER[0]]
+    assert_same_prompt(ollama, (chat, name, bos), messages, tools)

@@ -41,6 +41,12 @@ def test_each_large_recipe_fits_its_gpu(public_data, recipe, config, parameters,
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["qwen3-8b-agent", "qwen3-8b-maths"])
+def test_the_recipes_for_your_own_tasks_fit_24_gb(qwen, recipe):
+    assert localrl.plan(recipe, [qwen], 22)["fits"]
+
+
 @settings(max_examples=4)
 @given(st.floats(10.5, 17))
 def test_the_advice_makes_a_recipe_fit(qwen, vram):

@@ -85,6 +85,7 @@ def teach(folder, episode, other_reply):
     lessons.append((*lessons[-1][:2], other_reply))
     draft = ChatFormat(small_tokenizer(["text"]), tools=True)
     chat = ChatFormat(small_tokenizer([draft.render([*m, r], tools, False) for m, tools, r in lessons]), tools=True)
+    chat.ollama_form = True
     model = random_model("llama", chat.tokenizer, initializer_range=0.05)
     pairs = [chat.target(messages, reply, tools) for messages, tools, reply in lessons]
     optimizer = torch.optim.AdamW(model.parameters())

@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from localrl import console
+from localrl.chat.ollama_form import shown_messages, shown_tools
 from localrl.chat.quoting import MARK, Quoting
 from localrl.chat.tool_calls import PARSERS, Parser, assistant_message, string_tool
 from localrl.errors import InputError
@@ -27,16 +28,24 @@ class RenderError(InputError):
 class ChatFormat:
     """A tokenizer and its chat template: renders prompts and training targets, and parses replies."""
 
-    def __init__(self, tokenizer: Any, thinking: bool = False, tools: bool = False, stops: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        thinking: bool = False,
+        tools: bool = False,
+        stops: Iterable[int] = (),
+        ollama_form: bool = False,
+    ) -> None:
         """With `tools`, a template that cannot render them is extended in the tokenizer, and so in exports.
 
-        `stops` are further ids that end a reply, such as the one after Llama 3.1's tool calls.
+        `stops` are further ids that end a reply, such as the one after Llama 3.1's tool calls. With `ollama_form`,
+        every conversation is rendered as an Ollama build would be shown it.
         """
         name = tokenizer.name_or_path
         if not tokenizer.chat_template:
             raise InputError(f"{name} has no chat template. Use the model's instruction-tuned version.")
         self.tokenizer = tokenizer
-        self.thinking = thinking
+        self.thinking, self.ollama_form = thinking, ollama_form
         self.renders_reasoning = "probe thought" in self.render(
             [_QUESTION, assistant_message("probe answer", reasoning="probe thought")], (), thinking=True
         )
@@ -63,7 +72,7 @@ class ChatFormat:
             console.say(f"The chat template of {name} has no tools, so localrl adds them in <tool_call> form.")
 
     def without_thinking(self) -> "ChatFormat":
-        return ChatFormat(self.tokenizer, stops=self.stop_ids) if self.thinking else self
+        return ChatFormat(self.tokenizer, stops=self.stop_ids, ollama_form=self.ollama_form) if self.thinking else self
 
     def encode(self, text: str) -> list[int]:
         # The template writes its own BOS.
@@ -100,6 +109,8 @@ class ChatFormat:
         return assistant_message(content, calls, reasoning.strip())
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool], thinking: bool, prompt: bool = False) -> str:
+        if self.ollama_form:
+            messages, tools = shown_messages(messages, tools), shown_tools(tools)
         try:
             text = self.tokenizer.apply_chat_template(
                 list(messages),

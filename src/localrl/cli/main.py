@@ -2,7 +2,9 @@
 
 import json
 import shlex
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +15,7 @@ from localrl.cli import data, serving
 from localrl.cli.comparisons import print_agreement, print_comparison
 from localrl.cli.failures import explained
 from localrl.cli.options import AsJson, EndpointKey, EndpointModel, Overrides, RecipeArgument
-from localrl.cli.tables import print_builds, print_checkup, print_plan, print_rounds, print_scores
+from localrl.cli.tables import print_builds, print_checkup, print_dry_run, print_plan, print_rounds, print_scores
 from localrl.errors import CheckError
 from localrl.recipe.stages import undoing
 from localrl.report.writing import NAME as REPORT
@@ -56,6 +58,15 @@ def init(
     with explained():
         path = api.init(recipe, folder)
     console.show(f"Edit {path}, then: localrl run {shlex.quote(str(path))}")
+
+
+@app.command()
+def check(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Play a few episodes with no model, call the rewards, and show the prompt. Your tools really run."""
+    with explained(), redirect_stdout(sys.stderr):  # The user's rewards may print.
+        result = api.check(recipe, overrides or ())
+    (_print_json if as_json else print_dry_run)(result)
+    raise typer.Exit(0 if result["ok"] else 1)
 
 
 @app.command()

@@ -125,6 +125,26 @@ def _print_night(night: dict[str, Any]) -> None:
     console.show("These are rough, and leave out the environment's own time, validation and the other stages.")
 
 
+def print_dry_run(result: dict[str, Any]) -> None:
+    if result["prompt"]:
+        console.show(f"The first prompt, as the model will read it:\n\n{result['prompt']}")
+    if episodes := result["episodes"]:
+        table = _table(["task", "ending", "rewards"], ("turns", "tool calls"), f"Played by {result['player']}.")
+        for one in episodes:
+            rewards = ", ".join(f"{name} {value:.3g}" for name, value in one["rewards"].items() if value)
+            table.add_row(one["task"], one["ending"], rewards or "-", str(one["turns"]), str(one["tool_calls"]))
+        console.show(table)
+    if estimate := result["estimate"]:
+        calls = " They make about {tool_calls:,} real tool calls, at the {calls_per_episode:.2g} each of {basis}."
+        text = "The run plays {episodes:,} episodes, besides validation." + calls * bool(estimate["tool_calls"])
+        console.show(text.format(**estimate))
+    for kind in ("note", "problem"):
+        for text in result[f"{kind}s"]:
+            console.show(f"{kind.capitalize()}: {text}")
+    if result["ok"]:
+        console.show("No problem was found.")
+
+
 def print_checkup(report: dict[str, Any]) -> None:
     """Plain lines, which survive being pasted."""
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())

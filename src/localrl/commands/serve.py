@@ -208,9 +208,7 @@ def _agent(stack: ExitStack, target: Target, recipe: Recipe, runtime: Runtime | 
         require_gguf(target.path)
         from localrl.models.gguf import has_gpu
 
-        sampler, chat = stack.enter_context(
-            load_gguf(target.path, recipe.model.max_length, recipe.agent.thinking, True)
-        )
+        sampler, chat = stack.enter_context(load_gguf(target.path, recipe.model.max_length, recipe.agent, True))
         where, most = "" if has_gpu() else ", on the CPU. For a GPU, serve the adapter, or Ollama with --recipe RUN", 1
         console.say(f"{target.path.name} runs in llama.cpp{where}.")
     batching = stack.enter_context(closing(BatchingSampler(sampler, most)))

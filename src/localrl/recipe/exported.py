@@ -12,7 +12,7 @@ _PLAIN = {
     "model": "name max_length",
     "env": "name max_steps validation_tasks houses seed admissible_commands generated held_out pass_score withheld "
     "view_lines output_chars",
-    "agent": "actions thinking preserve_thinking max_reply_tokens max_invalid parallel wait_for_games",
+    "agent": "actions thinking preserve_thinking ollama_form max_reply_tokens max_invalid parallel wait_for_games",
     "harness": "mode belief progress experience without window older check_before_finishing nudge_after skills "
     "scaffolds capacity results verify attempts",
     "eval": "tasks temperature empty_experience",

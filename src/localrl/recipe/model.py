@@ -64,6 +64,11 @@ class AgentSettings(Section):
         "Have Qwen3.5's template keep the thought of every earlier reply, even an empty one, so that "
         "[an episode trains as one sequence](backends.md#models-that-cannot-share-prefixes). Exports keep it too.",
     )
+    ollama_form: bool | None = setting(
+        None,
+        "Show the model its prompts [as Ollama will](export.md#training-for-ollama). Null turns this on for a new "
+        "run with tools that has an `ollama` build, or that trains your own agent and has no `export` section.",
+    )
     max_reply_tokens: int = setting(
         128, "A longer reply is cut off and counts as invalid. Thinking counts, and needs 1,000 or so.", ge=1
     )

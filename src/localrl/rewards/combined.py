@@ -95,8 +95,8 @@ class Rewards:
         tasks = env.tasks("train")
         for term in self.terms:
             term.require_inputs(tasks, env.has_world)
-        if env.tools:  # Those of the user's own agent are unknown until it runs.
-            require_tools("grpo.rewards.tool_cost.prices", priced_tools(self._settings), env.tools)
+        if (priced := priced_tools(self._settings)) and env.tools:  # An own agent's are unknown until it runs.
+            require_tools("grpo.rewards.tool_cost.prices", priced, env.tools)
         if not env.has_verdict and ("success" in self._settings.rewards or self._settings.judge):
             needy = "grpo.judge" if self._settings.judge else "The reward 'success'"
             raise InputError(f"{needy} needs episodes that can be won. {NO_VERDICT}")

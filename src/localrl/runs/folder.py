@@ -53,6 +53,11 @@ class RunFolder:
     def exists(self) -> bool:
         return self._identity.is_file()
 
+    def settings_in_training(self) -> dict[str, Any]:
+        """The run's settings by dotted key, once a stage has saved some training. Before that there are none."""
+        has_begun = self.exists() and self._reached() not in (None, "demonstrations")
+        return dict(read_json(self._identity, FORMAT)["settings"]) if has_begun else {}
+
     def adapter(self, stage: str) -> Path:
         """Appears when the stage has finished."""
         return self.path / stage / "adapter"

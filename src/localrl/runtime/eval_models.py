@@ -122,7 +122,7 @@ def _gguf(target: Target, runtime: Runtime, temperature: float) -> EvalModel:
 
     @contextmanager
     def playing() -> Iterator[Agent]:
-        with load_gguf(path, max_length, agent.thinking, agent.actions == "tools") as (sampler, chat):
+        with load_gguf(path, max_length, agent, agent.actions == "tools") as (sampler, chat):
             yield ModelAgent(sampler, chat, agent, max_length, temperature)
 
     identity = fingerprint(str(path), path.stat().st_size, path.stat().st_mtime_ns)

@@ -125,7 +125,7 @@ class Runtime(AbstractContextManager["Runtime"]):
 def load_chat(model: ModelSettings, agent: AgentSettings, tools: bool, quiet: bool = False) -> ChatFormat:
     """Unless `quiet`, it says so where the chat template had to be given tools."""
     tokenizer, stops = load_tokenizer(model)
-    chat = ChatFormat(tokenizer, agent.thinking, tools, stops)
+    chat = ChatFormat(tokenizer, agent.thinking, tools, stops, bool(agent.ollama_form))
     if agent.preserve_thinking:
         preserve_thinking(chat)
     if not quiet:
@@ -151,12 +151,13 @@ def load_policy(recipe: Recipe, chat: ChatFormat, adapted: bool) -> "Policy":
 
 
 @contextmanager
-def load_gguf(path: Path, max_length: int, thinking: bool, tools: bool) -> Iterator[tuple["Sampler", ChatFormat]]:
+def load_gguf(path: Path, max_length: int, agent: AgentSettings, tools: bool) -> Iterator[tuple["Sampler", ChatFormat]]:
     from localrl.models.gguf import GgufModel
     from localrl.sampling.llama_cpp import LlamaCppSampler
 
     with closing(GgufModel(path, max_length)) as model:
-        yield LlamaCppSampler(model), ChatFormat(model.tokenizer, thinking, tools, model.tokenizer.stop_ids)
+        chat = ChatFormat(model.tokenizer, agent.thinking, tools, model.tokenizer.stop_ids, bool(agent.ollama_form))
+        yield LlamaCppSampler(model), chat
 
 
 def load_experience(run: RunFolder, start: Experience, model: str = "") -> Experience:

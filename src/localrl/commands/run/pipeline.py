@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from localrl import console
 from localrl.commands.run.eval_stage import EvalStage
 from localrl.commands.run.export_stage import ExportStage
+from localrl.commands.run.prompt_form import with_prompt_form
 from localrl.commands.run.stage import Stage, planned_adapters
 from localrl.commands.run.training import DistillStage, GrpoStage, SftStage, VerifierStage
 from localrl.data.corpus import Corpus, any_tools
@@ -49,6 +50,7 @@ def run_recipe(recipe: Recipe, out: Path, home: Path | None = None, *, name_prob
     require_trackers(recipe.trackers)
     data = Corpus(recipe.sft)
     uses_tools = data.uses_tools or bool(recipe.distill and any_tools(recipe.distill.data))
+    recipe = with_prompt_form(recipe, uses_tools, folder)
     with Runtime(recipe, uses_tools, verifier=folder.adapter("verifier") if recipe.verifier else None) as runtime:
         stages = _stages(runtime, folder, data, processes)
         with folder.claimed(recipe, home), folder.trackers.opened(recipe.trackers):

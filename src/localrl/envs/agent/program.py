@@ -6,6 +6,7 @@ import json
 import os
 import random
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -142,7 +143,8 @@ def _private_variables() -> dict[str, str]:
 def _call(function: Callable[..., Any], arguments: dict[str, Any], seed: int) -> Any:
     """In the episode's process. A result of no usable type comes back as a description in a list."""
     random.seed(seed)
-    with users_code():
+    with users_code(), ExitStack() as stack:
+        stack.callback(sys.stdout.flush)  # The process is killed as soon as its result is known.
         result = function(**arguments)
         result = scalar(asyncio.run(result) if inspect.iscoroutine(result) else result)
     if isinstance(result, str):

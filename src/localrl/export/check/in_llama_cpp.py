@@ -20,7 +20,9 @@ def check_gguf(path: Path, source: ExportSource, reference: Reference, max_kl_sh
     try:
         with closing(GgufModel(path, length, repack=False)) as model:
             tokenizer = model.tokenizer
-            chat = ChatFormat(tokenizer, source.chat.thinking, stops=tokenizer.stop_ids)
+            chat = ChatFormat(
+                tokenizer, source.chat.thinking, stops=tokenizer.stop_ids, ollama_form=source.chat.ollama_form
+            )
             result.compare_prompts(source.prompts(probes), chat, lambda text: _encode_as_served(tokenizer, text))
             result.problems += _stop_problems(tokenizer, source.chat)
             logits = torch.cat([model.logits(*pair) for pair in zip(probes.rows, probes.places, strict=True)])

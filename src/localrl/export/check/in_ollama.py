@@ -23,7 +23,8 @@ from localrl.rollout.agents.endpoint import scored_agent
 
 _NAME = "localrl-check"
 _LIMITS = (
-    " Ollama forgets the order of a call's arguments, and schema keys that it does not know. llama-server does not."
+    " Ollama forgets the order of a call's arguments, and schema keys that it does not know. llama-server does not. "
+    "A model that is trained with agent.ollama_form=true learns on the prompts that Ollama shows."
 )
 _REPLIES = 6
 _LONGEST_REPLY = 128

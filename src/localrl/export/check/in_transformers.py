@@ -54,7 +54,7 @@ def fits_in_memory(folder: Path) -> bool:
 
 def _check_tokenizer(settings: ModelSettings, trained: ChatFormat, probes: Probes, result: CheckResult) -> ChatFormat:
     tokenizer, stops = load_tokenizer(settings)
-    chat = ChatFormat(tokenizer, trained.thinking, stops=stops)
+    chat = ChatFormat(tokenizer, trained.thinking, stops=stops, ollama_form=trained.ollama_form)
     result.compare_prompts(probes.prompts(trained), chat, chat.encode)
     if stops != trained.stop_ids or tokenizer.eos_token_id != trained.tokenizer.eos_token_id:
         result.problems.append(

@@ -57,7 +57,7 @@ class ModelAgent:
     def _read(self, request: CompletionRequest, prompt: Prompt, sample: Sample | None) -> Completion | None:
         if sample is None:
             return None
-        chat, before = (self._unthinking, []) if request.max_tokens else (self._chat, _last_sequence(request.episode))
+        chat, before = (self._unthinking, []) if request.max_tokens else (self._chat, last_sequence(request.episode))
         tokens = Tokens.after(before, prompt.ids, sample.ids)
         # Rewards read the text without special tokens. Parsing needs them, as they can mark thoughts and calls.
         tokens.text = chat.tokenizer.decode(sample.ids, skip_special_tokens=True)
@@ -68,7 +68,7 @@ class ModelAgent:
         )
 
 
-def _last_sequence(episode: Episode) -> list[int]:
+def last_sequence(episode: Episode) -> list[int]:
     ids: list[int] = []
     for tokens in episode.tokens():
         ids[tokens.kept :] = tokens.added + tokens.reply

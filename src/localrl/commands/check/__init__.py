@@ -1,0 +1,1 @@
+"""`localrl check`: a dry run of a recipe, which loads no weights."""
