@@ -1,5 +1,6 @@
 """Unmodified agents take GRPO steps. A tiny model is first taught each one's calls, from a scripted episode."""
 
+import json
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,10 +13,11 @@ from localrl.chat.format import ChatFormat
 from localrl.chat.tool_calls import assistant_message
 from localrl.recipe import yaml_io
 from localrl.runs.logs import read_episodes
-from tests.support.agents import agent_runtime, calls, play_all
+from tests.support.agents import agent_runtime, calls, play_all, write_agent
 from tests.support.grpo_runs import grpo_steps
 from tests.support.models import random_model, small_tokenizer
 from tests.support.playing import Script
+from tests.support.servers import completion, mock_server
 
 pytestmark = pytest.mark.slow
 
@@ -135,3 +137,28 @@ def test_an_unmodified_agent_takes_grpo_steps_on_the_tokens_that_were_sampled(tm
     won = next(e for e in read_episodes(tmp_path / "run/episodes/grpo-000001.jsonl") if e.won and len(e.turns) == 2)
     first, second = won.tokens()
     assert second.kept == len(first.added) + len(first.reply)
+
+
+def test_the_present_model_demonstrates_inside_the_agent_and_is_the_baseline(apprentice, tmp_path):
+    def present(path, body):
+        if json.loads(body)["messages"][-1]["role"] == "tool":
+            return completion("yes")
+        search = {"id": "a", "type": "function", "function": {"name": "search", "arguments": "{}"}}
+        return 200, {"choices": [{"message": {"content": None, "tool_calls": [search] * 2}}]}
+
+    rows = [{"question": f"Is {number} a number?", "answer": "yes"} for number in range(4)]
+    with mock_server(present) as address:
+        recipe = {
+            "model": {"name": str(apprentice), "precision": "float32", "quantization": "none", "max_length": 1024},
+            "env": write_agent(tmp_path, CLIENT, rows, held_out=0.5, max_steps=2),
+            "agent": {"max_reply_tokens": 128},
+            "sft": {"demonstrations": 2, "teacher": {"base_url": f"{address}/v1", "model": "present"}},
+            "eval": {"models": ["sft"]},
+        }
+        (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+        run = localrl.run(tmp_path / "recipe.yaml", out=tmp_path / "run")["path"]
+        ours, theirs = localrl.evaluate(run, against=[f"{address}/v1#present"])["comparison"]["cells"]
+    shown = read_episodes(Path(run, "episodes/demonstrations-000001.jsonl"))
+    assert [(episode.won, episode.tool_calls) for episode in shown] == [(True, 2)] * 2
+    assert (theirs["pass"]["1"]["success"], theirs["calls_by_name"]) == (1, {"search": 2})
+    assert (ours["pass"]["1"]["tasks"], ours["failed"]) == (2, 0)
