@@ -16,7 +16,6 @@ from localrl.data.corpus import Corpus
 from localrl.envs.own.answers import final_answer
 from localrl.envs.protocol import require_tools
 from localrl.errors import InputError, RunError
-from localrl.evaluation.scores import held_out
 from localrl.export.ollama.template import go_template
 from localrl.recipe.schema import Recipe
 from localrl.recipe.stages import POLICY_STAGES
@@ -85,7 +84,7 @@ class _DryRun:
         rewards = Rewards(recipe.grpo, env) if recipe.grpo else None
         if recipe.grpo:
             load_estimator(recipe.grpo)
-        tasks = list(dict.fromkeys(env.tasks("train") or env.tasks("seen") or env.tasks("unseen")))[:_EPISODES]
+        tasks = env.usable(dict.fromkeys(env.tasks("train") or env.tasks("seen") or env.tasks("unseen")), _EPISODES)
         jobs = [EpisodeJob(task, derive_seed(recipe.seed, "check", task.id)) for task in tasks]
         with self._noting(), ExitStack() as worlds:
             if runtime.grader:
@@ -163,13 +162,13 @@ class _DryRun:
 
     def _estimate(self) -> dict[str, Any]:
         """Of the whole run, less validation, and before any call is shared within a group."""
-        recipe, sft, grpo = self._recipe, self._recipe.sft, self._recipe.grpo
+        recipe, sft, grpo, env = self._recipe, self._recipe.sft, self._recipe.grpo, self._runtime.engine.spec.env
         count = sft.demonstrations if sft else 0
         count += grpo.steps * grpo.tasks_per_step * grpo.rollouts_per_task if grpo else 0
         if recipe.eval:
             models = {"base", *(stage for stage in POLICY_STAGES if getattr(recipe, stage))}
             models |= {"start"} if recipe.model.adapter else set()
-            tasks = sum(map(len, held_out(self._runtime.engine.spec.env, recipe.eval).values()))
+            tasks = sum(len(env.tasks(split)[:most]) for split, most in recipe.eval.tasks.items())
             count += tasks * len(models & set(recipe.eval.models))
         each, basis = fmean(episode.tool_calls for episode in self._episodes), self._player
         if each and (logged := _calls_in_each(self._learned)):
