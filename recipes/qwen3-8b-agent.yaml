@@ -19,7 +19,6 @@ env:
 
 agent:
   max_reply_tokens: 512
-  parallel: 8 # The KV cache of 8 full contexts fills the GPU. With half the context, double this.
 
 sft:
   data: examples/logs.jsonl

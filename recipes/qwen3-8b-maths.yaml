@@ -18,7 +18,6 @@ env:
 agent:
   thinking: true
   max_reply_tokens: 3072 # Thinking counts. A reply that is cut off loses.
-  parallel: 16 # The KV cache of 16 full contexts fills the GPU.
 
 grpo:
   steps: 100
