@@ -2,6 +2,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,6 +12,7 @@ from localrl.runtime.loading import Runtime
 from localrl.sampling import block_manager
 from localrl.sampling.paged import KVPool
 from localrl.sampling.plain import PlainSampler
+from localrl.sampling.policy_sampler import PolicySampler
 from localrl.sampling.pool_size import pool_tokens_now
 from localrl.sampling.protocol import Decoding, Prompt, complete
 from localrl.sampling.shared import SharedSampler
@@ -122,6 +124,26 @@ def test_the_pool_is_the_lesser_of_what_is_needed_and_what_is_free_but_holds_one
     assert tokens(None, 12) == 8 * in_a_gib
     assert tokens(None, 12, beside_training=True) == 2 * in_a_gib
     assert tokens(None, 1) == policy.settings.max_length
+
+
+def test_a_second_pool_that_runs_out_of_memory_shrinks_below_a_context_and_the_next_first_one_is_only_halved(
+    random_models, monkeypatch
+):
+    policy, memory = tuned_policy(random_models["llama"], quantization="none"), SimpleNamespace(available=12 * 2**30)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
+    prompts, compute = [Prompt([seed] * 10, seed) for seed in range(2)], KVPool.compute
+    expected, first = complete(PolicySampler(policy), prompts, DECODING), pool_tokens_now(policy, False)
+
+    def within_memory(pool, *given):
+        if pool._capacity >= policy.settings.max_length:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return compute(pool, *given)
+
+    monkeypatch.setattr(KVPool, "compute", within_memory)
+    memory.available = 2**30
+    assert [one.ids for one in complete(PolicySampler(policy), prompts, DECODING)] == [one.ids for one in expected]
+    memory.available = 12 * 2**30
+    assert pool_tokens_now(policy, False) == first / 2
 
 
 def test_on_a_cpu_the_pool_takes_only_what_is_used(policy):

@@ -86,6 +86,24 @@ def test_the_pool_is_allocated_once_in_the_models_precision_and_is_freed_with_it
 
 
 @pytest.mark.slow
+def test_a_pool_that_only_a_cycle_holds_is_freed_before_the_next_is_sized(random_models):
+    with simulated_gpu():
+        policy = tuned_policy(random_models["llama"])
+        policy.limits.cached_tokens = 90
+        cycle = [PolicySampler(policy)]
+        cycle.append(cycle)
+        complete(cycle[0], [Prompt([1], 0)], Decoding(1.0, 1, frozenset()))
+        pool = weakref.ref(cycle[0]._sampler._pool)
+        gc.disable()
+        try:
+            del cycle
+            pool_tokens_now(policy, False)
+            assert pool() is None
+        finally:
+            gc.enable()
+
+
+@pytest.mark.slow
 def test_a_grpo_update_gives_the_cpus_gradient_and_keeps_to_its_waits(random_models):
     policy = tuned_policy(random_models["qwen3"], token_budget=600)
     groups = branching_groups(policy)

@@ -22,6 +22,8 @@ class BatchLimits:
     """The most that are sampled at once. None is as many as are asked for."""
     cached_tokens: int | None = None
     """The most that the KV pool needs room for. None is as many as memory allows."""
+    pool_share: float = 1.0
+    """Of its usual size, what a KV pool takes. It is no number of tokens, as a verifier's pool is the smaller."""
 
     def lower_tokens(self, failed: int) -> None:
         self.tokens = max(min(self.tokens, failed) // 2, 1)

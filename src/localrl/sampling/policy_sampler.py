@@ -30,7 +30,6 @@ class PolicySampler(Sampler):
             "plain": PlainSampler,
         }
         self._sampler: Sampler | None = None
-        self._pool_tokens = 0
         self._under_way: set[Prompt] = set()
         self.follow(version)
         self._in_use = self._newest
@@ -52,8 +51,7 @@ class PolicySampler(Sampler):
                 answers = dict(zip(live, samples, strict=True))
                 self._under_way = {prompt for prompt in live if answers[prompt] is None}
                 return [answers.get(prompt) for prompt in prompts]
-            if self._pool_tokens:
-                limits.cached_tokens = max(self._pool_tokens // 2, self._policy.settings.max_length)
+            limits.pool_share /= 2
             if len(live) > 1:
                 limits.lower_rollouts(len(live))
             elif limits.tokens > _FEWEST_TOKENS:
@@ -72,7 +70,6 @@ class PolicySampler(Sampler):
             sampler.adopt(*self._in_use)
         elif sampler is None or before is not self._in_use:
             sampler = self._kinds[self._policy.sampler](*self._in_use)
-            self._pool_tokens = sampler.capacity if isinstance(sampler, SharedSampler) else 0
         samples = sampler.advance(prompts, decoding)
         self._sampler = sampler
         return samples

@@ -5,6 +5,7 @@ import math
 import psutil
 import torch
 
+from localrl.models.batch_limits import release
 from localrl.models.policy import Policy
 
 HEADROOM = 0.1
@@ -29,13 +30,14 @@ def pool_tokens_now(policy: Policy, beside_training: bool) -> int:
     keys = width * config.num_attention_heads // policy.heads_a_key
     token_bytes = config.num_hidden_layers * 2 * keys * policy.dtype.itemsize
     needed = policy.limits.cached_tokens or math.inf
-    return pool_tokens(needed, policy.settings.max_length, token_bytes, free_bytes(policy), beside_training)
+    usual = pool_tokens(needed, policy.settings.max_length, token_bytes, free_bytes(policy), beside_training)
+    return math.ceil(policy.limits.pool_share * usual)
 
 
 def free_bytes(policy: Policy) -> float:
     if policy.device.type != "cuda":
         return float(psutil.virtual_memory().available)
-    torch.cuda.empty_cache()
+    release()  # An earlier pool may be held by a reference cycle, such as a caught exception's.
     free, total = torch.cuda.mem_get_info(policy.device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(policy.device)
     if stated := policy.settings.memory_gib:

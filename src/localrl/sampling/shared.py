@@ -56,10 +56,6 @@ class SharedSampler(Sampler):
         self._replies: dict[Prompt, _Reply] = {}
         self.adopt(policy, version)
 
-    @property
-    def capacity(self) -> int:
-        return self._blocks.capacity
-
     def adopt(self, policy: Policy, version: int | None) -> None:
         """A cache belongs to the weights that filled it. So replies that are under way are prefilled again."""
         self._policy, self._version = policy, version
