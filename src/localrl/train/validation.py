@@ -53,6 +53,8 @@ class Validator:
         set_aside = env.usable(env.tasks("validation"))
         self.split = "validation" if set_aside else "train"
         self.tasks = set_aside or env.usable(dict.fromkeys(env.tasks("train")), most_training_tasks)
+        if not self.tasks and env.tasks("train"):
+            raise RunError("Every training task was left out. The warnings say why.")
         self._jobs = [EpisodeJob(task, derive_seed(seed, purpose, task.id)) for task in self.tasks]
 
     @property

@@ -134,6 +134,7 @@ class TerminalEnv(Environment):
         job = self._jobs[task]
         backend: Backend | None = self._bubblewrap
         if job.image and self._containers:
+            console.say(f"Building and checking the task {task.id}.")
             job, backend = self._containers.built(job), self._containers
         assert backend
         attempts = Attempts(backend, self._settings, job)

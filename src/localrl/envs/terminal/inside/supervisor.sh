@@ -2,7 +2,7 @@
 # closes. Each part of a reply ends with a mark that is new for the call, so that no output can pass for it.
 
 [ $$ = 1 ] || { echo "The container shares its processes with another system." >&2; exit 1; }
-for localrl_program in sh cat find grep head mkdir rm rmdir stat tar touch xargs; do
+for localrl_program in sh cat dirname find grep head mkdir rm rmdir stat tar touch xargs; do
   type -P $localrl_program >/dev/null || { echo "The image has no $localrl_program." >&2; exit 1; }
 done
 trap : HUP INT QUIT TERM
