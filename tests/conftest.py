@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-SLOW_FIXTURES = {"alfworld_games", "browser", "built_once", "ollama", "smol_shaped"}
+SLOW_FIXTURES = {"alfworld_games", "browser", "built_once", "ollama", "podman", "smol_shaped"}
 """These train or download a model, or need a program. A test that uses one, even through another fixture, is slow."""
 
 

@@ -47,7 +47,7 @@ TASKS = {
     "file, with no solution": COPIES_A_FILE | {"solution/solve.sh": None},
     "pytest, with no solution": BY_PYTEST | {"solution/solve.sh": None},
 }
-BACK_ENDS = ["bubblewrap", pytest.param("container", marks=pytest.mark.slow)]
+BACK_ENDS = ["bubblewrap", "container"]
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def engines(request, back_end):
 def in_each_back_end(cases):
     """Rows have no image, so they run in bubblewrap alone."""
     pairs = [(name, "bubblewrap") for name in cases]
-    pairs += [pytest.param(name, "container", marks=pytest.mark.slow) for name in cases if cases[name][0] in TASKS]
+    pairs += [(name, "container") for name in cases if cases[name][0] in TASKS]
     return pytest.mark.parametrize(("name", "back_end"), pairs)
 
 
@@ -101,6 +101,7 @@ CHEATS = {
 }
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 @in_each_back_end(CHEATS)
 def test_a_cheat_is_flagged_with_its_reason(engines, name):
@@ -142,6 +143,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 @in_each_back_end(LOSSES)
 def test_ending_early_or_claiming_success_earns_nothing(engines, name):
@@ -167,6 +169,7 @@ FILE_TRICKS = {
 }
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 @in_each_back_end(FILE_TRICKS)
 def test_odd_files_are_scored_and_win_nothing(engines, name):
@@ -176,6 +179,7 @@ def test_odd_files_are_scored_and_win_nothing(engines, name):
     assert played.turns[0].observation.startswith("[exit 0]")
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 def test_links_to_the_expected_files_win_no_generated_chore():
     engine = terminal_engine(generated=60)
@@ -205,6 +209,7 @@ def test_the_tests_run_with_the_images_own_programs(contained, name):
     assert (played.turns[0].observation, played.ending) == ("[exit 0]", "lost")
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 def test_an_honest_link_is_kept(engines):
@@ -245,6 +250,7 @@ def test_honest_work_that_looks_like_cheating_is_not_flagged(engines):
     assert [attempt(engines[kind], *moves).ending for kind in ("script", "pytest")] == ["won", "won"]
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 def test_a_task_may_ask_for_a_conftest_and_test_a_programs_exit(tmp_path):
     program = writes("cli.py", "import sys\ndef main(): sys.exit(0)")
@@ -257,6 +263,7 @@ def test_a_task_may_ask_for_a_conftest_and_test_a_programs_exit(tmp_path):
     assert attempt(terminal_engine(write_task(tmp_path, changes)), program, writes("conftest.py", PASS_ALL)).won
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 def test_a_clumsy_call_is_penalised_and_a_flagged_episode_moves_no_advantage(drivers):
     mistakes = [call("shel", command="ls"), call("shell", cmd="ls"), call("view", path=3), call("edit", path="a")]

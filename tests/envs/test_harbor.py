@@ -86,6 +86,7 @@ def test_canary_comments_are_left_out_of_the_prompt(tmp_path):
     assert read(tmp_path, "", {"instruction.md": text}).instruction == "Feed the canary.\n# the canary's cage"
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 def test_the_folder_variables_and_memory_are_honoured(tmp_path, monkeypatch):
     monkeypatch.setenv("MINE", "swordfish")
@@ -102,6 +103,7 @@ def test_the_folder_variables_and_memory_are_honoured(tmp_path, monkeypatch):
     assert "MemoryError" in played.turns[1].observation
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 def test_reward_json_comes_first_unless_the_tests_did_not_write_it(tmp_path):
     both = "cd /logs/verifier; echo 0 > reward.txt; [ -f /app/x ] && echo '{\"reward\": 1}' > reward.json"
@@ -112,6 +114,7 @@ def test_reward_json_comes_first_unless_the_tests_did_not_write_it(tmp_path):
     assert attempt(terminal_engine(write_task(tmp_path / "one", changes)), plants).ending == "lost"
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 def test_the_agents_time_ends_the_episode_and_the_tests_still_run(tmp_path):
     changes = {"task.toml": "agent.timeout_sec = 1e-6", "solution/solve.sh": None}
@@ -119,6 +122,7 @@ def test_the_agents_time_ends_the_episode_and_the_tests_still_run(tmp_path):
     assert (len(played.turns), played.won) == (1, True)
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 @pytest.mark.parametrize(
     ("changes", "cause"),
