@@ -1,16 +1,22 @@
 """Harbor folders: `task.toml`, and tasks that are left out while the rest go on."""
 
+from contextlib import closing
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import localrl
+from localrl.commands import chat
+from localrl.commands.check.dry_run import check_recipe
+from localrl.commands.trl_bridge import Bridge
 from localrl.envs.terminal.harbor import read_folders
 from localrl.envs.terminal.task_config import read_config
 from localrl.evaluation.scores import held_out
 from localrl.recipe.environments import TerminalSettings
 from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.grpo import GrpoSettings
+from localrl.recipe.loading import resolve
 from localrl.rollout.task_order import grpo_jobs
 from localrl.train.validation import Validator
 from tests.support.terminal import FIX, TASK, attempt, needs_bubblewrap, terminal_engine, write_task
@@ -162,3 +168,33 @@ def test_every_task_is_checked_on_first_use_and_others_take_its_place(tmp_path, 
         1,
         *[0, 1] * 6,
     ]
+
+
+def recipe_of(tasks, model):
+    env = {"name": "terminal", "tasks": str(tasks), "held_out": 0, "check_tasks": 0}
+    harness = {"mode": "inline", "window": None}
+    return resolve({"model": {"name": str(model)}, "env": env, "harness": harness, "grpo": {}, "eval": None})
+
+
+@needs_bubblewrap
+@pytest.mark.slow
+def test_chat_and_trl_play_another_task_in_place_of_one_that_is_left_out(tmp_path, random_models):
+    for name in "ab":
+        write_task(tmp_path / "set" / name)
+    bad, good = terminal_engine(tmp_path / "set").spec.env.tasks("train")
+    write_task(tmp_path / bad.id, ALWAYS_PASSES)
+    assert chat._task(terminal_engine(tmp_path / "set").spec.env, None) == good
+    bridge = Bridge(recipe_of(tmp_path / "set", random_models["llama"]))
+    for row in (0, 1):
+        with closing(bridge.runner(row)) as runner:
+            assert (runner.episode.task, runner.episode.failed) == (good, False)
+
+
+@needs_bubblewrap
+@pytest.mark.slow
+def test_chat_and_check_say_so_when_every_task_is_left_out(tmp_path, random_models):
+    write_task(tmp_path, ALWAYS_PASSES)
+    with pytest.raises(localrl.RunError, match="left out"):
+        chat._task(terminal_engine(tmp_path).spec.env, None)
+    result = check_recipe(recipe_of(tmp_path, random_models["llama"]))
+    assert not result["ok"] and any("left out" in problem for problem in result["problems"])

@@ -68,7 +68,11 @@ def _task(env: Environment, name: str | None) -> Task:
         near = suggest(name, tasks)
         hint = near if near.startswith("Did") else f"The first is '{next(iter(tasks))}'."
         raise InputError(f"There is no task '{name}'. {hint}")
-    return tasks[name or next(iter(tasks))]
+    if name is not None:
+        return tasks[name]
+    if not (usable := env.usable(tasks.values(), 1)):
+        raise RunError("Every task was left out, so there is none to play. The warnings say why.")
+    return usable[0]
 
 
 def _listener(show: Show) -> Listener:

@@ -15,6 +15,7 @@ from localrl.rewards.combined import CRASH, PROTECTION, VETO, Rewards
 from localrl.rewards.judge import endpoint_judge
 from localrl.rollout.requests import Completion, CompletionError
 from localrl.rollout.runner import EpisodeJob, EpisodeRunner
+from localrl.rollout.task_order import playable
 from localrl.runtime.loading import Runtime
 
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
@@ -73,7 +74,9 @@ class Bridge:
         }
 
     def runner(self, task: int) -> EpisodeRunner:
-        runner = EpisodeRunner(self._engine.spec, EpisodeJob(self._tasks[task], 0), self._experience)
+        """A task that is left out is always replaced by the same one, so that a group still has one task."""
+        (played,) = playable(self._engine.spec.env, [self._tasks[task]], seed=task)
+        runner = EpisodeRunner(self._engine.spec, EpisodeJob(played, 0), self._experience)
         runner.resume(None)
         return runner
 

@@ -84,7 +84,10 @@ class _DryRun:
         rewards = Rewards(recipe.grpo, env) if recipe.grpo else None
         if recipe.grpo:
             load_estimator(recipe.grpo)
-        tasks = env.usable(dict.fromkeys(env.tasks("train") or env.tasks("seen") or env.tasks("unseen")), _EPISODES)
+        listed = dict.fromkeys(env.tasks("train") or env.tasks("seen") or env.tasks("unseen"))
+        if not (tasks := env.usable(listed, _EPISODES)) and listed:
+            self._problems.append("Every task was left out, so none could be played. The warnings say why.")
+            return
         jobs = [EpisodeJob(task, derive_seed(recipe.seed, "check", task.id)) for task in tasks]
         with self._noting(), ExitStack() as worlds:
             if runtime.grader:
