@@ -115,6 +115,19 @@ def test_the_grader_has_a_network_and_the_agent_only_if_asked_and_allowed(podman
     assert "solution does not pass" in played("verifier.network_mode = 'no-network'").error
 
 
+def test_a_proxys_password_reaches_a_build_and_the_tests_only_if_allowed(podman, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("https_proxy", "http://me:swordfish@127.0.0.1:1")
+    for allowed in (False, True):
+        changes = {
+            "environment/Dockerfile": f"FROM {BASE}\nRUN echo {allowed} $https_proxy > /built",
+            "tests/test.sh": "cat /built; echo $https_proxy",
+            "solution/solve.sh": None,
+        }
+        played = attempt(knot(tmp_path / str(allowed), changes, allow_network=allowed))
+        assert (played.ending, played.reason.count("swordfish")) == ("lost", 2 * allowed)
+        assert ("env.allow_network" in capsys.readouterr().err) != allowed
+
+
 def test_work_elsewhere_reaches_the_tests_where_the_solution_needs_that(podman, tmp_path):
     solve = "echo on > /etc/knot; rm -r /old; echo true > /usr/bin/tie; chmod 751 /usr/bin/tie; chown 7 /etc/knot"
     changes = {

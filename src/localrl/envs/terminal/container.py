@@ -53,7 +53,7 @@ class Containers:
 
     def __init__(self, settings: TerminalSettings) -> None:
         self._settings = settings
-        self.engine = Engine()
+        self.engine = Engine(settings.allow_network)
         self._limits_cpus = True
 
     def built(self, job: TerminalTask) -> TerminalTask:

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import psutil
 
+from localrl import console
 from localrl.envs.protocol import EnvFailure
 from localrl.envs.terminal.jobs import ImageSource
 from localrl.errors import InputError
@@ -21,12 +22,16 @@ from localrl.files import fingerprint
 _LABEL = "localrl.episode"
 _SECONDS = 300.0
 _SAID = 400
+_PROXIES = ("http_proxy", "https_proxy", "ftp_proxy")
+"""Podman hands these variables to builds and containers, unless it is told not to."""
 
 
 class Engine:
     """The first container engine that works here. It removes the containers that a killed run has left."""
 
-    def __init__(self) -> None:
+    def __init__(self, allow_network: bool = False) -> None:
+        logins = [name for name, value in os.environ.items() if name.lower() in _PROXIES and "@" in value]
+        self._shares_proxy = allow_network or not logins
         self._prefix = f"localrl-{fingerprint(platform.node(), Path('/proc/self/ns/pid').readlink())[:8]}-"
         problems = []
         for self.program in filter(shutil.which, ("podman", "docker")):
@@ -37,8 +42,13 @@ class Engine:
                 continue
             for name in names:
                 owner = name.removeprefix(self._prefix).partition("-")[0]
-                if owner.isdigit() and not psutil.pid_exists(int(owner)):
+                if name.startswith(self._prefix) and owner.isdigit() and not psutil.pid_exists(int(owner)):
                     self.remove(name)
+            if self.program == "podman" and not self._shares_proxy:
+                console.warn(
+                    f"{logins[0]} holds a login, so tasks' builds and tests get no proxy. "
+                    "To give it to them, set env.allow_network=true."
+                )
             return
         raise InputError(
             "A task with a Dockerfile or a docker_image runs in a container, and no container engine works here. "
@@ -54,7 +64,9 @@ class Engine:
         name = source.name
         if source.context:
             name = f"localhost/localrl-task:{fingerprint(str(source.context.resolve()))}"
-            options = ["--format", "docker"] if self.program == "podman" else []  # Its own format ignores SHELL.
+            options = []
+            if self.program == "podman":  # Its own format ignores SHELL.
+                options = ["--format", "docker", f"--http-proxy={str(self._shares_proxy).lower()}"]
             file, context = str((source.context / "Dockerfile").resolve()), str(source.context.resolve())
             self.call("build", *options, "--force-rm", "--tag", name, "--file", file, context, seconds=source.seconds)
         else:
@@ -69,8 +81,8 @@ class Engine:
         arguments = ["run", "--rm", "--interactive", "--name", name, "--label", _LABEL, "--pull", "never"]
         arguments += ["--log-driver", "none", "--init=false", "--no-healthcheck", "--stop-signal", "SIGKILL"]
         arguments += [] if network else ["--network", "none"]
-        if self.program == "podman":  # By default it hands on the user's proxy variables, which may hold a password.
-            arguments += ["--pid", "private", f"--http-proxy={str(network).lower()}"]
+        if self.program == "podman":
+            arguments += ["--pid", "private", f"--http-proxy={str(network and self._shares_proxy).lower()}"]
         return name, [*arguments, *options, "--entrypoint", "bash", image]
 
     def remove(self, name: str) -> None:
