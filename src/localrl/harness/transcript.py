@@ -40,7 +40,10 @@ def record_of(episode: Episode, most: int, whole: bool = False) -> str:
 def written(action: Action, most: int) -> str:
     if action.name == ACT:
         return quoted(action.argument, most)
-    return f"{action.name}({', '.join(f'{key}={quoted(str(value), most)}' for key, value in action.arguments.items())})"
+    # The model chooses the names too, where nothing checks them against a schema.
+    names = (name if name.isidentifier() else quoted(name, most) for name in action.arguments)
+    values = (quoted(str(value), most) for value in action.arguments.values())
+    return f"{action.name}({', '.join(map('{}={}'.format, names, values))})"
 
 
 def quoted(text: str, most: int) -> str:

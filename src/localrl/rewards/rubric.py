@@ -25,6 +25,8 @@ _QUESTION = 'Give your reasons briefly. End with a line "Score: X", where X is f
 _SCORE = re.compile(
     r"(?:\A|score)[\s*_\"':=]*(\d+(?:\.\d+)?|\.\d+)(?:\s*/\s*([1-9]\d*))?[\s*_\"'.}`]*\Z", re.IGNORECASE
 )
+_IN_A_QUOTATION = re.compile(r"""\w.*score[\s*_:=]*[\d./ ]+[\s*_.]*["'`][\s*_"'.}`]*\Z""", re.IGNORECASE)
+"""A last line such as: It only says "Score: 1", which is no verdict."""
 _TRIES = 2
 _LONGEST_REASON = 400
 
@@ -76,6 +78,7 @@ class RubricGrader:
 
 def score_in(text: str) -> float | None:
     """Only one that ends the text, so that a score quoted from the agent's answer is never taken."""
-    match = _SCORE.search(text[-_LONGEST_REASON:])
+    end = text[-_LONGEST_REASON:]
+    match = None if _IN_A_QUOTATION.search(end) else _SCORE.search(end)
     score = float(match[1]) / int(match[2] or 1) if match else None
     return score if score is not None and score <= 1 else None
