@@ -188,6 +188,8 @@ def test_a_commands_last_line_is_its_score_or_its_answer_and_the_model_cannot_na
         ({"say": "7"}, "lost", 0),
         ({"say": "1"}, "lost", 0),
         ({"say": '{"score": 1}'}, "lost", 0),
+        ({"say": '{"score":100}', "print": '{"score": 100}'}, "lost", 0),
+        ({"say": "Step 1 is done.", "print": "1.0"}, "won", 1),
         ({"say": "It is 6 times 7.", "print": "42"}, "won", 1),
         ({"say": "No idea.", "print": "0.25"}, "lost", 0.25),
         ({"say": "Step 1 is done.", "print": '{"score": 1}'}, "won", 1),
@@ -200,6 +202,25 @@ def test_a_commands_last_line_is_its_score_or_its_answer_and_the_model_cannot_na
         episodes = play_all(runtime, Answering(last_said))
     assert [(episode.ending, episode.score) for episode in episodes] == [case[1:] for case in cases]
     assert "status 3. 42" in episodes[-2].reason
+
+
+def test_a_row_with_no_answer_does_not_turn_the_others_answers_into_scores(tmp_path):
+    rows, command = [{"say": "7", "answer": 42}, {"say": "8"}], [sys.executable, str(tmp_path / "mine.py")]
+    with (
+        pytest.raises(InputError, match="has no answer"),
+        agent_runtime(tmp_path, COMMAND, rows, command=command) as runtime,
+    ):
+        play_all(runtime, Answering(last_said))
+
+
+def test_a_refused_request_is_named_though_the_agent_goes_on(tmp_path, capsys):
+    source = function(
+        "try: post(base_url, api_key, {}, '/embeddings')",
+        "except urllib.error.HTTPError: return ask(base_url, api_key, 'The search failed.') == 'hello'",
+    )
+    with agent_runtime(tmp_path, source) as runtime:
+        assert play_all(runtime, Script("hello"))[0].won
+    assert "/v1/embeddings" in capsys.readouterr().err
 
 
 def test_an_answer_is_graded_by_a_function_as_for_prompts(tmp_path):

@@ -31,6 +31,8 @@ def relay(episode: Episode, spec: EpisodeSpec, session: AgentSession, seed: int)
     while exchange := session.next_request():
         for name in exchange.ignored:
             env.warn_once(name, f"The agent's requests set {name}, which is ignored, as training samples freely.")
+        if inbox.survived:
+            env.warn_once("refusal", f"The agent went on after an error from localrl's endpoint. {inbox.survived}")
         _observe(episode, asked, exchange)
         if not episode.steps_left:
             episode.ending, episode.reason = "out_of_steps", "The agent made more requests than env.max_steps."

@@ -25,6 +25,8 @@ class Inbox:
         self.events: SimpleQueue[Exchange | Exit] = SimpleQueue()
         self.refusal = ""
         """Why its latest request was refused, if it was."""
+        self.survived = ""
+        """Why an earlier request was refused, which the agent went on from."""
         self._lock = threading.Lock()
         self._waiting: set[Exchange] = set()
         self._is_closed = False
@@ -34,7 +36,7 @@ class Inbox:
         with self._lock:
             if self._is_closed:
                 return _ENDED
-            self.refusal = ""
+            self.survived, self.refusal = self.survived or self.refusal, ""
             self._waiting.add(exchange)
             self.events.put(exchange)
         return exchange.response.result()

@@ -31,6 +31,7 @@ _UNGRADED = (
     "The agent's result, {result!r:.80}, is no score, and nothing grades an answer. Have it give a number, "
     "or give the tasks an `answer` column, or set env.grader or env.verdict."
 )
+_NAMED_SCORE = re.compile(r"score\W*?(-?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?)", re.IGNORECASE)
 _READ_AS_SCORE = (
     "The agent's last line, {line}, is read as a score, since the model did not write it. "
     'To leave no doubt, print {{"score": ...}} or {{"answer": ...}}.'
@@ -57,7 +58,7 @@ class AgentEnv(Environment):
             try:
                 self._grader = key.grade if (key := AnswerKey(rows)) else None
             except InputError as error:  # An agent that gives its own score needs no answers.
-                self._ungradable = str(error)
+                self._ungradable = f'{error}\nA command that scores itself can print {{"score": ...}}.'
         self._program: Program = (
             Command(settings.command) if settings.command else Function(str(settings.file), settings.function)
         )
@@ -118,17 +119,24 @@ class AgentEnv(Environment):
         score = value["score"] if isinstance(value, dict) and value.keys() == {"score"} else value
         if not isinstance(score, int | float):
             return value if isinstance(value, str) else line
-        if not self._grader:
+        if not self._grader and not self._ungradable:
             return float(score)
-        said = [turn.message["content"] for turn in episode.turns]
-        said += [call.argument for turn in episode.turns for call in turn.tool_calls]
-        if any(re.search(rf"(?<![\w.]){re.escape(line)}(?!\w|\.\d)", text) for text in said):
+        if _model_wrote(line, score, isinstance(value, dict), episode):
             return line
         if not isinstance(value, dict):
             if isinstance(score, bool) or not 0 <= score <= 1:
                 return line
             self.warn_once("score", _READ_AS_SCORE.format(line=line))
         return float(score)
+
+
+def _model_wrote(line: str, score: float, is_named: bool, episode: Episode) -> bool:
+    """As it is, or a named score in any spelling, since a program may parse a reply and print what it read."""
+    said = [turn.message["content"] for turn in episode.turns]
+    calls = [call for turn in episode.turns for call in turn.tool_calls]
+    text = "\n".join([*said, *(f"{name}: {value}" for call in calls for name, value in call.arguments.items())])
+    numbers = _NAMED_SCORE.findall(text) if is_named else []
+    return score in map(float, numbers) or bool(re.search(rf"(?<![\w.]){re.escape(line)}(?!\w|\.\d)", text))
 
 
 def _task(row: Row) -> Task:
