@@ -10,10 +10,18 @@ import pytest
 from tenacity import Retrying, stop_after_delay, wait_fixed
 
 from localrl.data.conversations import from_episode
+from localrl.envs.own.call_cache import CallCache
+from localrl.envs.protocol import StepResult
 from localrl.errors import InputError
 from localrl.export.ollama.server import free_port
+from localrl.files import write_json
 from localrl.harness.transcript import record_of
 from localrl.isolation import child
+from localrl.recipe.loading import load_recipe
+from localrl.records import Action, Task
+from localrl.runs.folder import FORMAT, RunFolder
+from localrl.runs.identity import evaluation_identity, identity
+from localrl.runtime.loading import Runtime
 from localrl.serve.client import ClientEnv, RequestSpec
 from localrl.serve.requests import Request
 from tests.support.agents import calls
@@ -120,6 +128,33 @@ def test_a_read_only_call_runs_once_in_a_group_and_again_after_a_change(runtime_
         assert ([turn.read_only for turn in episode.turns], episode.tool_calls) == ([True, False, True, False], 3)
     with pytest.raises(InputError, match="read_only: there is no tool 'cuont'"):
         runtime_of(FUNCTIONS, {"name": "tools", "read_only": ["cuont"]}, rows=ROWS)
+
+
+def test_logs_that_open_alike_never_share_a_result():
+    cache, ask = CallCache(["balance"]), Action("balance", {})
+    views = {name: cache.for_episode(Task("log-1", "task", row={"customer": name}), "My balance?") for name in "ab"}
+    assert [view.step(ask, lambda _, name=name: StepResult(name)).observation for name, view in views.items()] == [
+        *"ab"
+    ]
+
+
+def test_a_run_of_the_first_release_keeps_its_prompts(runtime_of, tmp_path):
+    recipe = runtime_of(FUNCTIONS, {"name": "tools", "answer_form": ""}, rows=ROWS).recipe
+    raw, stored, run = recipe.model_dump(), identity(recipe), RunFolder(tmp_path / "run")
+    for name in ("read_only", "legacy_prompts", "grader"):
+        del raw["env"][name], stored[f"env.{name}"]
+    assert "agent.ollama_form" not in evaluation_identity(recipe, None)
+    run.adapter("sft").mkdir(parents=True)
+    run.recipe.write_text(json.dumps(raw))
+    write_json(run.path / "run.json", FORMAT, {"settings": stored})
+    with (
+        pytest.raises(InputError, match=r"(?s)env\.legacy_prompts: True.*mode=off env\.legacy_prompts=true"),
+        run.claimed(recipe),
+    ):
+        pass
+    with run.claimed(load_recipe(run.recipe)), Runtime(load_recipe(run.recipe)) as runtime:
+        episode = play_one(runtime.engine, Script(calls(COUNT), "2"))
+    assert "one tool call at a time" in episode.system and "'fresh': True" in episode.turns[0].observation
 
 
 @needs_mcp

@@ -139,6 +139,11 @@ class ToolsSettings(AnsweredSettings):
     expert: str | None = setting(None, "A generator function in that file, which plays demonstrations.")
     withheld: list[str] = setting([], "Methods that the model is not offered. Calling one counts as cheating.")
     read_only: list[str] = setting([], "Tools that [change nothing](own.md#read-only-tools).")
+    legacy_prompts: bool = setting(
+        False,
+        "Prompt as release 0.1 did: one call a reply, a line that says so, and results as Python writes them. "
+        "It is on in the runs of that release.",
+    )
     max_steps: int = setting(8, "The most steps in an episode, with harness calls and the final answer.", ge=1)
     timeout: float = setting(60.0, "Seconds that a method may take, before its episode is given up.", MAY_CHANGE, gt=0)
 
@@ -349,6 +354,11 @@ def omit_prompt_additions(raw: dict[str, Any]) -> None:
     for name, field in kind_of(raw.get("env")).model_fields.items():
         if PROMPT_ADDITION in field.metadata:
             raw["env"].setdefault(name, "")
+
+
+def has_legacy_prompts(env: Any) -> bool:
+    """For an `env` section that was saved with every setting. `read_only` came with the present prompts."""
+    return kind_of(env) is ToolsSettings and "read_only" not in env
 
 
 def with_defaults_of_env(raw: Any) -> Any:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from localrl.errors import InputError
 from localrl.recipe import paths, yaml_io
-from localrl.recipe.environments import has_sft_data, omit_prompt_additions
+from localrl.recipe.environments import has_legacy_prompts, has_sft_data, omit_prompt_additions
 from localrl.recipe.explain import default_at, explain
 from localrl.recipe.lookup import find
 from localrl.recipe.schema import Recipe
@@ -32,6 +32,9 @@ def read_raw(path: Path, keep_comments: bool = False, trained: bool = False) -> 
     is_saved = path.name == "recipe.yaml" and path.with_name("run.json").is_file()
     if is_saved or (trained and has_sft_data(raw)):
         omit_prompt_additions(raw)
+    is_exported = path.name == "recipe.yaml" and path.with_name("prompts.json").is_file()
+    if (is_saved or is_exported) and has_legacy_prompts(raw.get("env")):
+        raw["env"].setdefault("legacy_prompts", True)
     return raw
 
 

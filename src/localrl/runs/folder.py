@@ -175,7 +175,7 @@ class RunFolder:
             if refused := [key for key in changed if is_pinned(key, reached) and key not in free]:
                 lines = "".join(f"\n  {key}: {old.get(key)} -> {settings.get(key)}" for key in refused[:10])
                 edited = any(is_edit(old.get(key), settings.get(key)) for key in refused)
-                raise InputError(f"{self.path} holds a run of a different recipe:{lines}\n{self._ways_on(edited)}")
+                raise InputError(f"{self.path} holds a run of a different recipe:{lines}\n{self._ways_on(edited, old)}")
             new_hours, finished = "grpo.max_hours" in changed, self.adapter("grpo").is_dir()
             goes_on = bool(done) and done < settings["grpo.steps"] and (new_hours or "grpo.steps" in changed)
             if goes_on and finished and done < stored["grpo.steps"] and not new_hours:
@@ -234,7 +234,7 @@ class RunFolder:
             return "sft"
         return "demonstrations" if any(self.episodes.glob("demonstrations-*")) else None
 
-    def _ways_on(self, edited: bool) -> str:
+    def _ways_on(self, edited: bool, old: dict[str, Any]) -> str:
         first = "put the edited files back as they were, and " if edited else ""
         ways = f"Name a new folder with --out, or {first}resume the old run with: localrl run {self.recipe}"
         if "sft" in self.trained_stages():
@@ -242,6 +242,9 @@ class RunFolder:
                 "\nA new run can reuse this one's SFT, with: "
                 f"sft=null model.adapter={self.adapter('sft')} harness.experience_file={self.experience('sft')}"
             )
+            # The adapter needs the prompts that it learned on, and any harness setting can turn the harness on.
+            ways += " harness.mode=off" * (old.get("harness.mode") == "off")
+            ways += "".join(f" {key}=true" for key in ("agent.ollama_form", "env.legacy_prompts") if old.get(key))
         return ways
 
     def _forget_results(self) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from localrl.files import digest, fingerprint
+from localrl.recipe.environments import has_legacy_prompts
 from localrl.recipe.importing import imported_files
 from localrl.recipe.paths import path_settings
 from localrl.recipe.schema import Recipe, keys_marked
@@ -51,8 +52,9 @@ def evaluation_identity(recipe: Recipe, own_verifier: Path | None) -> dict[str, 
     parts = ("seed", "env", "agent", "harness", "model.max_length", "eval.temperature")
     skipped = (*_MAY_CHANGE, "harness.experience_file", "harness.verify.adapter")
     settings = {key: value for key, value in identity(recipe).items() if _within(key, *parts) and key not in skipped}
-    if not recipe.agent.preserve_thinking:  # Episodes that were stored before the setting existed still count.
-        del settings["agent.preserve_thinking"]
+    for key in ("agent.preserve_thinking", "agent.ollama_form"):
+        if not settings[key]:  # Episodes that were stored before the setting existed still count.
+            del settings[key]
     if (verify := recipe.harness.verify) and verify.by == "adapter":
         settings["verifier"] = _digest(Path(verify.adapter or str(own_verifier), "adapter_model.safetensors"))
     return settings
@@ -63,6 +65,8 @@ def with_newer_defaults(old: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     sections, chosen = {key.rpartition(".")[0] for key in old}, flattened(recipe.model_dump(exclude_defaults=True))
     defaults = {key: value for key, value in flattened(recipe.model_dump()).items() if key not in chosen}
     defaults |= dict.fromkeys(keys_marked(PROMPT_ADDITION) & {*chosen, *defaults}, "")  # That run added nothing.
+    if has_legacy_prompts({key.removeprefix("env."): old[key] for key in old if key.startswith("env.")}):
+        defaults["env.legacy_prompts"] = True
     tops = {key.partition(".")[0] for key in old}
     newer = (key for key in defaults if key.rpartition(".")[0] in sections or key.partition(".")[0] not in tops)
     return {key: defaults[key] for key in newer} | old

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from localrl.envs.protocol import StepResult
-from localrl.records import Action
+from localrl.records import Action, Task
 
 
 @dataclass
@@ -26,11 +26,13 @@ class CallCache:
     def __init__(self, read_only: Collection[str]) -> None:
         self._read_only = read_only
         self._lock = threading.Lock()
-        self._tasks: WeakValueDictionary[tuple[str, str], _Entries] = WeakValueDictionary()
+        self._tasks: WeakValueDictionary[tuple[str, ...], _Entries] = WeakValueDictionary()
 
-    def for_episode(self, task_id: str, opening: str) -> "EpisodeCache":
+    def for_episode(self, task: Task, opening: str) -> "EpisodeCache":
+        """Logs that open alike have one id, though their other columns may name different customers."""
+        key = (task.id, repr(task.row), opening)
         with self._lock:
-            return EpisodeCache(self._read_only, self._tasks.setdefault((task_id, opening), _Entries()))
+            return EpisodeCache(self._read_only, self._tasks.setdefault(key, _Entries()))
 
 
 class EpisodeCache:

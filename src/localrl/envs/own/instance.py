@@ -42,11 +42,12 @@ def warm_up() -> None:
 class UserInstance:
     """One instance of the user's class, with its methods as tools. Or their whole file, with its functions as tools."""
 
-    def __init__(self, factory: Callable[[], Any] | ModuleType, seed: int) -> None:
+    def __init__(self, factory: Callable[[], Any] | ModuleType, seed: int, as_json: bool = True) -> None:
         """A class that draws its task from the global generators draws the same one for all rollouts of a group."""
         random.seed(seed)
         if "numpy" in sys.modules:
             sys.modules["numpy"].random.seed(seed % 2**32)
+        self._as_json = as_json
         self._loop = asyncio.new_event_loop()
         self.world = factory if isinstance(factory, ModuleType) else factory()
         is_tool = _is_own_function if isinstance(factory, ModuleType) else _is_method
@@ -91,7 +92,7 @@ class UserInstance:
         """The result, whether it is no error, and whether the episode is over. Errors are the model's to read."""
         try:
             tool = validate_call(config=_VALIDATION)(self._methods[name])
-            result, valid = _text(self._awaited(tool(**arguments))), True
+            result, valid = _text(self._awaited(tool(**arguments)), self._as_json), True
         except ValidationError as error:
             result, valid = f"{': '.join(first_problem(error))}.", False
         except (Exception, SystemExit) as error:
@@ -129,11 +130,11 @@ def _is_own_function(module: Any, name: str) -> bool:
     return is_function and (found.__module__ == module.__name__ or name in getattr(module, "__all__", ()))
 
 
-def _text(result: Any) -> str:
+def _text(result: Any, as_json: bool) -> str:
     blocks = result if isinstance(result, list) else []
     if blocks and all(isinstance(block, dict) and block.get("type") == "text" for block in blocks):
         return "".join(block["text"] for block in blocks)
-    if isinstance(result, dict | list | tuple | BaseModel) or is_dataclass(result):
+    if as_json and (isinstance(result, dict | list | tuple | BaseModel) or is_dataclass(result)):
         with suppress(ValueError):  # Such as a cycle, or bytes that are not text.
             return json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
     return str(result)

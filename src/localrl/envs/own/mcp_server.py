@@ -54,7 +54,7 @@ class McpEnv(PromptsEnv):
 
     def start(self, task: Task) -> EnvSession:
         question = super().start(task)
-        return _Session(question, _Connection(self._settings), self._cache.for_episode(task.id, question.opening))
+        return _Session(question, _Connection(self._settings), self._cache.for_episode(task, question.opening))
 
     @staticmethod
     def perceive(observation: str) -> ParsedObservation:

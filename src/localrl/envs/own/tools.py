@@ -46,7 +46,6 @@ class ToolsEnv(Environment):
     """The environment of `env.name=tools`: each episode has an instance of the user's class, in its own process."""
 
     has_world = True
-    several_calls = True
 
     def __init__(self, settings: ToolsSettings, as_text: bool, rubric: Grader | None = None) -> None:
         module = import_file(Path(settings.file), "env.file")
@@ -56,6 +55,7 @@ class ToolsEnv(Environment):
         self.read_only, self._cache = settings.read_only, CallCache(settings.read_only)
         self._expert = import_callable(module, settings.expert, "env.expert") if settings.expert else None
         self._settings, self._grader = settings, rubric
+        self.several_calls = not settings.legacy_prompts
         self.max_steps, self.final_answer = settings.max_steps, not as_text
         rows = TaskRows(settings, runs_tools=True)
         tasks, unseen = rows.tasks(partial(prompted_task, needs_prompt=False))
@@ -80,7 +80,7 @@ class ToolsEnv(Environment):
         return self._splits[split]
 
     def start(self, task: Task) -> EnvSession:
-        session: EnvSession = _Session(self._server, task, self._verdict, self._cache)
+        session: EnvSession = self._open(task)
         session.history = told(session.history, self._form)
         return session
 
@@ -103,6 +103,9 @@ class ToolsEnv(Environment):
         self._server.close()
         self._grading.show_a_loss()
 
+    def _open(self, task: Task) -> "_Session":
+        return _Session(self._server, task, self._verdict, self._cache, as_json=not self._settings.legacy_prompts)
+
     def _describe(self, tasks: list[Task]) -> tuple[dict[str, Any], bool]:
         """The class, and whether it leaves the question to the rows.
 
@@ -112,7 +115,7 @@ class ToolsEnv(Environment):
         not_offered = [*settings.withheld, *filter(None, [settings.verdict, settings.expert] * self._is_plain)]
         for task in tasks:
             try:
-                session = _Session(self._server, task, self._verdict, self._cache)
+                session = self._open(task)
             except EnvFailure as failure:
                 problem = str(failure)
                 continue
@@ -157,15 +160,20 @@ class ToolsEnv(Environment):
 
 class _Session(EnvSession):
     def __init__(
-        self, server: ForkServer, task: Task, verdict: Callable[[Episode, Any], Verdict | None], cache: CallCache
+        self,
+        server: ForkServer,
+        task: Task,
+        verdict: Callable[[Episode, Any], Verdict | None],
+        cache: CallCache,
+        as_json: bool,
     ) -> None:
         seed = int(task.id) if task.id.isdigit() else derive_seed(task.id) % 2**32
         row = {"prompt": messages_of("")} | task.row
         self._verdict = verdict
-        self._cache = cache.for_episode(task.id, "")
+        self._cache = cache.for_episode(task, "")
         self._process = server.fork()
         try:
-            self.instance = self._process.apply(UserInstance, IMPORTED, seed, keep=True)
+            self.instance = self._process.apply(UserInstance, IMPORTED, seed, as_json, keep=True)
             observation = self.instance.reset({"seed": seed} | row)
             self.world = self._process.apply(getattr, _INSTANCE, "world", keep=True)
         except EnvFailure:
@@ -178,7 +186,7 @@ class _Session(EnvSession):
         *self.history, last = messages_of(row["prompt"])
         self.observation = observation if isinstance(observation, str) else ""
         self.opening = last["content"] + self.observation
-        self._cache = cache.for_episode(task.id, self.opening)
+        self._cache = cache.for_episode(task, self.opening)
         if not self.opening.strip() or not isinstance(observation, str | None):
             self.close()
             raise EnvFailure(
