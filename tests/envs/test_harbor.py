@@ -64,6 +64,18 @@ def test_what_cannot_be_honoured_refuses_that_task_alone(tmp_path, changes, caus
     assert cause in refused["set/bad"]
 
 
+@pytest.mark.parametrize("name", ["instruction.md", "environment"])
+def test_a_task_cannot_link_to_the_users_files(tmp_path, name):
+    mine, good = write_task(tmp_path / "mine"), write_task(tmp_path / "set/good")
+    for task, target in (("bad", mine), ("shares", good)):
+        folder = write_task(tmp_path / "set" / task, {path: None for path in TASK if path.startswith(name)})
+        (folder / name).symlink_to(target / name)
+    (tmp_path / "set/linked").symlink_to(mine)
+    jobs, refused = read_folders(tmp_path / "set", TerminalSettings(name="terminal"))
+    assert ([task.id for task in jobs], list(refused)) == (["set/good", "set/linked", "set/shares"], ["set/bad"])
+    assert f"{name} is a link" in refused["set/bad"]
+
+
 KEYS = st.sampled_from(["memory", "memory_mb", "cpus", "env", "user", "allow_internet", "network_mode", "os", "gpus"])
 VALUES = st.sampled_from(["1", "-1", "nan", "inf", "true", "''", "'2G'", "'public'", "[]", "[1]", "{}", "{a = 1}"])
 

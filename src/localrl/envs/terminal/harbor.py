@@ -53,11 +53,21 @@ def read_folders(top: Path, settings: TerminalSettings) -> tuple[dict[Task, Term
     for folder in task_folders(top):
         name = f"{top.name}/{folder.relative_to(top).as_posix() if folder != top else top.name}"
         try:
+            _require_own_files(folder, top)
             config = read_config(_text(folder / "task.toml"))
             jobs[Task(name, str(config.metadata.get("category", "task")))] = _job(folder, config, settings)
         except (ValueError, OSError, InputError) as error:
             refused[name] = f"{str(error).rstrip('.')}."
     return jobs, refused
+
+
+def _require_own_files(folder: Path, top: Path) -> None:
+    """Through a link, a downloaded task could take any of the user's files into its prompt or its sandbox."""
+    is_built = (folder / "environment/Dockerfile").is_file()
+    for name in ("instruction.md", *([] if is_built else ["environment"])):
+        real = Path(os.path.realpath(folder / name))
+        if not any(real.is_relative_to(own.resolve()) for own in (folder, top)):
+            raise ValueError(f"its {name} is a link to {real}, outside the tasks. If that is meant, put a copy there")
 
 
 def _job(folder: Path, config: TaskConfig, settings: TerminalSettings) -> TerminalTask:
