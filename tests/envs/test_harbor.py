@@ -1,5 +1,6 @@
 """Harbor folders: `task.toml`, and tasks that are left out while the rest go on."""
 
+import json
 from contextlib import closing
 
 import pytest
@@ -13,11 +14,13 @@ from localrl.commands.trl_bridge import Bridge
 from localrl.envs.terminal.harbor import read_folders
 from localrl.envs.terminal.task_config import read_config
 from localrl.evaluation.scores import held_out
+from localrl.recipe import yaml_io
 from localrl.recipe.environments import TerminalSettings
 from localrl.recipe.evaluation import EvalSettings
 from localrl.recipe.grpo import GrpoSettings
-from localrl.recipe.loading import resolve
+from localrl.recipe.loading import load_recipe, resolve
 from localrl.rollout.task_order import grpo_jobs
+from localrl.runs.folder import RunFolder
 from localrl.train.validation import Validator
 from tests.support.terminal import FIX, TASK, attempt, needs_bubblewrap, terminal_engine, write_task
 
@@ -210,3 +213,27 @@ def test_chat_and_check_say_so_when_every_task_is_left_out(tmp_path, random_mode
         chat._task(terminal_engine(tmp_path).spec.env, None)
     result = check_recipe(recipe_of(tmp_path, random_models["llama"]))
     assert not result["ok"] and any("left out" in problem for problem in result["problems"])
+
+
+def stored_by_the_first_release(folder, recipe):
+    """Its tests had 60 s by default, and it had no env.allow_network."""
+    run = RunFolder(folder)
+    with run.claimed(recipe):
+        run.adapter("sft").mkdir(parents=True)
+    raw, record = yaml_io.read(run.recipe), json.loads((folder / "run.json").read_text())
+    del raw["env"]["allow_network"], record["settings"]["env.allow_network"], record["recipe_digest"]
+    raw["env"]["test_seconds"] = record["settings"]["env.test_seconds"] = 60.0
+    run.recipe.write_text(yaml_io.dump(raw))
+    (folder / "run.json").write_text(json.dumps(record))
+    return run
+
+
+def test_a_run_of_the_first_release_resumes_with_its_stored_or_its_original_recipe(tmp_path):
+    raw = {"model": {"name": "a/b"}, "env": {"name": "terminal"}, "sft": {"demonstrations": 2}}
+    original, changed = resolve(raw), resolve(raw, ["env.test_seconds=5"])
+    one, other = (stored_by_the_first_release(tmp_path / name, original) for name in "ab")
+    with pytest.raises(localrl.InputError, match="test_seconds"), one.claimed(changed):
+        pass
+    for run, recipe in ((one, load_recipe(one.recipe)), (other, original)):
+        with run.claimed(recipe):
+            assert run.trained_stages() == ["sft"]

@@ -67,6 +67,8 @@ def with_newer_defaults(old: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     defaults |= dict.fromkeys(keys_marked(PROMPT_ADDITION) & {*chosen, *defaults}, "")  # That run added nothing.
     if has_legacy_prompts({key.removeprefix("env."): old[key] for key in old if key.startswith("env.")}):
         defaults["env.legacy_prompts"] = True
+    if "env.allow_network" not in old and old.get("env.test_seconds") == 60 and "env.test_seconds" in defaults:
+        old = old | {"env.test_seconds": defaults["env.test_seconds"]}  # Release 0.1's default was 60.
     tops = {key.partition(".")[0] for key in old}
     newer = (key for key in defaults if key.rpartition(".")[0] in sections or key.partition(".")[0] not in tops)
     return {key: defaults[key] for key in newer} | old
