@@ -11,6 +11,7 @@ from localrl.chat.tool_calls import assistant_message
 from localrl.commands.run.prompt_form import with_prompt_form
 from localrl.recipe.loading import load_recipe
 from localrl.records import Action
+from localrl.runs.folder import RunFolder
 from tests.support.models import small_tokenizer
 
 PARAMETERS = {
@@ -46,6 +47,17 @@ def test_what_is_dropped_is_named_and_a_reply_is_learned_in_the_order_that_ollam
 )
 def test_it_is_chosen_where_tools_are_trained_for_ollama(recipe, overrides, form):
     assert with_prompt_form(load_recipe(recipe, overrides), False).agent.ollama_form is form
+
+
+@pytest.mark.parametrize("form", [True, None])
+def test_an_adapter_brings_the_form_of_its_run(tmp_path, form):
+    folder = RunFolder(tmp_path / "run")
+    with folder.claimed(load_recipe("quickstart", [f"agent.ollama_form={json.dumps(form)}"])):
+        folder.adapter("sft").mkdir(parents=True)
+    overrides = ["sft=null", "grpo=null", f"model.adapter={folder.adapter('sft')}"]
+    assert with_prompt_form(load_recipe("quickstart", overrides), False).agent.ollama_form is form
+    chosen = load_recipe("quickstart", [*overrides, "agent.ollama_form=false"])
+    assert with_prompt_form(chosen, False).agent.ollama_form is False
 
 
 @pytest.mark.slow

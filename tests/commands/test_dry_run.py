@@ -61,6 +61,7 @@ def test_it_names_what_would_spoil_the_run(mine, no_weights, tmp_path):
     ("line", "override", "cause"),
     [
         ("return 1", "seed=0", "made no request"),
+        ("ask(base_url, api_key, 'Why?'); return 42", "seed=0", "str(answer)"),
         ("int(ask(base_url, api_key, 'Why?') + 'x')", "seed=0", "ValueError at agent.py"),
         ("return ask(base_url, api_key, 'Why? ' * 300)", "model.max_length=256", "need model.max_length="),
     ],

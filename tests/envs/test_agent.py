@@ -102,7 +102,7 @@ TROUBLES = [
     ("ask(base_url, api_key, 'long')", "out_of_context", "model.max_length"),
     ("ask(base_url, 'sk-other', 'hi')", "failed", "401"),
     ("hi(); post(base_url, api_key, {}, '/responses')", "failed", "Chat Completions"),
-    ("hi(); post(base_url, api_key, {'messages': [{'role': 'tool', 'content': ''}]})", "failed", "no call awaits"),
+    ("hi(); post(base_url, api_key, {'messages': [{'role': 'tool', 'content': ''}]})", "crashed", "no call awaits"),
     ("ask(base_url, api_key, 'hi', n=2)", "failed", "'n' above 1"),
     ("return ask(base_url, api_key, 'hi', stop='ll') == 'he'", "won", ""),
 ]
@@ -119,7 +119,7 @@ def test_each_trouble_is_counted_and_named(tmp_path):
     for episode, (code, ending, cause) in zip(episodes, TROUBLES, strict=True):
         assert episode.ending == ending, (code, episode.error, episode.reason)
         assert re.search(cause, episode.error + episode.reason), code
-    assert behaviour(episodes)["endings"]["crashed"] == 2 and episodes[0].score == 0.5
+    assert behaviour(episodes)["endings"]["crashed"] == 3 and episodes[0].score == 0.5
 
 
 def test_an_agent_that_shortens_an_overlong_prompt_goes_on(tmp_path):
@@ -153,7 +153,13 @@ def test_a_reply_that_the_agent_did_not_wait_for_is_no_turn(tmp_path):
 
 @pytest.mark.parametrize("as_command", [False, True])
 def test_a_hung_agent_is_killed_with_all_that_it_started(tmp_path, as_command):
-    source = function("ask(base_url, api_key, str(subprocess.Popen(['sleep', '600']).pid))", "time.sleep(600)")
+    source = function(
+        "children = [subprocess.Popen(['sleep', '600'], start_new_session=new, env={}).pid for new in (False, True)]",
+        "orphan = ['sh', '-c', 'sleep 600 >/dev/null & echo $!']",
+        "children.append(int(subprocess.check_output(orphan, start_new_session=True)))",
+        "ask(base_url, api_key, json.dumps(children))",
+        "time.sleep(600)",
+    )
     start = "rollout(0, os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY'], 0)" * as_command
     env = {"command": [sys.executable, str(tmp_path / "mine.py")]} if as_command else {}
     with agent_runtime(tmp_path, source + start, **env) as runtime:
@@ -166,11 +172,51 @@ def test_a_hung_agent_is_killed_with_all_that_it_started(tmp_path, as_command):
         model = Answering(answer)
         (episode,) = play_all(runtime, model)
         assert (episode.ending, episode.score) == ("hung", 0) and "env.timeout" in episode.reason
-        with suppress(psutil.NoSuchProcess):
-            child = psutil.Process(int(last_said(model.requests[0])))
-            while child.status() != psutil.STATUS_ZOMBIE:
-                assert time.time() - child.create_time() < 60
-                time.sleep(0.02)
+        for pid in json.loads(last_said(model.requests[0])):
+            until_dead(pid)
+
+
+@pytest.mark.parametrize("as_command", [False, True])
+def test_a_child_in_a_new_session_ends_with_an_agent_that_finishes(tmp_path, as_command):
+    source = function(
+        "ask(base_url, api_key, str(subprocess.Popen(['sleep', '600'], start_new_session=True).pid))", "return 1"
+    )
+    start = "print(rollout(0, os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY'], 0))" * as_command
+    env = {"command": [sys.executable, str(tmp_path / "mine.py")]} if as_command else {}
+    with agent_runtime(tmp_path, source + start, **env) as runtime:
+        model = Script("hello")
+        assert play_all(runtime, model)[0].won
+        until_dead(int(last_said(model.requests[0])))
+
+
+def until_dead(pid):
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(pid)
+        while child.status() != psutil.STATUS_ZOMBIE:
+            assert time.time() - child.create_time() < 60
+            time.sleep(0.02)
+
+
+def test_a_functions_numeric_answer_is_never_its_score(tmp_path):
+    source = function("reply = ask(base_url, api_key, task['say'])", "return eval(task['return'])")
+    cases = [
+        ("1", "int(reply)", 7, 0),
+        ("0", "int(reply)", 0, 1),
+        ("1", "float(reply == '1')", 1, 1),
+        ("Paris, line 1", "1", "Paris", 1),
+        ("1", "True", 7, 1),
+        ("7", "0.25", 7, 0.25),
+        ("7", "{'score': 7}", 7, 7),
+        ('{"score": 9}', "json.loads(reply)", 7, 0),
+    ]
+    rows = [{"n": n, "say": say, "return": code, "answer": answer} for n, (say, code, answer, _) in enumerate(cases)]
+    with agent_runtime(tmp_path, source, rows) as runtime:
+        assert [episode.score for episode in play_all(runtime, Answering(last_said))] == [case[3] for case in cases]
+    rows = [{"say": "41", "return": "int(reply)", "answer": 42}]
+    with pytest.raises(InputError, match=r"41.*str\(answer\).*score"), agent_runtime(tmp_path, source, rows) as runtime:
+        play_all(runtime, Answering(last_said))
+    with agent_runtime(tmp_path, source, rows, pass_score=50) as runtime:
+        assert play_all(runtime, Answering(last_said))[0].score == 41
 
 
 COMMAND = f"""{PLAIN}

@@ -35,6 +35,36 @@ def test_the_task_is_what_came_before_the_first_reply_and_the_answer_is_the_last
     assert "speaks again" in capsys.readouterr().err
 
 
+def test_a_reply_that_is_marked_as_bad_is_no_answer(tmp_path, capsys):
+    marks = [{"label": False}, {"score": 0.2}, {"localrl": {"score": 0}}, {"localrl": {"turns": [{"score": 0}]}}, {}]
+    rows = [log(f"Why {n}?", "Wrong.") | mark for n, mark in enumerate(marks)]
+    rows[-1]["messages"][-1]["weight"] = 0
+    with pytest.raises(InputError, match="marked as bad"), agent_runtime(tmp_path, AGENT, rows):
+        pass
+    rows += [log("Who?", "Me.") | {"label": True}, log("When?", "Wrong.") | {"label": False, "answer": "Now."}]
+    grader = {"base_url": "http://127.0.0.1:1/v1", "model": "never-asked", "rubric": "Be right."}
+    for env, unanswered in (({}, 0), ({"grader": grader}, 5)):
+        with agent_runtime(tmp_path, AGENT, rows, **env) as runtime:
+            answers = sorted(task.row.get("answer", "") for task in runtime.env.tasks("train"))
+        assert answers == [""] * unanswered + ["Me.", "Now."] and "5 conversations" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("columns", "kept", "answer"),
+    [
+        ({"question": "Where?"}, 2, "Here."),
+        ({"input": {"page": 1}}, 2, "Here."),
+        ({"question": "Where?", "answer": "There."}, 2, "There."),
+        ({"question": "And then?", "answer": "There."}, 5, "There."),
+    ],
+)
+def test_a_question_column_shows_no_logged_reply_unless_that_is_its_history(tmp_path, columns, kept, answer):
+    row = log("Where?", "Here.") | columns
+    with agent_runtime(tmp_path, AGENT, [row]) as runtime:
+        (task,) = runtime.env.tasks("train")
+    assert task.row == row | {"messages": row["messages"][:kept], "answer": answer}
+
+
 def test_no_held_out_conversation_is_learned_and_every_other_is(tmp_path):
     questions = [*(f"Where is order {n}?" for n in range(30)), *"?!.#@~%&"]
     rows = [log(question, f"Answer {day}.", f"It is day {day}.") for question in questions for day in range(6)]
@@ -83,10 +113,12 @@ def test_the_name_of_an_argument_cannot_forge_a_line_of_the_record():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["agent", "prompts"])
 def test_a_grader_scores_by_the_rubric_with_the_logged_reply_as_its_reference(tmp_path, name):
-    verdicts, asked = {"good": "Close enough.\nScore: 0.8", "bad": "Wrong.\nScore: 0.1", "odd": "Hmm."}, []
+    verdicts, asked = {"good": "Close enough.\nScore: 0.8", "bad": "Wrong.\nScore: 0.1", "odd": "Hmm.", "down": ""}, []
 
     def grade(path, body):
         asked.append(text := "\n".join(message["content"] for message in json.loads(body)["messages"]))
+        if 'final answer: "down"' in text:
+            return 400, {}
         return completion(next(said for word, said in verdicts.items() if f'final answer: "{word}"' in text))
 
     rows = [log(word, "The logged reply.") | {"n": n} for n, word in enumerate(verdicts)]
@@ -99,8 +131,10 @@ def test_a_grader_scores_by_the_rubric_with_the_logged_reply_as_its_reference(tm
         model = Answering(lambda request: request.messages[-1]["content"])
         with Runtime(resolve({"model": {"name": "a/b"}, "env": env, "grpo": {}})) as runtime:
             episodes = play_all(runtime, model)
-    assert [(episode.ending, episode.grade) for episode in episodes] == [("won", 0.8), ("lost", 0.1), ("failed", None)]
-    assert "Wrong." in episodes[1].reason and "env.grader gave no score" in episodes[2].error
+    expected = [("won", 0.8), ("lost", 0.1), ("lost", 0), ("failed", None)]
+    assert [(episode.ending, episode.grade) for episode in episodes] == expected
+    assert "Wrong." in episodes[1].reason and "env.grader gave no score" in episodes[3].error
+    assert episodes[2].broke_grader and "env.grader gave no score" in episodes[2].reason
     assert all("Be right." in text and "The logged reply." in text for text in asked)
     assert all(request.messages[0]["content"] == "Be brief." for request in model.requests)
 

@@ -172,6 +172,18 @@ def test_each_episode_has_its_own_mcp_server_whose_crash_costs_only_that(runtime
 
 
 @needs_mcp
+def test_an_mcp_server_gets_only_the_variables_that_are_named(runtime_of, monkeypatch):
+    command = [sys.executable, "-c", "import os; exit(str([name for name in os.environ if name.startswith('MY_')]))"]
+    env = {"name": "mcp", "command": command, "pass_env": ["MY_SHOP"]}
+    with pytest.raises(InputError, match="MY_SHOP is not set"):
+        runtime_of("", env, rows=ROWS)
+    for name in ("MY_SHOP", "MY_KEY"):
+        monkeypatch.setenv(name, "x")
+    with pytest.raises(InputError, match=r"\['MY_SHOP'\]"):
+        runtime_of("", env, rows=ROWS)
+
+
+@needs_mcp
 def test_a_running_mcp_server_is_reached_by_its_address(runtime_of, tmp_path):
     (tmp_path / "server.py").write_text(SERVER)
     port = free_port()

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from localrl.data.fields import Reading, listed
 from localrl.data.messages import Parts, read_message
 from localrl.data.spool import Spool
+from localrl.rows.fields import Reading, listed
 from localrl.rows.row import Row
 
 COLUMN = "events"

@@ -8,9 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from localrl.data import events
-from localrl.data.feedback import may_be_learned, score_of
-from localrl.data.fields import Fields, Reading, listed
-from localrl.data.labels import COLUMN, Labels
+from localrl.data.labels import Labels
 from localrl.data.messages import MEDIA, Parts, is_message, read_message, read_messages
 from localrl.data.tools import read_tools
 from localrl.rows.columns import (
@@ -23,6 +21,8 @@ from localrl.rows.columns import (
     earlier_turns,
     whole_question,
 )
+from localrl.rows.feedback import COLUMN, may_be_learned, score_of
+from localrl.rows.fields import Fields, Reading, listed
 from localrl.rows.row import messages_unpacked, unpacked
 
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")

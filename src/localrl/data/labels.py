@@ -6,10 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from localrl.chat.wire import from_wire
 from localrl.records import Message
+from localrl.rows.feedback import COLUMN, PASS_SCORE
 
-COLUMN = "localrl"
 FORMAT = 1
-PASS_SCORE = 0.5
 
 
 class UserTurn(BaseModel):

@@ -9,9 +9,9 @@ from datetime import datetime
 from itertools import chain, groupby, islice, pairwise
 from typing import Any
 
-from localrl.data.fields import Fields, key_of
 from localrl.errors import InputError
 from localrl.rows.columns import ROLES
+from localrl.rows.fields import Fields, key_of
 from localrl.rows.row import LONGEST, TOO_LONG, Row
 
 _NUMBERED = "(id|no|nr|num|number|idx|index|#)"

@@ -6,11 +6,11 @@ from typing import Any
 
 from localrl.chat.tool_calls import parameters_of
 from localrl.data import hermes
-from localrl.data.feedback import may_be_learned
-from localrl.data.fields import Fields, Reading, key_of, listed
 from localrl.data.tools import read_tools
 from localrl.records import Action, Message
 from localrl.rows.columns import CONTENTS, CONVERSATIONS, QUESTIONS, REPLIES, ROLES, as_text
+from localrl.rows.feedback import may_be_learned
+from localrl.rows.fields import Fields, Reading, key_of, listed
 from localrl.rows.row import PADDED, unpacked, without_nulls
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from localrl.data.labels import COLUMN, PASS_SCORE
 from localrl.files import check_format
+from localrl.rows.feedback import COLUMN, PASS_SCORE
 from localrl.rows.row import Row
 
 FORMAT = 1

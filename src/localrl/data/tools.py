@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from localrl.data.fields import Reading, key_of, listed
 from localrl.records import Tool
+from localrl.rows.fields import Reading, key_of, listed
 from localrl.rows.row import PADDED, unpacked, without_nulls
 
 _PARAMETERS = ("parameters", "inputschema", "parametersjsonschema")

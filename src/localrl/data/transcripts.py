@@ -8,12 +8,13 @@ from typing import Any
 
 from localrl.chat.wire import to_wire
 from localrl.data import events, served
-from localrl.data.fields import Notes, Reading, not_read
 from localrl.data.formats import recognise
-from localrl.data.labels import COLUMN, Labels
+from localrl.data.labels import Labels
 from localrl.data.message_rows import conversations_in
 from localrl.data.messages import Parts, is_message
 from localrl.records import Message, Tool
+from localrl.rows.feedback import COLUMN
+from localrl.rows.fields import Notes, Reading, not_read
 from localrl.rows.row import Row
 from localrl.rows.sources import files_of, rows_of
 

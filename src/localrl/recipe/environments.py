@@ -237,6 +237,9 @@ class McpSettings(AnsweredSettings):
     name: Literal["mcp"] = setting(..., "The environment.")
     tasks: str = setting(..., "Rows with a `prompt` column, or logged conversations.", DATA)
     command: list[str] = setting([], "A server that speaks on standard input and output, and its arguments.", COMMAND)
+    pass_env: list[str] = setting(
+        [], "Names of the environment variables that the command gets, besides `HOME`, `PATH` and the like.", MAY_CHANGE
+    )
     url: str | None = setting(None, "The address of a running server, in place of `env.command`.")
     file: str | None = setting(None, "A Python file that defines `env.verdict`.", FILE)
     verdict: str | None = setting(None, "A reward function that gives the score. Null compares with `answer`.")
@@ -263,6 +266,10 @@ class McpSettings(AnsweredSettings):
     def _one_server(self) -> Self:
         if bool(self.command) == bool(self.url):
             raise ValueError("name the server with either env.command or env.url")
+        if self.pass_env and self.url:
+            raise ValueError("env.pass_env is for a server that env.command starts")
+        if any("=" in name for name in self.pass_env):
+            raise ValueError("env.pass_env takes names alone. Set their values in your shell")
         if bool(self.file) != bool(self.verdict):
             raise ValueError("env.verdict names a function in env.file. Set both, or neither")
         return self

@@ -67,7 +67,8 @@ class AgentSettings(Section):
     ollama_form: bool | None = setting(
         None,
         "Show the model its prompts [as Ollama will](export.md#training-for-ollama). Null turns this on for a new "
-        "run with tools that has an `ollama` build, or that trains your own agent and has no `export` section.",
+        "run with tools that has an `ollama` build, or that trains your own agent and has no `export` section, "
+        "and where `model.adapter` is in a run that had it on.",
     )
     max_reply_tokens: int = setting(
         128, "A longer reply is cut off and counts as invalid. Thinking counts, and needs 1,000 or so.", ge=1

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from localrl.envs.own.grading import NoVerdict
 from localrl.envs.protocol import EnvFailure
 from localrl.harness.transcript import quoted, record_of
 from localrl.recipe.endpoints import GraderSettings
@@ -38,7 +39,7 @@ class RubricGrader:
         self._settings = settings
 
     def __call__(self, episode: Episode) -> tuple[float, str]:
-        """An episode that gets no readable score is left out, and is neither passed nor held against the model."""
+        """An outage leaves the episode out. An unreadable verdict is a loss, as the answer can cause one."""
         action = episode.turns[-1].action if episode.turns else None
         if not action or action.name != FINAL or not action.argument:
             return 0.0, "It gave no final answer."
@@ -55,7 +56,7 @@ class RubricGrader:
             if not reply.cut_off and (score := score_in(text)) is not None:
                 return score, f"The grader: {' '.join(text.split())[-_LONGEST_REASON:]}"
             problem = "It was cut off: raise env.grader.max_tokens." if reply.cut_off else f"It ended {text[-80:]!r}."
-        raise EnvFailure(f"env.grader gave no score from 0 to 1. {problem}")
+        raise NoVerdict(f"env.grader gave no score from 0 to 1. {problem}")
 
     def require_answer(self) -> None:
         self._agent.require_answer("env.grader")

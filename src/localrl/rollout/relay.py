@@ -121,9 +121,10 @@ def _mark_read_only(episode: Episode, asked: list[Exchange], tools: Collection[s
 def _end(episode: Episode, session: AgentSession, was_overlong: bool) -> None:
     """What goes wrong after a reply is the model's loss, as the reply has usually caused it and must not gain by that.
 
-    What goes wrong before any, or after a request that we could not serve, is not the model's doing.
+    What goes wrong before any, or after a request to an API that we do not serve, is not the model's doing.
     """
     exit, refusal = session.exit, session.inbox.refusal
+    unserved = refusal if session.inbox.is_misrouted else ""
     hang = f"The agent neither made a request nor finished in {session.timeout:g} seconds (env.timeout)."
     trouble = hang if exit is None else exit.crash
     ending: Ending = "lost" if not trouble else "hung" if exit is None else "crashed"
@@ -134,9 +135,9 @@ def _end(episode: Episode, session: AgentSession, was_overlong: bool) -> None:
     elif not episode.turns:
         cause = trouble or "It must use the address and the key that it is given."
         episode.ending, episode.error = "failed", f"The agent made no request that was answered. {refusal or cause}"
-    elif trouble and (refusal or episode.extra.get("abandoned_requests")):
-        episode.ending, episode.error = "failed", f"{refusal or _GAVE_UP} {trouble}"
+    elif trouble and (unserved or episode.extra.get("abandoned_requests")):
+        episode.ending, episode.error = "failed", f"{unserved or _GAVE_UP} {trouble}"
     else:
-        episode.ending, episode.reason = ending, trouble
+        episode.ending, episode.reason = ending, trouble and f"{refusal} {trouble}".strip()
     if episode.turns and (last := episode.turns[-1]).action and last.action.name == ACT and not last.observation:
         last.action = Action.final(last.message["content"])

@@ -130,7 +130,8 @@ class _DryRun:
                 yield f"Task {episode.task.id} could not be played. {episode.error}"
             elif episode.broke_grader:
                 text = f"Task {episode.task.id} was lost to the {episode.what_broke}. {episode.reason}"
-                (self._notes if is_excused else self._problems).append(text)
+                is_the_graders = self._runtime.grader and episode.what_broke == "grader"
+                (self._notes if is_excused and not is_the_graders else self._problems).append(text)
         if agent.longest_prompt + limit > recipe.model.max_length:
             yield f"A prompt and its reply need model.max_length={agent.longest_prompt + limit} or more."
         if agent.longest_reply > limit:

@@ -25,6 +25,8 @@ class Inbox:
         self.events: SimpleQueue[Exchange | Exit] = SimpleQueue()
         self.refusal = ""
         """Why its latest request was refused, if it was."""
+        self.is_misrouted = False
+        """Whether that refusal was of its address, which no reply can have chosen."""
         self.survived = ""
         """Why an earlier request was refused, which the agent went on from."""
         self._lock = threading.Lock()
@@ -105,13 +107,14 @@ class _Handler(BaseHTTPRequestHandler):
             return Response(200, json.dumps({"object": "list", "data": [model]}))
         if route != "/v1/chat/completions":
             inbox.refusal = f"Only /v1/chat/completions is served, and not {route:.100}. Use the Chat Completions API."
+            inbox.is_misrouted = True
             return error_response(404, "unknown_url", inbox.refusal)
         try:
             if body is None:
                 raise ValueError(f"it needs a Content-Length of at most {LONGEST:,} bytes")
             exchange = Exchange(json.loads(body), self._has_hung_up)
         except (ValueError, RecursionError) as error:
-            inbox.refusal = f"A request was refused: {error}."
+            inbox.refusal, inbox.is_misrouted = f"A request was refused: {error}.", False
             return error_response(400, "invalid_value", inbox.refusal)
         return inbox.ask(exchange)
 

@@ -1,6 +1,7 @@
 """The environment of the user's own agent: its tasks, and the grading of what it returns."""
 
 import json
+import math
 import re
 import threading
 from contextlib import suppress
@@ -15,6 +16,7 @@ from localrl.envs.agent.endpoint import Endpoint
 from localrl.envs.agent.program import Command, Exit, Function, Program
 from localrl.envs.agent.session import AgentSession
 from localrl.envs.own.answer_key import AnswerKey
+from localrl.envs.own.answers import answers_match, final_answer
 from localrl.envs.own.grading import Grader, Grading, by_function
 from localrl.envs.own.logs import question_in
 from localrl.envs.own.prompting import TaskRows, messages_of, prompted_task
@@ -24,7 +26,7 @@ from localrl.errors import InputError
 from localrl.files import fingerprint
 from localrl.recipe.environments import OwnAgentSettings
 from localrl.records import Action, Episode, Task, Turn
-from localrl.rows.columns import ANSWERS
+from localrl.rows.columns import ANSWERS, answer_of
 from localrl.rows.row import Row, lowered
 
 _UNGRADED = (
@@ -36,6 +38,7 @@ _READ_AS_SCORE = (
     "The agent's last line, {line}, is read as a score, since the model did not write it. "
     'To leave no doubt, print {{"score": ...}} or {{"answer": ...}}.'
 )
+_TWO_WAYS = 'Return an answer as text, as in str(answer), and a score as {"score": ...}.'
 
 
 class AgentEnv(Environment):
@@ -52,6 +55,7 @@ class AgentEnv(Environment):
         self._splits = Splits(tasks, unseen, settings)
         self._grading = Grading(settings.verdict or "The agent", settings.pass_score)
         self._grader, self._ungradable = rubric, ""
+        self._has_own_scale = not 0 <= settings.pass_score <= 1
         if settings.file and settings.verdict:
             self._grader = by_function(settings.file, settings.verdict, tasks, has_world=False)
         elif not rubric:
@@ -96,7 +100,7 @@ class AgentEnv(Environment):
     def _verdict(self, episode: Episode, exit: Exit | None) -> Verdict:
         if episode.ending != "lost" or exit is None:
             return self._grading.unfinished(episode)
-        result = self._read_line(exit.result, episode) if exit.is_printed else exit.result
+        result = (self._read_line if exit.is_printed else self._read_returned)(exit.result, episode)
         if isinstance(result, float) or (result is None and not self._grader):
             return self._grading.verdict(episode, lambda _: (result, ""))
         if not isinstance(result, str | None):
@@ -105,6 +109,26 @@ class AgentEnv(Environment):
             raise InputError(self._ungradable or _UNGRADED.format(result=result))
         episode.answer = result or ""
         return self._grading.verdict(episode, lambda episode: grader(_as_one_reply(episode)))
+
+    def _read_returned(self, value: Any, episode: Episode) -> Any:
+        """A number is a score. But where answers are graded, it may be an answer that the function has parsed."""
+        if isinstance(value, dict):
+            return self._read_line(json.dumps(value), episode)
+        if isinstance(value, bool):
+            return float(value)
+        if not isinstance(value, float) or not math.isfinite(value) or self._has_own_scale:
+            return value
+        text = repr(value).removesuffix(".0")
+        if (self._grader or self._ungradable) and not 0 <= value <= 1:
+            raise InputError(
+                f"env.function returned {text}, which may be its answer or its score, as these tasks have answers "
+                f"or a grader. {_TWO_WAYS}"
+            )
+        if self._grader and _is_the_models_answer(text, episode):
+            notice = f"env.function returned {text}, which is graded as the answer, since the model gave it."
+            self.warn_once("answer", f"{notice} {_TWO_WAYS}")
+            return text
+        return value
 
     def _read_line(self, line: str, episode: Episode) -> float | str:
         """A bare number could be either. Where answers are graded it is one, unless only the program can have meant it.
@@ -137,6 +161,17 @@ def _model_wrote(line: str, score: float, is_named: bool, episode: Episode) -> b
     text = "\n".join([*said, *(f"{name}: {value}" for call in calls for name, value in call.arguments.items())])
     numbers = _NAMED_SCORE.findall(text) if is_named else []
     return score in map(float, numbers) or bool(re.search(rf"(?<![\w.]){re.escape(line)}(?!\w|\.\d)", text))
+
+
+def _is_the_models_answer(number: str, episode: Episode) -> bool:
+    """Only where a number is asked for, so a true score of "it is right" or "it is wrong" comes out the same."""
+    reference = answer_of(episode.task.row)
+    reference = reference[0] if isinstance(reference, list) and reference else reference
+    try:
+        float(0 if reference is None else final_answer(str(reference)).replace(",", ""))
+    except ValueError:
+        return False
+    return answers_match(episode.turns[-1].message["content"], number)
 
 
 def _task(row: Row) -> Task:

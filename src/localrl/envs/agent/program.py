@@ -16,6 +16,7 @@ from numbers import Real
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from localrl.envs.agent.descendants import Descendants
 from localrl.envs.agent.exchange import MODEL
 from localrl.envs.crashes import Crash, users_code
 from localrl.envs.own.remote import IMPORTED, ForkServer
@@ -70,12 +71,13 @@ class Function:
         self._server = ForkServer(file, module.__name__, name, _NO_TIME_LIMIT, _private_variables())
 
     def start(self, task: Task, base_url: str, key: str, on_exit: OnExit) -> Callable[[], None]:
-        process = self._server.fork()
+        process, descendants = self._server.fork(), Descendants()
+        descendants.watch(process.pid, process.kill)
         arguments = dict(zip(_PARAMETERS, (task.row, base_url, key, MODEL), strict=True))
 
         def run() -> None:
             try:
-                on_exit(Exit(process.apply(_call, IMPORTED, arguments, derive_seed(task.id))))
+                on_exit(Exit(process.apply(_call, IMPORTED, arguments, derive_seed(task.id), descendants.variables)))
             except Unresponsive:
                 on_exit(Exit(crash="The agent's process ended."))
             except EnvFailure as failure:
@@ -84,10 +86,11 @@ class Function:
                 cause = error if isinstance(error, Crash) else f"{type(error).__name__}: {error}"
                 on_exit(Exit(crash=f"The agent raised {cause}"))
             finally:
+                descendants.kill()
                 process.close()
 
         threading.Thread(target=run, daemon=True).start()
-        return process.kill
+        return descendants.kill
 
     def close(self) -> None:
         self._server.close()
@@ -107,14 +110,16 @@ class Command:
             given, output, errors = (files.enter_context(tempfile.TemporaryFile()) for _ in range(3))
             given.write(json.dumps(task.row).encode() + b"\n")
             given.seek(0)
-            environment = os.environ | _private_variables() | variables
+            descendants = Descendants()
+            environment = os.environ | _private_variables() | variables | descendants.variables
             try:
                 process = running.enter_context(
                     child(self._words, stdin=given, stdout=output, stderr=errors, env=environment)
                 )
             except OSError as error:
                 raise EnvFailure(f"env.command could not be started: {error}") from None
-            still_open, kill = files.pop_all(), running.pop_all().close
+            still_open = files.pop_all()
+            descendants.watch(process.pid, running.pop_all().close)
 
         def run() -> None:
             with still_open:
@@ -126,7 +131,7 @@ class Command:
                 on_exit(Exit(outage=problem) if status == os.EX_TEMPFAIL else Exit(crash=problem))
 
         threading.Thread(target=run, daemon=True).start()
-        return kill
+        return descendants.kill
 
     def close(self) -> None:
         return
@@ -140,8 +145,12 @@ def _private_variables() -> dict[str, str]:
     return variables | {tracing: os.environ.get(tracing, "1")}
 
 
-def _call(function: Callable[..., Any], arguments: dict[str, Any], seed: int) -> Any:
-    """In the episode's process. A result of no usable type comes back as a description in a list."""
+def _call(function: Callable[..., Any], arguments: dict[str, Any], seed: int, variables: dict[str, str]) -> Any:
+    """In the episode's process. A result of no usable type comes back as a description in a list.
+
+    A bool and a named score stay as they are, since neither can be taken for an answer.
+    """
+    os.environ.update(variables)
     random.seed(seed)
     with users_code(), ExitStack() as stack:
         stack.callback(sys.stdout.flush)  # The process is killed as soon as its result is known.
@@ -149,6 +158,10 @@ def _call(function: Callable[..., Any], arguments: dict[str, Any], seed: int) ->
         result = scalar(asyncio.run(result) if inspect.iscoroutine(result) else result)
     if isinstance(result, str):
         return result.encode(errors="replace").decode()
+    if isinstance(result, dict) and result.keys() == {"score"} and isinstance(score := scalar(result["score"]), Real):
+        return {"score": float(score)}
+    if isinstance(result, bool):
+        return result
     return float(result) if isinstance(result, Real) else None if result is None else [f"{result!r:.80}"]
 
 

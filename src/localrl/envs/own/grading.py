@@ -19,6 +19,10 @@ Grader = Callable[[Episode], tuple[Any, str]]
 _TASKS_AT_FIRST, _EPISODES_AT_FIRST = 16, 64
 
 
+class NoVerdict(Exception):
+    """A grading model was reached, and gave no score that can be read."""
+
+
 class Grading:
     """Turns a grader's scores into verdicts.
 
@@ -46,6 +50,8 @@ class Grading:
                 episode.ungraded, reason = "abstained", f"{self._name} returned None."
         except Crash as crash:
             episode.ungraded, reason = "crashed", f"{self._name} raised {crash}"
+        except NoVerdict as problem:
+            episode.ungraded, reason = "crashed", str(problem)
         except Unresponsive as failure:
             episode.ungraded, reason = "hung", f"{self._name} did not return. {failure}"
         score = self._lowest if episode.ungraded else finite(self._name, score)

@@ -39,13 +39,16 @@ class McpEnv(PromptsEnv):
     def __init__(self, settings: McpSettings, rubric: Grader | None = None) -> None:
         if not find_spec("mcp"):
             raise InputError("env.name=mcp needs the MCP SDK. Install it with: pip install 'localrl[mcp]'")
+        if missing := [name for name in settings.pass_env if name not in os.environ]:
+            raise InputError(f"env.pass_env: the variable {missing[0]} is not set.")
         super().__init__(settings, rubric, runs_tools=True)
         self._settings, self.read_only, self._cache = settings, settings.read_only, CallCache(settings.read_only)
         try:
             with closing(_Connection(settings)) as connection:
                 self.tools = connection.tools()
         except EnvFailure as failure:
-            raise InputError(f"{'env.url' if settings.url else 'env.command'}: {failure}") from None
+            hint = "\nIf it needs a key or another environment variable, name that in env.pass_env."
+            raise InputError(f"env.url: {failure}" if settings.url else f"env.command: {failure}{hint}") from None
         if not self.tools:
             raise InputError("The MCP server offers no tools.")
         for tool in self.tools:
@@ -140,7 +143,8 @@ class _Connection:
         server: Any = self._settings.url
         if words := self._settings.command:
             self._log = self._stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
-            parameters = StdioServerParameters(command=words[0], args=words[1:], env=dict(os.environ))
+            named = {name: os.environ[name] for name in self._settings.pass_env}  # The SDK adds its harmless few.
+            parameters = StdioServerParameters(command=words[0], args=words[1:], env=named)
             server = stdio_client(parameters, self._log)
         self._portal = self._stack.enter_context(start_blocking_portal())
         client = Client(server, read_timeout_seconds=self._settings.timeout + _SECONDS_TO_START)

@@ -9,6 +9,7 @@ from localrl import console
 from localrl.chat.wire import from_wire
 from localrl.envs.own.logs import as_task_row, conversation_in, has_follow_ups, log_id
 from localrl.envs.task_rows import each_row, read_rows
+from localrl.errors import InputError
 from localrl.files import fingerprint
 from localrl.recipe.environments import McpSettings, OwnAgentSettings, PromptsSettings, ToolsSettings
 from localrl.records import Message, Task
@@ -34,7 +35,7 @@ class TaskRows(dict[str, list[Row]]):
         self._log_ids: dict[int, str] = {}
         """By the `id` of the row."""
         for key, rows in self.items():
-            self._read_logs(key, rows, as_prompt)
+            self._read_logs(key, rows, as_prompt, needs_answers=not (settings.grader or settings.verdict))
             fields = (lowered(row.value) for row in rows if isinstance(row.value, dict))
             if not runs_tools and (count := sum(bool(one.get("tools")) for one in fields)):
                 console.warn(
@@ -50,13 +51,24 @@ class TaskRows(dict[str, list[Row]]):
         tasks, unseen = (each_row(rows, key, named) for key, rows in self.items())
         return tasks, unseen
 
-    def _read_logs(self, key: str, rows: list[Row], as_prompt: bool) -> None:
-        longer = 0
-        for index, row in enumerate(rows):
-            if messages := conversation_in(row):
-                rows[index] = as_task_row(row, messages, as_prompt)
-                self._log_ids[id(rows[index])] = "" if rows[index].problem else log_id(messages)
+    def _read_logs(self, key: str, rows: list[Row], as_prompt: bool, needs_answers: bool) -> None:
+        longer, bad, kept = 0, 0, []
+        for row in rows:
+            if messages := conversation_in(row, as_prompt):
+                row, is_bad = as_task_row(row, messages, as_prompt)
+                bad += is_bad
+                if is_bad and needs_answers:
+                    continue
+                self._log_ids[id(row)] = "" if row.problem else log_id(messages)
                 longer += has_follow_ups(messages)
+            kept.append(row)
+        if bad:
+            marked = f"{key}: {bad} conversations are marked as bad, so their replies are not answers."
+            remedy = "To use them as tasks, give them an `answer`, or set env.grader."
+            if not kept:
+                raise InputError(f"{marked} No other is left. {remedy}")
+            console.warn(f"{marked} They are left out. {remedy}" if needs_answers else marked)
+        rows[:] = kept
         if longer:
             console.warn(
                 f"{key}: in {longer} conversations the user speaks again after the first reply. A task ends before "

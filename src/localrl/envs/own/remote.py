@@ -75,6 +75,11 @@ class EpisodeProcess:
         self._pid = 0
         self._pid = self._receive(timeout + _SECONDS_TO_IMPORT)
 
+    @property
+    def pid(self) -> int:
+        """0 once it has been killed."""
+        return self._pid
+
     def apply(self, function: Callable[..., Any], handle: int, *arguments: Any, keep: bool = False) -> Any:
         """With `keep`, or where it cannot be copied, the result is a `Remote`."""
         return self.call(function, handle, arguments, {}, keep)

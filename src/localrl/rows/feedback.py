@@ -4,8 +4,11 @@ from contextlib import suppress
 from math import isfinite
 from typing import Any
 
-from localrl.data.fields import Fields, Notes, key_of, listed
-from localrl.data.labels import PASS_SCORE
+from localrl.rows.fields import Fields, Notes, key_of, listed
+
+COLUMN = "localrl"
+"""Where localrl keeps what it knows of a conversation, its feedback included."""
+PASS_SCORE = 0.5
 
 _WEIGHTS = ("weight", "loss_weight", "train", "training")
 _MASKS = (*_WEIGHTS, "loss", "loss_mask", "step_loss_mask", "loss_scale", "trainable", "learn")
