@@ -103,6 +103,7 @@ class Container(Sandbox):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
+            cwd=tempfile.gettempdir(),  # When memory runs out, Podman's monitor writes a file `oom` where it runs.
             start_new_session=True,
         )
         self._unread = b""
