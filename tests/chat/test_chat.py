@@ -67,6 +67,7 @@ def test_a_reply_survives_render_and_parse(family, thinking, calls):
     assert chat.parse(target, TOOLS) == reply
 
 
+@pytest.mark.slow
 def test_a_qwen3_5_reply_holds_only_the_end_of_the_think_block():
     chat = chat_of("qwen3.5", True)
     assert chat.tokenizer.decode(chat.prompt(OPENING)).endswith("<think>\n")
@@ -102,6 +103,7 @@ def test_rendered_arguments_parse_back_to_the_original(family, arguments, encodi
     assert calls_in(chat.parse(chat.target(OPENING, reply, TOOLS)[1], TOOLS)) == [Action("run", arguments)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_prompts_equal_a_servers_and_have_at_most_one_bos(family):
     chat = chat_of(family)
@@ -114,6 +116,7 @@ def test_prompts_equal_a_servers_and_have_at_most_one_bos(family):
         assert served.count(chat.tokenizer.bos_token_id) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "thinking"), MODES)
 @pytest.mark.parametrize("style", ["text", "tools"])
 def test_every_token_is_trained_in_the_context_it_was_sampled_in(family, thinking, style):
@@ -129,6 +132,7 @@ def test_every_token_is_trained_in_the_context_it_was_sampled_in(family, thinkin
     assert len(segments(episode.tokens())) == (3 if rewrites else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_non_canonical_split_is_trained_as_it_was_sampled(family):
     chat = chat_of(family)

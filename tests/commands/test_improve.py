@@ -82,7 +82,7 @@ def test_with_no_validation_tasks_training_tasks_decide_and_held_out_ones_never(
     assert (validator.split, validator.tasks) == ("train", env.tasks("train"))
     assert "training tasks" in capsys.readouterr().err
     with pytest.raises(localrl.InputError, match="all are held out"):
-        validator_for(SimpleNamespace(tasks=lambda split: env.tasks(split) if split == "seen" else []), None, 0)
+        validator_for(SimpleNamespace(tasks=lambda split: [], usable=env.usable), None, 0)
 
 
 @pytest.fixture(scope="module")

@@ -26,10 +26,12 @@ from localrl.export.check.result import CheckResult
 from localrl.export.ollama.modelfile import modelfile
 from localrl.export.ollama.template import find_family
 from localrl.export.presets import Preset
-from localrl.models.gguf import GgufModel, added_bos
 from localrl.records import Action
 from tests.support.families import ANSWER, CALL, FAMILIES, GREETING, QUESTION, TOOL, family_chat
 from tests.support.models import CHATML, relative_error, small_tokenizer
+
+pytest.importorskip("llama_cpp")
+from localrl.models.gguf import GgufModel, added_bos
 
 SYSTEM = {"role": "system", "content": " Be brief.\n"}
 SEARCH = {

@@ -92,6 +92,7 @@ def test_an_endpoint_that_refuses_unknown_fields_or_long_prompts_is_still_scored
     assert "no experience" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_target_that_cannot_be_scored_is_named(tmp_path):
     (tmp_path / "text.gguf").write_text("text")
     (tmp_path / "cut.gguf").write_text("GGUF")

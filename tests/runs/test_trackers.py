@@ -45,6 +45,7 @@ def test_both_get_every_step_and_the_scores(tiny_recipe, tmp_path, monkeypatch):
     assert [word for word in (b"House", b"private-host", bytes(tmp_path), b"memory_percent") if word in sent] == []
 
 
+@pytest.mark.slow
 def test_a_resumed_run_replaces_its_repeated_steps_and_keeps_its_id(tmp_path):
     folder, settings = RunFolder(tmp_path), TrackerSettings(tensorboard=True, wandb="trial")
     for resumed_at, steps in ((0, {1: 0.9, 2: 0.8, 3: 0.7}), (1, {2: 0.5})):

@@ -111,6 +111,7 @@ def test_what_does_not_fit_or_render_is_reported(tmp_path, capsys):
         tokenize(conversations, chat, 8)
 
 
+@pytest.mark.slow
 def test_reasoning_in_data_is_learned_even_with_thinking_off(tmp_path):
     path = jsonl(tmp_path, {"messages": [HELLO[0], HELLO[1] | {"reasoning_content": "Hmm."}]})
     ((turn,),) = tokenize(read_conversations(path), chat_of("qwen3"), 99)
