@@ -66,7 +66,7 @@ def _events(layers: int, batch: int, context: int) -> list[Event]:
             policy = Policy(ModelSettings(name=folder, lora_rank=32, unpack_gib=0))
             policy.shares_prefixes, policy.limits.cached_tokens = True, batch * context
             sampler = PolicySampler(policy)
-            blank: torch.Tensor = policy.head.weight.new_zeros(1, _WIDTH)
+            blank: torch.Tensor = policy.head_weight.new_zeros(1, _WIDTH)
 
             def skipped(pool: KVPool, policy: Policy, spans: list[TokenSpan]) -> torch.Tensor:
                 return blank.expand(sum(span.outputs for span in spans), -1)
@@ -76,7 +76,7 @@ def _events(layers: int, batch: int, context: int) -> list[Event]:
             sampler.advance(prompts, _ENDLESS)
             with gpu.recording() as events:
                 sampler.advance(prompts, _ENDLESS)
-    return events
+    return list(events)
 
 
 def main() -> None:

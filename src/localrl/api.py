@@ -31,17 +31,22 @@ def run(
 def plan(
     recipe: str | Path, overrides: Sequence[str] = (), vram: float | None = None, *, measure: bool | None = None
 ) -> dict[str, Any]:
-    """The memory and disk that a recipe needs, on a GPU of `vram` GiB. It reads only the model's configuration.
+    """The memory and disk that a recipe needs, on a GPU of `vram` GiB. It reads none of the model's weights.
 
     `night` has GRPO's episodes and hours, from a short measurement. By default only a GPU is measured.
+    `support` has, for each feature and build, why the model will not get it, or None.
     """
     from localrl.recipe.loading import load_recipe
 
     loaded = load_recipe(recipe, _as_list(overrides))
     from localrl.commands.plan.night import estimate_night
+    from localrl.commands.plan.support import support_of
     from localrl.memory_plan.plan import plan_recipe
 
-    return plan_recipe(loaded, vram) | {"night": estimate_night(loaded, vram is None, measure)}
+    return plan_recipe(loaded, vram) | {
+        "support": support_of(loaded.model, loaded.agent, loaded.export.converter if loaded.export else None),
+        "night": estimate_night(loaded, vram is None, measure),
+    }
 
 
 def check(recipe: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:

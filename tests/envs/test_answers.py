@@ -220,3 +220,29 @@ def test_a_run_names_its_long_prompts_and_a_teachers_wrong_answer_before_the_mod
     teacher, settings = Script("458 for order 43"), SftSettings(demonstrations=2)
     with pytest.raises(RunError, match=r"won none.*'458'.*'43'"):
         demonstrate(runtime.engine, teacher, runtime.experience, settings, 0, tmp_path)
+
+
+@pytest.mark.parametrize("solution", ["34", 34, "Seventeen twice is\n$\\boxed{34}$, as we have now shown at length."])
+def test_a_solution_column_is_the_answer_where_it_states_one(runtime_of, solution):
+    runtime = runtime_of("", PROMPTS, rows=[{"prompt": "17 + 17?", "Solution": solution}])
+    assert [play_one(runtime.engine, Script(reply)).won for reply in ("Answer: 34", "Answer: 17")] == [True, False]
+
+
+def test_a_solution_that_is_a_program_grades_nothing_and_an_answer_comes_first(runtime_of):
+    assert not runtime_of("", PROMPTS, rows=[{"prompt": "Add.", "solution": "def f(a):\n    return a"}]).env.has_verdict
+    runtime = runtime_of("", PROMPTS, rows=[{"prompt": "17 + 17?", "solution": "Add them.", "answer": 34}])
+    assert play_one(runtime.engine, Script("34")).won
+
+
+@pytest.mark.parametrize(
+    ("system", "own", "shown"),
+    [
+        ("Think.", None, "Think.\nFORM"),
+        ("Put it in <answer> tags.", None, "Put it in <answer> tags."),
+        ("Think.", "Be brief.", "Be brief.\nFORM"),
+    ],
+)
+def test_a_system_prompt_is_given_to_rows_that_have_none(runtime_of, system, own, shown):
+    row = {"prompt": "17 + 17?", "answer": 34} | ({"system": own} if own else {})
+    runtime = runtime_of("", PROMPTS | {"system": system, "answer_form": "FORM"}, rows=[row])
+    assert play_one(runtime.engine, Script("34")).prompt[0] == {"role": "system", "content": shown}

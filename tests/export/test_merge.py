@@ -12,7 +12,7 @@ import localrl
 from localrl.models import weights
 from localrl.models.adapted import AdaptedModel
 from localrl.recipe.model import ModelSettings
-from tests.support.models import perturb, random_model, relative_error, tuned_policy
+from tests.support.models import perturb, random_model, relative_error, small_tokenizer, tuned_policy
 
 IDS = torch.arange(40)[None]
 UNQUANTIZED = "model.quantization=none"
@@ -55,6 +55,25 @@ def test_the_merged_model_is_the_one_trained_in_nf4(random_models, tmp_path, mon
         assert all(weight.is_meta for name, weight in streamed.named_parameters() if "lora_" not in name)
     with AdaptedModel(settings).running(adapter=False) as streamed, policy.model.disable_adapter():
         assert relative_error(streamed(IDS).logits, policy.model(input_ids=IDS).logits) < 1e-4
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"trainable_token_indices": [1, 5]},
+        {"trainable_token_indices": {"embed_tokens": [1, 5], "lm_head": [3]}},
+        {"ensure_weight_tying": True, "modules_to_save": ["embed_tokens"]},
+        {"ensure_weight_tying": True, "target_modules": ["embed_tokens", "q_proj"]},
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@torch.no_grad()
+def test_trained_token_rows_and_tied_layers_are_merged(tmp_path, config, tied):
+    random_model("llama", small_tokenizer(["a"]), tmp_path / "base", tie_word_embeddings=tied)
+    trained = peft_adapter(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "adapter", **config)
+    merged, _ = merge(tmp_path / "adapter", tmp_path / "out", UNQUANTIZED)
+    assert relative_error(merged(IDS).logits, trained(IDS).logits) < 0.005
 
 
 def test_the_original_base_is_chosen_where_it_measures_nearer(tiny_run, tmp_path):
@@ -165,7 +184,7 @@ def rewrite_weights(folder, change):
     [
         (lambda folder: rewrite_config(folder, peft_type="PREFIX_TUNING"), "not a LoRA adapter"),
         (lambda folder: rewrite_config(folder, init_lora_weights="pissa_niter_4"), "changes the base"),
-        (lambda folder: rewrite_config(folder, trainable_token_indices=[1]), "trainable_token_indices"),
+        (lambda folder: rewrite_config(folder, layer_replication=[[0, 2]]), "layer_replication"),
         (lambda folder: rewrite_config(folder, r=8), "does not fit"),
         (lambda folder: rewrite_config(folder, base_model_name_or_path=str(folder / "gone")), "no folder"),
         (lambda folder: rewrite_config(folder, base_model_name_or_path=None), "model.name"),

@@ -213,6 +213,22 @@ def test_linear_attention_and_sliding_windows_take_the_plain_path(random_models,
         assert cause in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("phi3", {"sliding_window": 8192}),
+        ("cohere", {"logit_scale": 0.25}),
+        ("gemma2", {"final_logit_softcapping": 1.0}),
+    ],
+)
+def test_a_window_that_holds_the_context_and_scaled_or_capped_logits_take_the_fast_paths(
+    tmp_path, architecture, changes
+):
+    random_model(architecture, small_tokenizer(["a"]), tmp_path, pad_token_id=None, **changes)
+    choose_paths(policy := tuned_policy(tmp_path, max_length=4096), PROBE)
+    assert policy.sampler == "shared"
+
+
 def test_a_model_that_rescales_its_logits_is_refused(tmp_path):
     random_model("granite", small_tokenizer(["a"]), tmp_path, logits_scaling=8.0)
     with pytest.raises(InputError, match="rescales"):

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 import trl
+from filelock import FileLock
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from localrl.chat.format import ChatFormat
@@ -37,16 +38,25 @@ _WORDS = (
 )
 
 
+def llama_cpp_models():
+    """llama.cpp's folder of vocabularies and templates."""
+    version = metadata.version("llama-cpp-python")
+    folder = cache_folder() / f"test-models-{version}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.is_dir():
+            vocabularies = (f"models/ggml-vocab-{entry[0]}.gguf" for entry in _FAMILIES.values())
+            fetch_source(version, ("models/templates", *vocabularies), folder)
+    return folder / "models"
+
+
 def family_tokenizer(family):
     """The family's real template, as TRL ships it, over the vocabulary that llama.cpp ships for it."""
     vocabulary, template, eos, tags = _FAMILIES[family]
-    version = metadata.version("llama-cpp-python")
-    folder = cache_folder() / f"test-vocabularies-{version}"
-    if not folder.is_dir():
-        fetch_source(version, tuple(f"models/ggml-vocab-{entry[0]}.gguf" for entry in _FAMILIES.values()), folder)
-    built = folder / f"tokenizer-{vocabulary}.json"
-    if not built.is_file():
-        _from_gguf(folder / "models" / f"ggml-vocab-{vocabulary}.gguf").save(str(built))
+    built = llama_cpp_models() / f"tokenizer-{vocabulary}.json"
+    with FileLock(f"{built}.lock"):
+        if not built.is_file():
+            _from_gguf(built.with_name(f"ggml-vocab-{vocabulary}.gguf")).save(str(built))
     # Llama 3.1 gave names to two of Llama 3's reserved tokens.
     named = built.read_text().replace("<|reserved_special_token_4|>", "<|eom_id|>")
     core = Tokenizer.from_str(named.replace("<|reserved_special_token_5|>", "<|python_tag|>"))

@@ -6,6 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import localrl
@@ -62,6 +63,21 @@ def test_each_reward_term_is_logged_apart_and_tokens_record_their_policy(tiny_ru
 
 def test_a_linear_schedule_lowers_the_rate(tiny_run):
     assert [step["learning_rate"] for step in grpo_steps(tiny_run)] == pytest.approx([4e-3, 3e-3, 2e-3, 1e-3])
+
+
+@pytest.mark.slow
+def test_grpo_warms_up_and_both_stages_decay_their_weights(tiny_recipe, tmp_path):
+    overrides = ["eval=null", "sft.demonstrations=8", "sft.learning_rate=1e-2", "grpo.steps=3", "grpo.warmup_steps=1"]
+    overrides += ["grpo.schedule=constant", "sft.epochs=4"]
+    norms = {}
+    for decay in (0, 1):
+        run = tmp_path / str(decay)
+        localrl.run(tiny_recipe, [*overrides, f"sft.weight_decay={decay}", f"grpo.weight_decay={decay}"], run)
+        adapters = (load_file(run / stage / "adapter/adapter_model.safetensors") for stage in ("sft", "grpo"))
+        norms[decay] = [sum(w.norm() for name, w in one.items() if "lora_A" in name) for one in adapters]
+        assert [step["learning_rate"] for step in grpo_steps(run)] == pytest.approx([2e-3, 4e-3, 4e-3])
+    assert norms[1][0] < 0.99 * norms[0][0]
+    assert norms[1][1] / norms[1][0] < 0.997 * norms[0][1] / norms[0][0]
 
 
 def test_the_kl_reference_is_the_sft_policy(tiny_run):

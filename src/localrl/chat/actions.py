@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from localrl.chat.tool_calls import assistant_message, calls_in, parameters_of
+from localrl.chat.tool_calls import CALL_OPENINGS, assistant_message, calls_in, parameters_of
 from localrl.records import ACT, FINAL, HARNESS_PARAMETERS, Action, Message, Tool
 
 _LABELLED = re.compile(r"^[ \t]*action[ \t]*:(.*)$", re.IGNORECASE | re.MULTILINE)
 _CALL = re.compile(r"(\w+)(?:\s*\[(.*)\]|\s+(.*))?")
 _ATTEMPTED_CALL = re.compile(
-    r'</?tool_call>|<function=|<\|python_tag\|>|\A\s*\{\s*"name"\s*:.*"(?:parameters|arguments)"', re.DOTALL
+    r'</tool_call>|<function=|<\|python_tag\|>|\A\s*\{\s*"name"\s*:.*"(?:parameters|arguments)"', re.DOTALL
 )
 
 
@@ -25,7 +25,7 @@ class WithheldAction(Exception):
 
 def is_malformed_call(text: str) -> bool:
     """For the text of a reply in which no call could be parsed."""
-    return bool(_ATTEMPTED_CALL.search(text))
+    return any(tag in text for tag in CALL_OPENINGS) or bool(_ATTEMPTED_CALL.search(text))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from localrl.records import Message, Tool
 
 MARK = uuid4().hex
 """No text holds it, and no template's escaping changes it."""
-_ASKED_FOR = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
+_ASKED_FOR = {"<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>"}
 """The model writes these itself, and a prompt names them to ask for them. They are text only in a tool's result."""
 _PREFIX = 3
 

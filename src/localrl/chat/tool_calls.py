@@ -11,6 +11,8 @@ from localrl.records import Action, Message, Tool
 Parser = Callable[[str, Sequence[Tool]], tuple[str, list[Action]]]
 """Splits a reply into its text and its calls. A reply with a malformed call is all text."""
 
+CALL_OPENINGS = ("<tool_call>", "[TOOL_CALLS]", "<|tool_call>")
+"""The tags that begin a call, in any family."""
 _BLOCK = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)

@@ -9,6 +9,14 @@ from rich.table import Column, Table
 
 from localrl import console
 
+_FEATURES = {
+    "shared_prefixes": "shared prefixes",
+    "tools": "tool calls",
+    "thinking": "thinking",
+    "merged": "merged and FP8 builds",
+    "gguf": "GGUF builds",
+    "ollama": "Ollama build",
+}
 _NAMES = {"sft": "SFT", "grpo": "GRPO", "gguf": "GGUF"}
 _ORDER = ("base", "start", "sft", "distill", "grpo", "merged", "gguf", "endpoint")
 _VERDICTS = {True: "passed", False: "FAILED", None: "unchecked"}
@@ -108,7 +116,18 @@ def print_plan(plan: dict[str, Any]) -> None:
     console.show(f"Disk: {sum(plan['disk_gb'].values()):.1f} GB ({disk}).")
     verdict = f"The peak of {plan['peak_gib']:.1f} GiB {'fits' if plan['fits'] else 'does not fit'} {plan['machine']}."
     console.show(verdict if plan["fits"] else f"{verdict} {advice_sentence(plan)}")
+    _print_support(plan["support"])
     _print_night(plan["night"])
+
+
+def _print_support(support: dict[str, str | None]) -> None:
+    titles: dict[str | None, list[str]] = {}
+    for name, cause in support.items():
+        titles.setdefault(cause, []).append(_FEATURES[name])
+    if present := titles.pop(None, None):
+        console.show(f"This model gets: {', '.join(present)}.")
+    for cause, missing in titles.items():
+        console.show(f"It gets no {' or '.join(missing)}. {cause}")
 
 
 def _print_night(night: dict[str, Any]) -> None:

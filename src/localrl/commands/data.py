@@ -23,7 +23,7 @@ from localrl.recipe.sft import SftSettings
 from localrl.runtime.loading import load_chat
 from localrl.runtime.targets import named_recipe
 
-_LENGTHS = ("tokens", "learned_tokens", "too_long", "shortened", "left_out", "without_reasoning")
+_LENGTHS = ("tokens", "learned_tokens", "too_long", "shortened", "left_out", "without_reasoning", "without_text")
 
 
 class _DataSettings(Section):
@@ -106,6 +106,7 @@ def _settings(name: str | None, model: str | None) -> _DataSettings:
         model = str(path.resolve()) if (path := Path(model).expanduser()).exists() else model
         longest = raw["model"].get("max_length", ModelSettings(name=model).max_length)
         sections["model"] = {"name": model, "quantization": "none", "max_length": capped_length(model, longest)}
+        sections["model"]["chat_template"] = raw["model"].get("chat_template")
     require_existing(sections)
     try:
         return _DataSettings.model_validate(sections)

@@ -8,7 +8,8 @@ from random import Random
 
 from localrl import console
 from localrl.chat.format import ChatFormat, RenderError
-from localrl.chat.tool_calls import assistant_message
+from localrl.chat.history import one_call_each
+from localrl.chat.tool_calls import assistant_message, calls_in
 from localrl.data.conversations import Conversation, from_transcript
 from localrl.data.curriculum import demand_of
 from localrl.data.demand import Predictor
@@ -41,6 +42,8 @@ class Tokenizer:
         self._chat = chat
         self._max_length = max_length
         self._split_long = split_long
+        self._splits_calls = not chat.takes_several_calls
+        self._drops_text = not chat.keeps_text_with_calls
         self._first_too_long = ""
 
     def read(self, source: str, statistics: DataStatistics) -> Iterator[Example]:
@@ -57,7 +60,8 @@ class Tokenizer:
             example.demand = demand_of(conversation, self._predictor)
         previous: list[int] = []
         counts, frontier = Counter[str](), 0
-        for messages, reply in conversation.exchanges:
+        exchanges = _in_single_calls(conversation) if self._splits_calls else conversation.exchanges
+        for messages, reply in exchanges:
             runs = expendable(messages) if self._split_long else []
             dropped = sum(run.start < frontier for run in runs)
             prompt, target = self._chat.target(without(messages, runs[:dropped]), reply, conversation.tools)
@@ -75,7 +79,9 @@ class Tokenizer:
                 tokens=len(example[-1].added) + len(target),
                 learned_tokens=len(target),
                 without_reasoning=int("reasoning_content" in reply and not self._chat.renders_reasoning),
+                without_text=int(self._drops_text and "tool_calls" in reply and bool(reply["content"].strip())),
             )
+        counts["split"] = len(exchanges) > len(conversation.exchanges)
         if counts["left_out"] or counts["shortened"]:
             counts["too_long"] = 1
             self._first_too_long = self._first_too_long or conversation.source
@@ -90,10 +96,13 @@ class Tokenizer:
                 f"Of {counts['learned'] + counts['left_out']} replies, {counts['shortened']} are learned without some "
                 f"earlier turns, and {counts['left_out']} are left out. The first is {self._first_too_long}."
             )
-        if thoughts := counts["without_reasoning"]:
-            lines.append(
-                f"The model's template has no place for reasoning, so {thoughts} replies are learned without it."
-            )
+        for name, part in (("without_reasoning", "reasoning"), ("without_text", "text beside a call")):
+            if count := counts[name]:
+                replies = "1 reply is" if count == 1 else f"{count} replies are"
+                lines.append(f"The model's template has no place for {part}, so {replies} learned without it.")
+        if count := counts["split"]:
+            some = "1 conversation" if count == 1 else f"{count} conversations"
+            lines.append(f"The model's template takes one call in a reply, so the calls of {some} are split up.")
         return lines
 
     def settle(self) -> None:
@@ -114,12 +123,31 @@ class Tokenizer:
         return bisect_left(range(len(runs)), True, lo=least + 1, key=is_short)
 
 
+def _in_single_calls(conversation: Conversation) -> list[tuple[list[Message], Message]]:
+    """The results that come between a reply's calls are in the prompt of the next reply."""
+    exchanges = []
+    for (messages, reply), (later, _) in pairwise([*conversation.exchanges, ([], {})]):
+        answered = later[len(messages) : len(messages) + 1 + len(calls_in(reply))]
+        before, turns = one_call_each(messages), one_call_each(answered) if answered[:1] == [reply] else [reply]
+        exchanges += [(before + turns[:at], turn) for at, turn in enumerate(turns) if turn["role"] == "assistant"]
+    return exchanges
+
+
 def tokenize(
     conversations: Iterable[Conversation], chat: ChatFormat, max_length: int, predictor: Predictor | None = None
 ) -> list[Example]:
     """For episodes, which are never shortened, as the model will not play so."""
     tokenizer = Tokenizer(chat, max_length, predictor=predictor)
-    examples = [example for conversation in conversations if (example := tokenizer.example(conversation))]
+    examples, refusals = [], []
+    for conversation in conversations:
+        try:
+            examples += [example] if (example := tokenizer.example(conversation)) else []
+        except RenderError as refusal:
+            refusals.append(refusal)
+    if refusals and not examples:
+        raise refusals[0]
+    if refusals:
+        console.warn(f"{len(refusals)} episodes are left out. {refusals[0]}")
     tokenizer.settle()
     return examples
 

@@ -13,6 +13,7 @@ from localrl.export.ollama.modelfile import modelfile
 from localrl.export.plan import ExportPlan
 from localrl.export.presets import Parameter, Preset, plain_name
 from localrl.export.source import ExportSource
+from localrl.export.vocabulary import complete_vocabulary
 from localrl.files import write_text
 
 
@@ -72,6 +73,7 @@ class Builder:
             with defaults.own_files(self._merged(), self._merged_files) as merged:
                 console.say("Converting to GGUF.")
                 defaults.fit_to_llama_cpp(merged, self._source.offers_thinking(self._reference.probes))
+                complete_vocabulary(merged, model, self._source.chat)
                 converter.convert(self._plan.converter, merged, path, plain_name(model))
             self._built["gguf-f16"] = path
         return self._built["gguf-f16"]

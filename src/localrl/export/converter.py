@@ -20,6 +20,7 @@ from localrl import console
 from localrl.errors import InputError, RunError
 from localrl.files import staged
 from localrl.isolation import run_child
+from localrl.models.source import open_text_config
 
 _PACKAGE = "llama-cpp-python"
 _SCRIPT = "convert_hf_to_gguf.py"
@@ -76,6 +77,15 @@ def find_converter(folder: str | None) -> Path:
             console.say(f"Fetching llama.cpp's converter from the source of {_PACKAGE} {version}, once.")
             fetch_source(version, _NEEDED, cached)
     return cached / _SCRIPT
+
+
+def require_architecture(script: Path, model: str) -> None:
+    """The converter's source is searched, as importing it takes many seconds."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(open_text_config(model).model_type, "its architecture")
+    if not any(f'"{name}"'.encode() in file.read_bytes() for file in (script, *script.parent.glob("conversion/*.py"))):
+        raise InputError(f"llama.cpp cannot convert {model}, as it does not know {name}. Set export.to=merged.")
 
 
 def fetch_source(version: str, wanted: tuple[str, ...], target: Path) -> None:

@@ -11,6 +11,8 @@ from pydantic import ValidationError
 from localrl import console
 from localrl.chat import tool_calls
 from localrl.chat.format import ChatFormat
+from localrl.chat.response_templates import TemplateParser
+from localrl.chat.thought_tags import GEMMA, MISTRAL, THINK, ThoughtTags
 from localrl.errors import InputError
 from localrl.export.presets import Preset
 from localrl.files import digest, fingerprint, publish, read_json, set_aside, write_json
@@ -23,6 +25,7 @@ _VLLM_TOOL_PARSERS: dict[tool_calls.Parser | None, str] = {
     tool_calls.parse_tagged_xml: "qwen3_coder",
     tool_calls.parse_bare_json: "llama3_json",
 }
+_VLLM_REASONING_PARSERS: dict[ThoughtTags | None, str] = {THINK: "qwen3", MISTRAL: "mistral", GEMMA: "gemma4"}
 
 
 class Manifest:
@@ -120,7 +123,9 @@ class Manifest:
 
 def vllm_parsers(chat: ChatFormat, thinks: bool) -> dict[str, Any]:
     """For a build's entry. vLLM reads no calls and no thoughts unless it is told their form."""
-    return {"tool_call_parser": _VLLM_TOOL_PARSERS.get(chat.parser), "reasoning_parser": "qwen3" if thinks else None}
+    calls = chat.parser.family if isinstance(chat.parser, TemplateParser) else _VLLM_TOOL_PARSERS.get(chat.parser)
+    thoughts = "deepseek_r1" if chat.always_thinks else _VLLM_REASONING_PARSERS.get(chat.thought_tags)
+    return {"tool_call_parser": calls, "reasoning_parser": thoughts if thinks or chat.always_thinks else None}
 
 
 def runtime_command(build: BuildEntry, path: str, max_length: int) -> str:

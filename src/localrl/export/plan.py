@@ -6,7 +6,7 @@ from pathlib import Path
 
 from localrl.chat.format import ChatFormat
 from localrl.errors import InputError
-from localrl.export.converter import find_converter
+from localrl.export.converter import find_converter, require_architecture
 from localrl.export.hub import Repository
 from localrl.export.ollama.server import require_registrable
 from localrl.export.ollama.template import go_template
@@ -23,6 +23,11 @@ def working_bits(presets: Sequence[Preset]) -> dict[str, float]:
     bits = {preset.name: preset.bits for preset in presets if preset.format != "ollama"}
     bits |= {"merged": 16} if bits else {}
     return bits | ({"gguf-f16": 16} if any(preset.format == "gguf" for preset in presets) else {})
+
+
+def require_mergeable(model: str) -> None:
+    if has_experts(model):
+        raise InputError(f"{model} is a mixture of experts, which localrl cannot merge. In a run, set export=null.")
 
 
 class ExportPlan:
@@ -48,8 +53,9 @@ class ExportPlan:
         return self.first("gguf") if preset.format == "ollama" else None
 
     def require_support(self, model: str, chat: ChatFormat) -> None:
-        if has_experts(model):
-            raise InputError(f"{model} is a mixture of experts, which localrl cannot merge. In a run, set export=null.")
+        require_mergeable(model)
+        if self.converter:
+            require_architecture(self.converter, model)
         if (ollama := self.first("ollama")) and ollama.template is None:
             go_template(chat, chat.thinking, bos="")
 

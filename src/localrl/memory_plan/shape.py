@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
 
-from localrl.models.source import ADAPTER_WEIGHTS, layer_kinds, open_text_config, read_adapter_config
+from localrl.models.source import ADAPTER_WEIGHTS, layer_kinds, open_text_config, read_adapter_config, sharing_obstacle
 from localrl.models.streamed import parameter_count, skeleton, text_config
 from localrl.recipe.model import ModelSettings
 
@@ -30,7 +31,7 @@ class Shape:
     mlp: int
     queries: int
     keys: int
-    """For a token in one layer, over all heads. So are `queries` and `recurrent_width`."""
+    """For a token in one layer, over all heads. So are `queries` and `recurrent_width`. The widest layer counts."""
     normed_heads: bool
     layers: int
     recurrent_layers: int
@@ -44,13 +45,13 @@ class Shape:
 
 
 def read_shape(settings: ModelSettings) -> Shape:
-    kinds = layer_kinds(open_text_config(settings.name))
+    kinds = layer_kinds(open_text_config(settings.name), settings.max_length)
     config = text_config(settings.name)
     model = skeleton(config)
     modules = dict(model.get_decoder().named_modules())
     linears = [module.weight.shape for module in modules.values() if isinstance(module, torch.nn.Linear)]
-    heads = config.num_attention_heads
-    head = getattr(config, "head_dim", None) or config.hidden_size // heads
+    layers = list(config.per_layer_config) if config.is_heterogeneous else [config]
+    queries, keys = map(max, zip(*map(_attention_widths, layers), strict=True))
     recurrent = getattr(config, "linear_num_value_heads", 0) * getattr(config, "linear_value_head_dim", 0)
     return Shape(
         parameters=parameter_count(config),
@@ -61,16 +62,22 @@ def read_shape(settings: ModelSettings) -> Shape:
         stored_in_4_bits=bool(getattr(config, "quantization_config", {}).get("load_in_4bit")),
         vocabulary=config.vocab_size,
         width=config.hidden_size,
-        mlp=getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
-        queries=heads * head,
-        keys=(getattr(config, "num_key_value_heads", None) or heads) * head,
+        mlp=max(getattr(layer, "intermediate_size", None) or 4 * config.hidden_size for layer in layers),
+        queries=queries,
+        keys=keys,
         normed_heads=any(name.endswith("q_norm") for name in modules),
         layers=len(kinds),
         recurrent_layers=kinds.count("linear_attention"),
         recurrent_width=recurrent,
         recurrent_state=recurrent * getattr(config, "linear_key_head_dim", 0),
-        can_share=set(kinds) == {"full_attention"},
+        can_share=not sharing_obstacle(config, settings.max_length),
     )
+
+
+def _attention_widths(layer: Any) -> tuple[int, int]:
+    heads = layer.num_attention_heads
+    head = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return heads * head, (getattr(layer, "num_key_value_heads", None) or heads) * head
 
 
 def _weights_in(adapter: Path) -> int:

@@ -51,6 +51,8 @@ class Tensors:
         for name, fit in sft_stages(recipe).items():
             phases[name] = self._training(fit.batch_size * longest, logit_copies=4)
             phases[name]["activations"] += (fit.batch_size * longest) ** 2 * self._shares  # The tree's mask.
+            if recipe.model.chat_template:  # TRL's loss copies the head, and takes and sums its whole gradient.
+                phases[name]["logits"] += 3 * self._shape.vocabulary * self._shape.width * self._bytes
         if recipe.distill:
             phases["distill"] = self._training(max(longest, recipe.model.token_budget), logit_copies=3)
             phases["distill"]["teacher"] = teacher

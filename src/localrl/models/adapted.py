@@ -14,14 +14,15 @@ from safetensors.torch import load_file
 
 from localrl import console
 from localrl.errors import InputError
-from localrl.models.source import ADAPTER_WEIGHTS
+from localrl.models.source import ADAPTER_WEIGHTS, read_adapter_config, saved_name
 from localrl.models.streamed import assign, skeleton, stored_names, stream_device, streaming, text_config
+from localrl.models.token_rows import TOKEN_ROWS
 from localrl.models.weights import StoredWeights, text_name
 from localrl.recipe.model import ModelSettings
 
 MergeBase = Literal["original", "dequantized"]
-_WRAPPER = re.compile(r"\.(base_layer|modules_to_save)\.")
-_VISION = re.compile(r"(^|\.)(visual|vision_\w+|multi_modal_projector)\.")
+_WRAPPER = re.compile(r"\.(token_adapter\.base_layer|base_layer|modules_to_save)\.")
+_VISION = re.compile(r"(^|\.)(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\.")
 
 
 class AdaptedModel:
@@ -37,7 +38,8 @@ class AdaptedModel:
         self._stored = StoredWeights(settings.name)
         tensors = _adapter_tensors(Path(settings.adapter))
         lora = {name: tensor for name, tensor in tensors.items() if ".lora_" in name}
-        whole = [name for name in tensors if name not in lora and ".original_module." not in name]
+        self._rows = _token_rows(tensors, read_adapter_config(Path(settings.adapter)).get("trainable_token_indices"))
+        whole = [name for name in tensors if not re.search(rf"\.lora_|\.original_module\.|{TOKEN_ROWS}", name)]
         self._replaced = {_WRAPPER.sub(".", name): tensors[name] for name in whole}
         """Weights that the adapter holds whole, such as embeddings for new tokens."""
 
@@ -49,7 +51,7 @@ class AdaptedModel:
         if embedding in self._replaced:
             self.config.vocab_size = len(self._replaced[embedding])
         self._adapted = {f"{name.partition('.lora_')[0]}.weight" for name in lora}
-        if {head, embedding} & {*self._adapted, *self._replaced}:
+        if {head, embedding} & {*self._adapted, *self._replaced} or head in self._rows:
             self.config.tie_word_embeddings = False
         self._model = skeleton(self.config)
         self.names = sorted(set(stored_names(self._model, self.config.tie_word_embeddings).values()))
@@ -88,7 +90,10 @@ class AdaptedModel:
         return total.half() if total.abs().max() < torch.finfo(torch.float16).max else total
 
     def _unmerged(self, name: str, base: MergeBase) -> torch.Tensor:
-        return self._replaced[name] if name in self._replaced else self._base(name, base)
+        weight = self._replaced[name] if name in self._replaced else self._base(name, base)
+        if not (trained := self._rows.get(name) or self._rows.get(self._sources[name])):
+            return weight
+        return weight.index_copy(0, torch.tensor(trained[0]), trained[1].to(weight.dtype))
 
     def _untrained(self, name: str) -> torch.Tensor:
         """The base's own weight. Rows for tokens that the adapter added are the adapter's."""
@@ -113,7 +118,7 @@ class AdaptedModel:
         model = self._settings.name
         if method not in (None, "bitsandbytes"):
             raise InputError(f"{model} is quantized with {method}. Set model.name to its 16-bit version.")
-        if unknown := sorted({*self._replaced, *self._adapted} - self._sources.keys()):
+        if unknown := sorted({*self._replaced, *self._adapted, *self._rows} - self._sources.keys()):
             raise InputError(f"{self._problem}, which has no {unknown[0]}.")
         for name, source in self._sources.items():
             if source not in self._stored:
@@ -136,7 +141,7 @@ class AdaptedModel:
         )
         inject_adapter_in_model(config, self._model, low_cpu_mem_usage=True)
         self._model.eval()
-        slots = {_saved_name(name): (name, slot) for name, slot in self._model.named_parameters() if ".lora_" in name}
+        slots = {saved_name(name): (name, slot) for name, slot in self._model.named_parameters() if ".lora_" in name}
         if differing := sorted(slots.keys() ^ lora.keys()):
             raise InputError(f"{self._problem}: its weights and its configuration disagree on {differing[0]}.")
         for saved, (name, slot) in slots.items():
@@ -145,8 +150,16 @@ class AdaptedModel:
             assign(self._model, name, lora[saved].to(stream_device(), torch.float32))
 
 
-def _saved_name(name: str) -> str:
-    return name.replace(".default", "").replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+def _token_rows(tensors: dict[str, torch.Tensor], indices: Any) -> dict[str, tuple[list[int], torch.Tensor]]:
+    """By weight, the tokens whose rows the adapter replaces, and those rows. `indices` is a list, or one by layer."""
+    layers = {name.partition(".token_adapter.")[0]: rows for name, rows in tensors.items() if TOKEN_ROWS in name}
+    by_layer = indices if isinstance(indices, dict) else {"": indices}
+    return {
+        f"{layer}.weight": (tokens, rows)
+        for layer, rows in layers.items()
+        for ending, tokens in by_layer.items()
+        if layer.endswith(text_name(ending))
+    }
 
 
 def _adapter_tensors(folder: Path) -> dict[str, torch.Tensor]:
@@ -155,7 +168,7 @@ def _adapter_tensors(folder: Path) -> dict[str, torch.Tensor]:
         raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no LoRA weights.")
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise InputError(f"{folder} cannot be used: {broken[0]} holds NaN or infinity.")
-    if any(map(_VISION.search, tensors)):
+    if any(_VISION.search(name) and ".lora_A." not in name and t.any() for name, t in tensors.items()):
         console.warn("The adapter also trained a vision model. Only the text model is exported.")
     prefix = "base_model.model."
     return {text_name(name.removeprefix(prefix)): t for name, t in tensors.items() if not _VISION.search(name)}

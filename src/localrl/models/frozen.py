@@ -9,6 +9,7 @@ from peft.tuners.lora import LoraLayer
 from torch.nn.functional import linear, rms_norm
 
 from localrl.models.policy import Policy, dense
+from localrl.models.token_rows import TOKEN_ROWS
 
 
 def frozen(policy: Policy) -> Policy:
@@ -18,13 +19,13 @@ def frozen(policy: Policy) -> Policy:
         return policy
     size = sum(layer.in_features * layer.out_features for layer in layers) * policy.dtype.itemsize
     unpack = size <= policy.settings.unpack_gib * 2**30
-    shared: dict[int, Any] = {
-        id(tensor): tensor for tensor in (*policy.decoder.parameters(), *policy.decoder.buffers())
-    }
+    tensors = (*policy.model.named_parameters(), *policy.model.named_buffers())
+    shared: dict[int, Any] = {id(tensor): tensor for name, tensor in tensors if TOKEN_ROWS not in name}
     shared |= {id(layer): _Frozen(layer, policy.dtype, unpack) for layer in layers}
     shared |= {id(norm): _FusedNorm(norm) for norm in policy.decoder.modules() if _is_rms_norm(norm)}
     twin = copy.copy(policy)
     twin.decoder = copy.deepcopy(policy.decoder, shared).eval()
+    twin.head = copy.deepcopy(policy.head, shared)
     return twin
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,13 @@ from huggingface_hub.utils.tqdm import enable_progress_bars
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+)
 from transformers.utils import logging as transformers_logging
 
 from localrl.errors import InputError, RunError
@@ -22,11 +28,13 @@ from localrl.models import attention
 from localrl.models.base_weights import BaseRecord, base_record, require_own_base
 from localrl.models.batch_limits import BatchLimits
 from localrl.models.devices import ROUNDING, pick_device, pick_dtype
-from localrl.models.source import ADAPTER_WEIGHTS, FORMAT, TRAINING_MARK, trained_with
+from localrl.models.source import ADAPTER_WEIGHTS, FORMAT, TRAINING_MARK, saved_name, trained_with
+from localrl.models.token_rows import TOKEN_ROWS, rows_to_train, spare_whole_matrices
 from localrl.models.unsloth import VllmEngine, load_with_unsloth
 from localrl.recipe.model import Backend, ModelSettings
 
 Weights = dict[str, torch.Tensor]
+_MUST_AGREE = ("lora_alpha", "use_rslora", "alpha_pattern", "trainable_token_indices")
 
 
 def dense(parameter: Any) -> torch.Tensor:
@@ -42,9 +50,17 @@ class Policy:
     """The model that is trained and sampled: a frozen base with one LoRA adapter."""
 
     def __init__(
-        self, settings: ModelSettings, seed: int = 0, adapted: bool = True, backend: Backend = "transformers"
+        self,
+        settings: ModelSettings,
+        seed: int = 0,
+        adapted: bool = True,
+        backend: Backend = "transformers",
+        trained_tokens: Collection[int] = (),
     ) -> None:
-        """`adapted=False` loads no LoRA adapter, as for an exported model."""
+        """`adapted=False` loads no LoRA adapter, as for an exported model.
+
+        A new adapter also trains the rows of `trained_tokens`, in the embedding and the head.
+        """
         self.settings = settings
         self.backend = backend
         self.device = pick_device()
@@ -56,7 +72,7 @@ class Policy:
         if backend == "transformers":
             base = self._load_base()
             torch.manual_seed(seed)
-            self.model = self._add_adapter(base) if adapted else base
+            self.model = self._add_adapter(base, trained_tokens) if adapted else base
             if settings.gradient_checkpointing:
                 base.gradient_checkpointing_enable({"use_reentrant": False})
         else:
@@ -64,6 +80,8 @@ class Policy:
             base = self.model.get_base_model()
         self.decoder = base.get_decoder()
         self.head = base.get_output_embeddings()
+        self.head_weight: torch.Tensor = getattr(self.head, "original_module", self.head).weight
+        """The base's own, without trained rows."""
         self.set_weights(self.weights())  # In float32, whatever the loader chose.
         if settings.adapter and adapted:
             self._continue(Path(settings.adapter))
@@ -104,7 +122,8 @@ class Policy:
         return any(not layer.disable_adapters for layer in self.decoder.modules() if isinstance(layer, LoraLayer))
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
-        return {name: parameter for name, parameter in self.model.named_parameters() if ".lora_" in name}
+        named = self.model.named_parameters()
+        return {name: parameter for name, parameter in named if ".lora_" in name or TOKEN_ROWS in name}
 
     def weights(self) -> Weights:
         return {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters().items()}
@@ -139,15 +158,12 @@ class Policy:
     def weights_in(self, folder: Path) -> Weights | None:
         """Those of another adapter, if it is for the same base and has the same shape and scale."""
         own, other = self.model.peft_config["default"], LoraConfig.from_pretrained(str(folder))
-        stored = {
-            key.replace(".weight", ".default.weight"): w for key, w in load_file(folder / ADAPTER_WEIGHTS).items()
-        }
+        names = {saved_name(name): name for name in self.parameters()}
+        stored = {names.get(key, key): w for key, w in load_file(folder / ADAPTER_WEIGHTS).items()}
         fits = (
             other.base_model_name_or_path == self.settings.name
             and trained_with(folder).get("quantization", "none") == self.settings.quantization
-            and all(
-                getattr(own, name) == getattr(other, name) for name in ("lora_alpha", "use_rslora", "alpha_pattern")
-            )
+            and all(getattr(own, name) == getattr(other, name) for name in _MUST_AGREE)
             and {key: w.shape for key, w in stored.items()} == {key: w.shape for key, w in self.parameters().items()}
         )
         return stored if fits else None
@@ -192,8 +208,12 @@ class Policy:
         return output
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.head(hidden.to(self.head.weight.dtype))
-        return logits.float()
+        """Scaled as Cohere's are, and capped as Gemma's are."""
+        logits: torch.Tensor = self.head(hidden.to(self.head_weight.dtype)).float()
+        if scale := getattr(self.decoder.config, "logit_scale", None):
+            logits = logits * scale
+        cap = getattr(self.decoder.config, "final_logit_softcapping", None)
+        return (logits / cap).tanh() * cap if cap else logits
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(str(folder), save_embedding_layers=False)
@@ -220,7 +240,10 @@ class Policy:
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=self.dtype
             )
         try:
-            base, report = AutoModelForCausalLM.from_pretrained(self.settings.name, output_loading_info=True, **options)
+            config = AutoConfig.from_pretrained(self.settings.name)
+            only_with_vision = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and hasattr(config, "text_config")
+            loader = AutoModelForImageTextToText if only_with_vision else AutoModelForCausalLM
+            base, report = loader.from_pretrained(self.settings.name, output_loading_info=True, **options)
         except (OSError, ValueError) as error:
             raise InputError(f"model.name: cannot load '{self.settings.name}': {error}") from None
         if missing := sorted(report["missing_keys"]):
@@ -241,18 +264,22 @@ class Policy:
         config.inference_mode, config.init_lora_weights = False, True
         return config
 
-    def _add_adapter(self, base: Any) -> Any:
+    def _add_adapter(self, base: Any, trained_tokens: Collection[int]) -> Any:
         config = self._lora()
+        if not self.settings.adapter:
+            config.trainable_token_indices = rows_to_train(base, trained_tokens)
         config.base_model_name_or_path = None  # PEFT fills it in, and warns if it was another name.
         try:
-            return get_peft_model(base, config)
+            model = get_peft_model(base, config)
         except ValueError as error:
             raise self._misfit(error) from None
+        spare_whole_matrices(model)
+        return model
 
     def _continue(self, adapter: Path) -> None:
         require_own_base(adapter, self.settings.name, self.base)
         stored = load_file(adapter / ADAPTER_WEIGHTS)
-        if set(stored) != {name.replace(".default.", ".") for name in self.parameters()}:
+        if set(stored) != set(map(saved_name, self.parameters())):
             raise self._misfit("it adapts other layers than the model has.")
         try:
             set_peft_model_state_dict(self.model, stored)

@@ -7,6 +7,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from localrl import console
+from localrl.chat.named_templates import read_template
 from localrl.errors import InputError
 from localrl.files import fingerprint, read_json
 from localrl.recipe.model import ModelSettings
@@ -17,14 +19,8 @@ TRAINING_MARK = "training.json"
 """In an adapter's folder: how its base was stored, which PEFT does not record."""
 MERGED_MARK = "localrl.json"
 FORMAT = 1
-_UNSUPPORTED = (
-    "alora_invocation_tokens",
-    "ensure_weight_tying",
-    "layer_replication",
-    "lora_bias",
-    "target_parameters",
-    "trainable_token_indices",
-)
+_UNSUPPORTED = ("alora_invocation_tokens", "layer_replication", "lora_bias", "target_parameters")
+_ONLY_EXPORTED = ("use_dora", "modules_to_save", "ensure_weight_tying")
 _LEAVING_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 """Other initializations, such as PiSSA, take their start out of the base's weights."""
 
@@ -58,8 +54,13 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
 
 def require_plain_lora(folder: Path) -> None:
     config = read_adapter_config(folder)
-    if config.get("bias", "none") != "none" or config.get("use_dora") or config.get("modules_to_save"):
+    if config.get("bias", "none") != "none" or any(map(config.get, _ONLY_EXPORTED)):
         raise InputError(f"{folder} is not a plain LoRA adapter. localrl can export it, but not run or continue it.")
+
+
+def saved_name(parameter: str) -> str:
+    """What PEFT calls one of an adapter's parameters in its file."""
+    return parameter.replace(".default", "").replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
 
 
 def trained_with(folder: Path) -> dict[str, Any]:
@@ -95,9 +96,11 @@ def load_tokenizer(settings: ModelSettings) -> tuple[Any, set[int]]:
 
     config, limit = open_text_config(settings.name), context_limit(settings.name)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(settings.adapter if own else settings.name)
+        tokenizer = AutoTokenizer.from_pretrained(settings.adapter if own else settings.name, mistral_format=False)
     except (OSError, ValueError) as error:
         raise _unopened(str(settings.adapter if own else settings.name), error) from None
+    if settings.chat_template:
+        _give_template(tokenizer, read_template(settings.chat_template), settings.adapter if own else None)
     if limit and settings.max_length > limit:
         raise InputError(
             f"model.max_length is {settings.max_length}, but {settings.name} takes {limit} tokens at most."
@@ -107,6 +110,14 @@ def load_tokenizer(settings: ModelSettings) -> tuple[Any, set[int]]:
     except OSError:
         stops = getattr(config, "eos_token_id", None)
     return tokenizer, set(stops if isinstance(stops, list) else [stops]) - {None}
+
+
+def _give_template(tokenizer: Any, template: str, adapter: str | None) -> None:
+    """An adapter keeps the one that it was trained with, which localrl may have extended."""
+    if not adapter or not tokenizer.chat_template:
+        tokenizer.chat_template = template
+    elif template not in tokenizer.get_chat_template():
+        console.say(f"{adapter} keeps the chat template that it was trained with, in place of model.chat_template.")
 
 
 def fetch_weights(model: str) -> None:
@@ -132,9 +143,18 @@ def has_experts(model: str) -> bool:
     return any(getattr(config, key, 0) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
 
 
-def layer_kinds(config: Any) -> list[str]:
-    usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
-    return list(getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers)
+def layer_kinds(config: Any, max_length: int) -> list[str]:
+    """A sliding window that holds `max_length` tokens hides none, and counts as full attention."""
+    slides = (getattr(config, "sliding_window", None) or max_length) < max_length
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return ["full_attention" if kind == "sliding_attention" and not slides else kind for kind in kinds]
+
+
+def sharing_obstacle(config: Any, max_length: int) -> str | None:
+    """Why a model cannot share prefixes, where its configuration shows that. A short probe could miss a window."""
+    if kinds := set(layer_kinds(config, max_length)) - {"full_attention"}:
+        return f"the model has {min(kinds).replace('_', ' ')} layers"
+    return "the model's layers differ in shape" if config.is_heterogeneous else None
 
 
 def open_text_config(model: str) -> Any:

@@ -12,7 +12,7 @@ from localrl import console
 from localrl.errors import InputError, RunError
 from localrl.isolation import isolated
 from localrl.models.devices import missing_gpu, pick_device, pick_dtype
-from localrl.models.source import fetch_weights, layer_kinds, open_text_config
+from localrl.models.source import fetch_weights, open_text_config, sharing_obstacle
 from localrl.models.streamed import parameter_count, text_config
 from localrl.recipe.model import Backend, ModelSettings
 from localrl.recipe.schema import Recipe
@@ -78,4 +78,6 @@ def _default(recipe: Recipe) -> Backend:
     samples = recipe.env or recipe.distill or recipe.grpo
     if samples or not recipe.sft or pick_device().type != "cuda" or absence("unsloth"):
         return "transformers"
-    return "unsloth" if set(layer_kinds(open_text_config(recipe.model.name))) == {"full_attention"} else "transformers"
+    model = recipe.model
+    is_unusual = model.chat_template or sharing_obstacle(open_text_config(model.name), model.max_length)
+    return "transformers" if is_unusual else "unsloth"

@@ -12,7 +12,7 @@ from localrl.models.logprobs import token_logprobs
 from localrl.models.packing import Pack, pack, segments
 from localrl.models.passes import divide, logprobs_of, run
 from localrl.models.policy import Policy
-from localrl.models.source import layer_kinds
+from localrl.models.source import sharing_obstacle
 from localrl.preflight.agreement import nudged, sampler_obstacle
 from localrl.records import Tokens
 
@@ -30,7 +30,7 @@ def choose_paths(policy: Policy, probe: list[int]) -> None:
     if policy.settings.share_prefixes:
         policy.shares_prefixes = True
         obstacle = (
-            _architecture_obstacle(policy)
+            sharing_obstacle(policy.decoder.config, policy.settings.max_length)
             or _tree_obstacle(policy, probe)
             or _gradient_obstacle(policy, probe)
             or _cache_obstacle(policy, probe)
@@ -48,13 +48,9 @@ def _require_plain_head(policy: Policy, probe: list[int]) -> None:
     with policy.autocast():
         own = policy.model(input_ids=ids, use_cache=False).logits.float()
     if not torch.allclose(policy.logits(policy.hidden(ids)), own, rtol=0.01, atol=0.01, equal_nan=True):
-        raise InputError(f"{policy.settings.name} rescales or caps its logits, which localrl does not support.")
-
-
-def _architecture_obstacle(policy: Policy) -> str | None:
-    """Finds what a short probe could not: a sliding window shows only beyond its length."""
-    kinds = set(layer_kinds(policy.decoder.config)) - {"full_attention"}
-    return f"the model has {min(kinds).replace('_', ' ')} layers" if kinds else None
+        raise InputError(
+            f"{policy.settings.name} rescales its logits in a way of its own, which localrl does not support."
+        )
 
 
 def _cache_obstacle(policy: Policy, probe: list[int]) -> str | None:

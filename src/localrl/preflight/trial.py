@@ -41,7 +41,7 @@ def _require_same_model(policy: Policy) -> None:
     layers = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in policy.parameters()}
     if unknown := layers - dict(usual.named_modules()).keys():
         raise RunError(f"It adapts {min(unknown)}, which transformers does not have.")
-    if len(policy.head.weight) != len(usual.get_output_embeddings().weight):
+    if len(policy.head_weight) != len(usual.get_output_embeddings().weight):
         raise RunError("It changes the size of the vocabulary.")
 
 

@@ -166,6 +166,7 @@ class PromptsSettings(AnsweredSettings):
 
     name: Literal["prompts"] = setting(..., "The environment.")
     tasks: str = setting(..., "Rows with a `prompt` column: a file, a folder or a Hub dataset.", DATA)
+    system: str = setting("", "The system prompt of each row that has none of its own.")
     file: str | None = setting(None, "A Python file that defines `env.verdict`.", FILE)
     verdict: str | None = setting(None, "A reward function that gives the score. Null compares with `answer`.")
     max_steps: int = setting(1, "The most replies in an episode. The first reply with no call ends it.", ge=1)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from localrl.recipe.section import ADAPTER, MAY_CHANGE, MODEL, Limit, Section, setting
+from localrl.recipe.section import ADAPTER, MAY_CHANGE, MODEL, TEMPLATE, Limit, Section, setting
 
 Backend = Literal["transformers", "unsloth", "vllm"]
 
@@ -12,6 +12,13 @@ class ModelSettings(Section):
 
     name: str = setting(..., "A Hugging Face model name, or a folder.", MODEL, min_length=1)
     adapter: str | None = setting(None, "A LoRA adapter folder to continue. Its own rank and alpha apply.", ADAPTER)
+    chat_template: str | None = setting(
+        None,
+        "A `.jinja` file, or a bundled template such as `chatml` or `qwen3`, "
+        "[for a base model](models.md#train-a-base-model). Its control tokens are trained too.",
+        TEMPLATE,
+        min_length=1,
+    )
     quantization: Literal["nf4", "none"] = setting("nf4", "How the frozen base is stored.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto",

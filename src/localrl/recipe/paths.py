@@ -16,6 +16,7 @@ RELATIVE_PATHS, FORMAT = "relative-paths.json", 1
 _PATHS = {key: mark for key, field in all_settings(Recipe) if (mark := mark_of(field, PathTo))}
 _ENDINGS: dict[str | None, tuple[str, ...]] = {
     "preset name": (".yaml", ".yml"),
+    "template name": (".jinja", ".jinja2", ".j2", ".txt"),
     "other word": (".py", ".sh", ".js", ".mjs", ".ts", ".yaml", ".yml"),
 }
 """Where a setting can hold other things, the endings that make it a path. A command's outputs must not count."""

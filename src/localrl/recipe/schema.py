@@ -77,6 +77,11 @@ class Recipe(Section):
                 f"the {self.model.backend} back end cannot sample while it trains. "
                 "For grpo.asynchronous, set grpo.server or model.backend=transformers"
             )
+        if self.model.chat_template and (self.model.backend in ("unsloth", "vllm") or (self.grpo and self.grpo.server)):
+            raise ValueError(
+                "model.chat_template trains the rows of its tokens, which Unsloth and vLLM cannot load. "
+                "Set model.backend=transformers and grpo.server=null"
+            )
         if self.env and self.agent.actions == "text" and self.env.needs_tool_calls(self.harness.mode != "off"):
             raise ValueError(
                 f"in env.name={self.env.name}, text is the final answer, so calls need agent.actions=tools"

@@ -18,7 +18,7 @@ class PathTo:
     """Marks a setting that holds paths. They are made absolute and must exist, and files become part of the run."""
 
     kind: Literal["file", "folder", "file or folder"]
-    may_be: Literal["model name", "preset name", "address", "other word"] | None = None
+    may_be: Literal["model name", "preset name", "template name", "address", "other word"] | None = None
     """What the setting can hold instead of a path."""
     content: str | None = None
     """For a folder, the file in it whose content is part of the run."""
@@ -41,7 +41,7 @@ class EachLike:
 FILE, FOLDER, DATA = PathTo("file"), PathTo("folder"), PathTo("file or folder")
 MODEL, ADAPTER = PathTo("folder", "model name"), PathTo("folder", content="adapter_model.safetensors")
 PRESET, TARGET = PathTo("file", "preset name"), PathTo("file or folder", "address")
-COMMAND = PathTo("file", "other word")
+COMMAND, TEMPLATE = PathTo("file", "other word"), PathTo("file", "template name")
 NO_LIMIT = Limit(math.inf)
 MAY_CHANGE = object()
 """Marks a setting that affects speed, memory or logging but not what is learned, so a resumed run may change it."""

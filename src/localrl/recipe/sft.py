@@ -21,6 +21,7 @@ class FitSettings(Section):
     batch_size: int = setting(1, "Conversations in one forward pass.", Limit(4096), ge=1)
     accumulation: int = setting(8, "Forward passes in one optimizer step.", Limit(4096), ge=1)
     learning_rate: float = setting(2e-4, "The peak learning rate, between warm-up and linear decay.", gt=0, le=1)
+    weight_decay: float = setting(0.0, "AdamW's weight decay.", ge=0, le=1)
     checkpoint_every: int | None = setting(
         None, "Optimizer steps between checkpoints. Null is 25, or 15 minutes if one is over 100 MB.", MAY_CHANGE, ge=1
     )

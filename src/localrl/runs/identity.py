@@ -52,9 +52,9 @@ def evaluation_identity(recipe: Recipe, own_verifier: Path | None) -> dict[str, 
     parts = ("seed", "env", "agent", "harness", "model.max_length", "eval.temperature")
     skipped = (*_MAY_CHANGE, "harness.experience_file", "harness.verify.adapter")
     settings = {key: value for key, value in identity(recipe).items() if _within(key, *parts) and key not in skipped}
-    for key in ("agent.preserve_thinking", "agent.ollama_form"):
-        if not settings[key]:  # Episodes that were stored before the setting existed still count.
-            del settings[key]
+    for key in ("agent.preserve_thinking", "agent.ollama_form", "env.system"):
+        if not settings.get(key):  # Episodes that were stored before the setting existed still count.
+            settings.pop(key, None)
     if (verify := recipe.harness.verify) and verify.by == "adapter":
         settings["verifier"] = _digest(Path(verify.adapter or str(own_verifier), "adapter_model.safetensors"))
     return settings

@@ -123,13 +123,15 @@ class Runtime(AbstractContextManager["Runtime"]):
 
 
 def load_chat(model: ModelSettings, agent: AgentSettings, tools: bool, quiet: bool = False) -> ChatFormat:
-    """Unless `quiet`, it says so where the chat template had to be given tools."""
+    """Unless `quiet`, it says so where the chat template had to be given tools, or cannot turn thinking off."""
     tokenizer, stops = load_tokenizer(model)
     chat = ChatFormat(tokenizer, agent.thinking, tools, stops, bool(agent.ollama_form))
     if agent.preserve_thinking:
         preserve_thinking(chat)
     if not quiet:
         chat.mention_added_tools()
+        if chat.always_thinks and not agent.thinking:
+            console.say(f"{model.name} always thinks first. Leave room for that in agent.max_reply_tokens.")
     return chat
 
 
@@ -141,7 +143,7 @@ def load_policy(recipe: Recipe, chat: ChatFormat, adapted: bool) -> "Policy":
 
     backend = choose_backend(recipe) if adapted else "transformers"
     console.say(f"Loading {recipe.model.name}.")
-    policy = Policy(recipe.model, recipe.seed, adapted, backend)
+    policy = Policy(recipe.model, recipe.seed, adapted, backend, chat.control_ids if recipe.model.chat_template else ())
     policy.limits.cached_tokens = recipe.agent.parallel * recipe.model.max_length
     choose_paths(policy, chat.encode(PROBE))
     precision = str(policy.dtype).removeprefix("torch.")

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from localrl.chat.thought_tags import THOUGHT_TAGS
+from localrl.chat.tool_calls import CALL_OPENINGS
 from localrl.records import Message
 
 FIELDS = ("reasoning_content", "content")
@@ -35,13 +37,13 @@ def settled(partial: Message, stops: Sequence[str], has_tools: bool) -> Message:
     """As much of an unfinished reply as the finished one is sure to begin with."""
     content = partial["content"]
     opening = content.lstrip()
-    if "<think>".startswith(opening) or (
+    if any(tags.opening.startswith(opening) for tags in THOUGHT_TAGS) or (
         has_tools and any(content.startswith(mark) or mark.startswith(content) for mark in _HELD_WITH_TOOLS)
     ):
         content = ""
     return {
-        "reasoning_content": _before(partial.get("reasoning_content", ""), ["</think>"]),
-        "content": _before(content, [*stops, *["<tool_call>"] * has_tools]),
+        "reasoning_content": _before(partial.get("reasoning_content", ""), [tags.closing for tags in THOUGHT_TAGS]),
+        "content": _before(content, [*stops, *CALL_OPENINGS * has_tools]),
     }
 
 

@@ -1,5 +1,6 @@
 """An OpenAI-compatible endpoint as a served model."""
 
+from localrl.chat.thought_tags import THINK
 from localrl.chat.tool_calls import assistant_message
 from localrl.chat.wire import from_wire, to_wire
 from localrl.recipe.endpoints import EndpointSettings
@@ -63,11 +64,9 @@ class UpstreamModel(ThreadedAgent):
 
 
 def _text_of(reply: client.ChatReply) -> Message:
-    content, reasoning = reply.content, reply.reasoning
-    if content.lstrip().startswith("<think>"):
-        reasoning, _, content = content.lstrip().removeprefix("<think>").partition("</think>")
-    content = content.lstrip() if reasoning or content != reply.content else content
-    return assistant_message(content, reasoning=reasoning.strip())
+    reasoning, content = THINK.split(reply.content, is_open=False)
+    reasoning = reasoning or reply.reasoning.strip()
+    return assistant_message(content.lstrip() if reply.reasoning else content, reasoning=reasoning)
 
 
 def _completion(reply: client.ChatReply) -> Completion:

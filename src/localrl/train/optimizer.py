@@ -29,8 +29,8 @@ class AdapterOptimizer:
         self._scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
         self._max_norm, self._stage = max_norm, stage
 
-    def set_rate(self, rate: float) -> None:
-        self._optimizer.param_groups[0]["lr"] = rate
+    def set_rate(self, rate: float, weight_decay: float = 0.0) -> None:
+        self._optimizer.param_groups[0].update(lr=rate, weight_decay=weight_decay)
 
     def scale(self) -> float:
         """What the loss is to be multiplied by."""

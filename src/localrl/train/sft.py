@@ -126,6 +126,7 @@ def _arguments(policy: Policy, settings: FitSettings, steps: int, seed: int, out
         per_device_train_batch_size=settings.batch_size,
         gradient_accumulation_steps=settings.accumulation,
         learning_rate=settings.learning_rate,
+        weight_decay=settings.weight_decay,
         warmup_steps=0.05 if steps >= _SHORTEST_WARMED_RUN else 0,
         adam_beta2=0.95,  # The default remembers the first, large gradients for longer than a short run lasts.
         use_cpu=policy.device.type == "cpu",

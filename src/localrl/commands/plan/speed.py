@@ -37,7 +37,7 @@ _REPLY = 16
 
 def measure_speed(recipe: Recipe, batch: int) -> tuple[TokenSeconds, bool]:
     """For `batch` replies at once. It also says whether prefixes are shared."""
-    kinds = layer_kinds(text_config(recipe.model.name))
+    kinds = layer_kinds(text_config(recipe.model.name), recipe.model.max_length)
     depths = (2, 6) if len(set(kinds)) == 1 else (4, 8)  # A hybrid model repeats its pattern every four layers.
     if len(kinds) <= depths[1]:
         return _measure(recipe, batch, len(kinds))
@@ -72,12 +72,15 @@ def _stand_in(recipe: Recipe, depth: int, folder: Path) -> Policy:
     share = depth / config.num_hidden_layers
     if kinds := getattr(config, "layer_types", None):
         config.layer_types = kinds[:depth]
+    if config.is_heterogeneous:  # Gemma 4. Its first layers stand for the others, and lend them no keys.
+        config.per_layer_config, config.num_kv_shared_layers = None, 0
+        config.vocab_size_per_layer_input = _VOCABULARY
     config.num_hidden_layers, config.vocab_size = depth, _VOCABULARY
     config.bos_token_id, config.pad_token_id, config.eos_token_id = None, None, tokenizer.eos_token_id
     write_random_weights(config, folder, pick_dtype(model.precision, pick_device()), in_4_bits)
     tokenizer.save_pretrained(folder)
-    changes = {"name": str(folder), "adapter": None, "backend": "transformers", "unpack_gib": model.unpack_gib * share}
-    model = model.model_copy(update=changes)
+    changes = {"name": str(folder), "adapter": None, "chat_template": None, "backend": "transformers"}
+    model = model.model_copy(update=changes | {"unpack_gib": model.unpack_gib * share})
     chat = load_chat(model, AgentSettings(), tools=False, quiet=True)
     return load_policy(recipe.model_copy(update={"model": model}), chat, adapted=True)
 

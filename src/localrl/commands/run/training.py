@@ -6,9 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from localrl import console
-from localrl.chat.format import ChatFormat, RenderError
 from localrl.commands.run.stage import Settings, Stage
-from localrl.data.conversations import Conversation, conversations_of
+from localrl.data.conversations import conversations_of
 from localrl.data.examples import check_proposal_limit, check_reply_limit, proposal_examples, tokenize
 from localrl.data.gates.overlap import Overlap
 from localrl.data.held_out import HeldOut
@@ -35,7 +34,9 @@ class _PolicyStage(Stage[Settings]):
 
     def _begin(self) -> "Policy":
         """The policy to train, whose back end it records."""
-        policy = self.policy()
+        from localrl.preflight.stopping import require_trained_stop
+
+        require_trained_stop(policy := self.policy(), self.runtime.chat)
         with self.folder.editing_summary() as summary:
             summary.backend = {"name": policy.backend, "sampler": policy.sampler, "trees": policy.shares_prefixes}
             summary.base = policy.base
@@ -108,31 +109,13 @@ class SftStage(_PolicyStage[SftSettings]):
             episodes, experience = demonstrate(engine, teacher, start, settings, recipe.seed, self.folder.episodes)
             unload_teacher(settings.teacher)
             won = [one for episode in episodes if episode.won for one in conversations_of(episode, engine.spec)]
-            demonstrated = tokenize(_renderable(won, chat), chat, recipe.model.max_length, self.data.predictor)
+            demonstrated = tokenize(won, chat, recipe.model.max_length, self.data.predictor)
             if scaffolds := settings.scaffolds:
                 tools, longest = engine.spec.actions.tools, recipe.model.max_length
                 self._examples.extend(proposal_examples(episodes, scaffolds, tools, chat, longest, recipe.seed))
         check_reply_limit(demonstrated, recipe.agent.max_reply_tokens)
         self._examples.extend(demonstrated)
         return experience
-
-
-def _renderable(conversations: list[Conversation], chat: ChatFormat) -> list[Conversation]:
-    """A teacher may make several calls in one reply, which Llama 3.1's template refuses."""
-    kept, problems = [], []
-    for conversation in conversations:
-        try:
-            for messages, reply in conversation.exchanges:
-                if len(reply.get("tool_calls", ())) > 1:
-                    chat.target(messages, reply, conversation.tools)
-            kept.append(conversation)
-        except RenderError as error:
-            problems.append(error)
-    if problems and not kept:
-        raise problems[0]
-    if problems:
-        console.warn(f"{len(problems)} demonstrations are left out. {problems[0]}")
-    return kept
 
 
 class DistillStage(_PolicyStage[DistillSettings]):

@@ -13,13 +13,15 @@ from localrl.envs.own.prompting import messages_of
 from localrl.envs.task_rows import each_row
 from localrl.records import FINAL, Episode, Message, Task
 from localrl.rows.columns import answer_of
-from localrl.rows.row import Row, unpacked
+from localrl.rows.row import Row, lowered, unpacked
 
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:(?:{_QUOTED})[,\s]*)*\]")
 """As pandas writes a list into a cell, or an array, which has no commas."""
 _DECIMAL_COMMA = re.compile(r"-?(?:\d+|\d{1,3}(?:[.\s]\d{3})+),\d+")
 _THOUSANDS_OR_DECIMALS = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
+_SHORT_ANSWER = re.compile(r".{1,40}")
+_MARKED_ANSWER = re.compile(r"\\boxed\{|<answer>|^#### .{1,40}\s*\Z", re.MULTILINE)
 _ALTERNATIVES = ("text", "aliases")
 """Where SQuAD and TriviaQA list them."""
 
@@ -50,6 +52,21 @@ class AnswerKey:
         if any(answers_match(action.argument, answer) for answer in accepted):
             return 1.0, ""
         return 0.0, f"{expected}, and the reply was read as {answer_read(action.argument, accepted[0])!r:.200}."
+
+
+def take_solutions_as_answers(rows: Mapping[str, list[Row]]) -> None:
+    """Where no row has an answer, and most have a `solution` that states one. In coding datasets it holds a program."""
+    tables = [row.value for some in rows.values() for row in some if isinstance(row.value, dict)]
+    stated = [(row, solution) for row in tables if _states_an_answer(solution := lowered(row).get("solution"))]
+    if 2 * len(stated) > len(tables) and all(answer_of(row) is None for row in tables):
+        for row, solution in stated:
+            row["answer"] = solution
+
+
+def _states_an_answer(solution: Any) -> bool:
+    if not isinstance(solution, str):
+        return isinstance(solution, int | float)
+    return bool(_SHORT_ANSWER.fullmatch(solution.strip()) or _MARKED_ANSWER.search(solution))
 
 
 def form_to_tell(form: str, instructions: str, tasks: Sequence[Task]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from localrl.envs.own.answer_key import AnswerKey, form_to_tell, told
+from localrl.envs.own.answer_key import AnswerKey, form_to_tell, take_solutions_as_answers, told
 from localrl.envs.own.grading import Grader, Grading, by_function
 from localrl.envs.own.prompting import TaskRows, messages_of, prompted_task
 from localrl.envs.protocol import Environment, EnvSession, ParsedObservation, StepResult, Verdict
@@ -24,23 +24,27 @@ class PromptsEnv(Environment):
         self, settings: PromptsSettings | McpSettings, rubric: Grader | None = None, runs_tools: bool = False
     ) -> None:
         rows = TaskRows(settings, runs_tools)
+        if not rubric and not settings.verdict:
+            take_solutions_as_answers(rows)
         tasks, unseen = rows.tasks(partial(prompted_task, needs_prompt=True))
         self.max_steps = settings.max_steps
         self._splits = Splits(tasks, unseen, settings)
         self._grading = Grading(settings.verdict or "answer", settings.pass_score)
         self._grader: Grader | None = rubric
+        system, self._form = settings.system if isinstance(settings, PromptsSettings) else "", ""
         if settings.file and settings.verdict:
             self._grader = by_function(settings.file, settings.verdict, tasks, has_world=False)
         elif not rubric and (key := AnswerKey(rows)):
             self._grader = key.grade
-            self.instructions = form_to_tell(settings.answer_form, "", tasks + unseen)
+            self._form = form_to_tell(settings.answer_form, system, tasks + unseen)
+        self.instructions = "\n".join(filter(None, (system, self._form)))
         self.has_verdict = self._grader is not None
 
     def tasks(self, split: str) -> list[Task]:
         return self._splits[split]
 
     def start(self, task: Task) -> EnvSession:
-        return _Question(task, self._verdict, self.instructions)
+        return _Question(task, self._verdict, self._form)
 
     @staticmethod
     def perceive(observation: str) -> ParsedObservation:

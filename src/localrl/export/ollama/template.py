@@ -21,6 +21,9 @@ from localrl.records import Action, Message, Tool
 _FOLDER = bundled_folder("export") / "templates"
 _SYSTEM: Message = {"role": "system", "content": "probe-system"}
 _USER: Message = {"role": "user", "content": "probe-user"}
+_CHATML = {"start": "<|im_start|>", "after_role": "\n", "end": "<|im_end|>\n", "assistant": "assistant"}
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_DATE = re.compile(rf"\b\d\d (?:{'|'.join(_MONTHS)}) \d{{4}}\b")
 _TOOLS = [string_tool("f", "First.", "x"), string_tool("g", "Second.", "x")]
 
 
@@ -46,8 +49,10 @@ def go_template(chat: ChatFormat, thinks: bool, bos: str, default_system: str = 
     jinja = Environment("[%", "%]", "[[", "]]", "[#", "#]", loader=FileSystemLoader(_FOLDER))
     jinja.trim_blocks = jinja.lstrip_blocks = True
     jinja.filters["go"] = go_string
-    template = jinja.get_template(f"{find_family(chat)[0]}.jinja")
+    name, family = find_family(chat)
+    template = jinja.get_template(f"{family.get('template', name)}.jinja")
     values = {"openings": openings, "tools": chat.renders_tools, "thinks": thinks, "indent": indent}
+    values |= {"marks": _CHATML | family.get("marks", {}), "months": _MONTHS}
     return template.render(values, whitespace=whitespace, default_system=default_system).strip()
 
 
@@ -61,7 +66,17 @@ def _opening(chat: ChatFormat, system: bool, tools: bool, indent: bool, bos: str
         text = text[found.end() :]
     if len(pieces) != 2 * (system + tools):
         raise _unknown(chat)
-    return [*pieces, ("text", text)]
+    pieces.append(("text", text))
+    return _with_date(pieces) if "strftime_now" in chat.tokenizer.get_chat_template() else pieces
+
+
+def _with_date(pieces: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Llama 3.2 is told the day's date, which Ollama must write anew each day."""
+    dated = []
+    for kind, text in pieces:
+        first, *others = _DATE.split(text) if kind == "text" else [text]
+        dated += [(kind, first), *(piece for other in others for piece in (("date", ""), ("text", other)))]
+    return dated
 
 
 def _schema(tool: Tool, indent: bool) -> str:
@@ -87,7 +102,8 @@ def _go_character(character: str) -> str:
 
 def _unknown(chat: ChatFormat) -> InputError:
     return InputError(
-        f"The chat template of {chat.tokenizer.name_or_path} is not ChatML's, Qwen3's, Qwen3.5's or Llama 3.1's, and "
-        "localrl does not guess one for Ollama. Leave ollama out of the builds: the GGUF file carries the template, "
-        "which llama-server uses. Or copy export/ollama.yaml and name a Go template of your own in it."
+        f"The chat template of {chat.tokenizer.name_or_path} is not that of ChatML, Qwen3, Qwen3.5, Llama 3.1, "
+        "Gemma 3 or Phi, and localrl does not guess one for Ollama. Leave ollama out of the builds: the GGUF file "
+        "carries the template, which llama-server uses. "
+        "Or copy export/ollama.yaml and name a Go template of your own in it."
     )

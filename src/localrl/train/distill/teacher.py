@@ -36,7 +36,7 @@ class Teacher:
     def __init__(self, teacher: Policy, student: Policy) -> None:
         self._teacher, self._student = teacher, student
         # Models of one vocabulary may pad their heads to different sizes.
-        self.vocabulary = int(min(teacher.head.weight.shape[0], student.head.weight.shape[0]))
+        self.vocabulary = int(min(teacher.head_weight.shape[0], student.head_weight.shape[0]))
 
     def kl(self, sequences: Sequence[Segment], top_k: int, scale: float | None = None) -> float:
         """The mean over the replies' tokens. With `scale`, it leaves the gradient of that many times the mean."""

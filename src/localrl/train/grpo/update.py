@@ -31,7 +31,8 @@ class Updater:
         """Trains on a batch, and returns its metrics. `kl` and `sampler_gap` are taken before any weight moves."""
         settings, parts = self._settings, self._settings.updates_per_step
         rate = settings.learning_rate * (1 - (step - 1) / settings.steps if settings.schedule == "linear" else 1)
-        self.optimizer.set_rate(rate)
+        rate *= min(step / (settings.warmup_steps + 1), 1)
+        self.optimizer.set_rate(rate, settings.weight_decay)
         totals: Counter[str] = Counter()
         metrics: dict[str, float] = {}
         for part in range(parts):
