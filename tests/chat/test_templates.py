@@ -79,6 +79,7 @@ def test_a_conversation_with_a_system_prompt_reasoning_and_calls_round_trips(nam
             assert prompt == chat.prompt(messages, TOOLS)
             assert [token in chat.stop_ids for token in target] == [False] * (len(target) - 1) + [True]
             assert chat.parse(target, TOOLS) == reply
+            assert chat.decode(prompt).count("Be brief.") == 1
             messages += [reply, *answers]
         assert all(part in chat.decode(prompt) for part in ("Be brief.", "Runs it.", "it's", "It ran.", "Again."))
 
@@ -134,6 +135,47 @@ def test_a_system_message_that_the_template_would_drop_is_refused():
     assert "Go." in chat.decode(chat.prompt(OPENING[1:]))
     with pytest.raises(RenderError, match="system message"):
         chat.prompt(OPENING)
+
+
+@pytest.mark.parametrize("name", slow("deepseek_r1_distill", SMOLLM3))
+def test_a_second_system_message_is_rendered_or_refused(name):
+    messages = [*OPENING, assistant_message("Gone."), {"role": "system", "content": "In French."}, OPENING[1]]
+    assert "In French." in chat_of("qwen3").render(messages, (), False, prompt=True)
+    with pytest.raises(RenderError, match="second system message"):
+        chat_of(name).prompt(messages)
+
+
+@pytest.mark.slow
+def test_mistrals_system_message_stays_where_it_was_after_a_call_and_in_the_saved_template():
+    chat, later = chat_of(NEMO), [*OPENING, assistant_message("Gone."), {"role": "user", "content": "Again."}]
+    after_a_call = with_call_ids([*later, assistant_message("", [RUN]), RESULT])
+    saved = chat.tokenizer.apply_chat_template(after_a_call, tools=TOOLS, tokenize=False)
+    assert saved.startswith(tokenizer_of(NEMO).apply_chat_template(later, tools=TOOLS, tokenize=False))
+
+
+@pytest.mark.parametrize("name", slow("gemma4", GEMMA_31B))
+def test_text_beside_a_call_does_not_end_gemma_4s_turn(name, tmp_path):
+    chat, said = chat_of(name), assistant_message("I will look.", [RUN])
+    assert chat.prompt([*OPENING, said, RESULT], TOOLS) == chat.prompt(
+        [*OPENING, said | {"content": ""}, RESULT], TOOLS
+    )
+    report = check_data(tmp_path, tokenizer_of(name), *OPENING, said, RESULT, assistant_message("Done."))
+    assert (report["rejected"], report["lengths"]["without_text"]) == ([], 1)
+
+
+@pytest.mark.slow
+def test_a_model_whose_prompts_open_a_thought_finishes_grpo_with_no_sft(tmp_path):
+    random_model("llama", tokenizer_of("deepseek_r1_distill"), tmp_path / "model")
+    (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": OPENING, "answer": 34}))
+    recipe = {
+        "model": {"name": "./model", "quantization": "none", "precision": "float32", "max_length": 512},
+        "env": {"name": "prompts", "tasks": "tasks.jsonl", "held_out": 0},
+        "agent": {"max_reply_tokens": 4},
+        "grpo": {"steps": 1, "tasks_per_step": 1, "group_size": 2},
+    }
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    localrl.run(tmp_path / "recipe.yaml", out=tmp_path / "run")
+    assert (tmp_path / "run/report.html").is_file()
 
 
 def test_gemma_4_names_the_tool_of_each_result():

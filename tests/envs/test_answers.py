@@ -228,6 +228,12 @@ def test_a_solution_column_is_the_answer_where_it_states_one(runtime_of, solutio
     assert [play_one(runtime.engine, Script(reply)).won for reply in ("Answer: 34", "Answer: 17")] == [True, False]
 
 
+def test_a_solution_that_states_no_answer_among_those_that_do_is_named(runtime_of):
+    solutions = ["1", "2", "Suppose not.\nThen a contradiction follows."]
+    with pytest.raises(InputError, match="solution states none"):
+        runtime_of("", PROMPTS, rows=[{"prompt": f"Task {n}", "solution": one} for n, one in enumerate(solutions)])
+
+
 def test_a_solution_that_is_a_program_grades_nothing_and_an_answer_comes_first(runtime_of):
     assert not runtime_of("", PROMPTS, rows=[{"prompt": "Add.", "solution": "def f(a):\n    return a"}]).env.has_verdict
     runtime = runtime_of("", PROMPTS, rows=[{"prompt": "17 + 17?", "solution": "Add them.", "answer": 34}])

@@ -8,6 +8,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import localrl
+from localrl.chat.tool_calls import string_tool
 from localrl.errors import InputError
 from localrl.models.frozen import frozen
 from localrl.models.policy import Policy
@@ -21,9 +22,10 @@ TALK = [{"role": "user", "content": "Name a knot."}, {"role": "assistant", "cont
 SPARE = 40
 
 
-def recipe_on_a_base(folder, template=None, tied=False):
+def recipe_on_a_base(folder, template=None, tied=False, tags=()):
     """The rows of ChatML's tokens are the same as the spare ones, as pre-training leaves them."""
     tokenizer = small_tokenizer(["Name a knot. The bowline. user assistant"])
+    tokenizer.add_tokens(list(tags))
     tokenizer.chat_template, tokenizer.eos_token = template, "<|pad|>"
     model = random_model("llama", tokenizer, vocab_size=len(tokenizer) + SPARE, tie_word_embeddings=tied)
     model.model.norm.weight.data.fill_(2)
@@ -63,6 +65,46 @@ def test_with_a_template_it_learns_to_stop_and_so_does_its_export(tmp_path, tied
     assert merged.config.tie_word_embeddings == tied
     assert merged(torch.tensor([prompt + reply[:-1]])).logits[0, -1].softmax(0)[reply[-1]] > 0.9
     assert merged.generate(torch.tensor([prompt]), max_new_tokens=30)[0].tolist() == prompt + reply
+
+
+def scored_with_chatml(folder, **options):
+    (folder / "tasks.jsonl").write_text(
+        "\n".join(json.dumps({"prompt": f"{n} + 1?", "answer": n + 1}) for n in range(5))
+    )
+    recipe = json.loads((path := recipe_on_a_base(folder, **options)).read_text())
+    recipe["model"] |= {"chat_template": "chatml", "max_length": 1024}
+    recipe |= {"env": {"name": "prompts", "tasks": "tasks.jsonl"}, "agent": {"max_reply_tokens": 4}, "eval": {}}
+    path.write_text(json.dumps(recipe))
+    return path
+
+
+@pytest.mark.slow
+def test_one_that_learned_tools_from_its_data_can_be_exported_and_scored_again(tmp_path):
+    recipe, run = scored_with_chatml(tmp_path, tags=["<tool_call>", "</tool_call>"]), tmp_path / "run"
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "tie", "arguments": {"knot": "bowline"}}}]}
+    messages = [TALK[0], call, {"role": "tool", "content": "Tied."}, TALK[1]]
+    (tmp_path / "data.jsonl").write_text(
+        json.dumps({"messages": messages, "tools": [string_tool("tie", "It.", "knot")]})
+    )
+    summary = localrl.run(recipe, ["sft.epochs=3", "export.to=merged"], out=run)
+    assert summary["export"]["builds"][0]["ok"]
+    assert localrl.evaluate(run)["sft"]["tokens"] == summary["eval"]["sft"]["tokens"]
+
+
+@pytest.mark.slow
+def test_the_template_is_for_its_own_model_and_a_score_for_its_own_template(tmp_path, capsys):
+    recipe, tokenizer = scored_with_chatml(tmp_path), small_tokenizer(["Name a knot."])
+    tokenizer.chat_template = f"A long opening of its own. {CHATML}"
+    random_model("llama", tokenizer, tmp_path / "instruct")
+
+    def tokens(model, *overrides):
+        return localrl.evaluate(tmp_path / model, overrides, recipe=recipe)["base"]["tokens"]
+
+    assert tokens("instruct") == tokens("instruct", "model.chat_template=null")
+    assert tokens("instruct") > tokens("instruct", "model.chat_template=chatml")
+    for overrides, is_reused in [([], False), ([], True), (["model.chat_template=plain"], False)]:
+        localrl.evaluate(tmp_path / "base", overrides, recipe=recipe, out=tmp_path / "out")
+        assert ("read from" in capsys.readouterr().err) == is_reused
 
 
 @pytest.mark.parametrize(("architecture", "tied"), [("llama", False), ("llama", True), ("gemma3_text", True)])

@@ -28,6 +28,10 @@ _RESULT: Message = {"role": "tool", "content": "probe result"}
 _TOOL = string_tool("probe_tool", "probe description", "key")
 _CALL = Action("probe_tool", {"key": "probe value"})
 _CALLING = assistant_message("", [_CALL])
+_TOOLS_PREAMBLE, _SYSTEM_PREAMBLE = (
+    Path(__file__).with_name(f"{name}_preamble.jinja").read_text(encoding="utf-8").rstrip()
+    for name in ("tools", "system")
+)
 _SHORTEST_HEADER = "[/INST]"
 _TAIL = 32
 """The characters at the end of a prompt that decide how a reply continues it."""
@@ -60,7 +64,7 @@ class ChatFormat:
             )
         self.tokenizer = tokenizer
         self.thinking, self.ollama_form = thinking, ollama_form
-        self._closes_thought, self._renders_system = False, True
+        self._closes_thought, self._renders_system, self._misplaces_text = False, True, False
         template = tokenizer.get_chat_template()
         self.thought_tags = next((tags for tags in THOUGHT_TAGS if tags.closing in template), None)
         if thinking and not self.thought_tags:
@@ -70,12 +74,13 @@ class ChatFormat:
         self.renders_tools = self._renders_tools()
         self.added_tools = tools and not self.renders_tools
         if self.added_tools:
-            preamble = Path(__file__).with_name("tools_preamble.jinja").read_text(encoding="utf-8")
-            tokenizer.chat_template = preamble.rstrip() + template
+            tokenizer.chat_template = _TOOLS_PREAMBLE + template
             self.renders_tools = self._renders_tools()
             if not self.renders_tools:
                 raise InputError(f"The chat template of {name} cannot render tools, even in a system message.")
         self._renders_system = _SYSTEM["content"] in self._tried([_SYSTEM, _QUESTION], (), prompt=True)
+        if self.renders_tools:
+            self._mend_prompts_after_calls()
         self._quoting = Quoting(tokenizer)
         self._ends += self._find_end_of_call()
         ends = (token for end in self._ends for token in self._encode_after("\n", end))
@@ -95,8 +100,9 @@ class ChatFormat:
 
     @property
     def control_ids(self) -> frozenset[int]:
-        """The added tokens that the template writes."""
-        template, added = str(self.tokenizer.chat_template), self.tokenizer.added_tokens_decoder.items()
+        """The added tokens that the template writes, or would once it is given tools."""
+        template = _TOOLS_PREAMBLE + self.tokenizer.get_chat_template()
+        added = self.tokenizer.added_tokens_decoder.items()
         tags = {token for token, one in added if one.content.strip() and one.content in template}
         return frozenset({*tags, *self._encode_after("\n", self.end_of_turn)})
 
@@ -154,6 +160,8 @@ class ChatFormat:
     def render(self, messages: Sequence[Message], tools: Sequence[Tool], thinking: bool, prompt: bool = False) -> str:
         if not self._renders_system and any(message["role"] == "system" for message in messages):
             raise RenderError("The model's chat template has no place for a system message.")
+        if self._misplaces_text:
+            messages = [message | {"content": ""} if "tool_calls" in message else message for message in messages]
         if self.ollama_form:
             messages, tools = shown_messages(messages, tools), shown_tools(tools)
         if "tool_call_id" in self.tokenizer.get_chat_template():
@@ -168,6 +176,10 @@ class ChatFormat:
             )
         except (TemplateError, TypeError) as error:
             raise RenderError(f"The model's chat template refuses the conversation: {error}") from None
+        if any(message["role"] == "system" for message in messages[1:]) and any(
+            message["role"] == "system" and message["content"].strip() not in text for message in messages
+        ):
+            raise RenderError("The model's chat template has no place for a second system message.")
         tags = self.thought_tags
         return f"{text}{tags.after if prompt and self._closes_thought and tags and tags.is_open(text) else ''}"
 
@@ -215,6 +227,14 @@ class ChatFormat:
             return self.render(messages, tools, self.thinking, prompt)
         except RenderError:
             return ""
+
+    def _mend_prompts_after_calls(self) -> None:
+        """Mistral's loses its system message. Gemma 4's puts a call's text after the result, and ends the turn."""
+        said = [_QUESTION, assistant_message("probe answer", [_CALL]), _RESULT]
+        self._misplaces_text = "probe answer" in self._tried(said, [_TOOL], True).partition("probe result")[2]
+        prompt = self._tried([_SYSTEM, _QUESTION, _CALLING, _RESULT], [_TOOL], True)
+        if prompt and _SYSTEM["content"] not in prompt:
+            self.tokenizer.chat_template = _SYSTEM_PREAMBLE + self.tokenizer.get_chat_template()
 
     def _opens_thought(self, thinking: bool) -> bool:
         return bool(self.thought_tags and self.thought_tags.is_open(self.render([_QUESTION], (), thinking, True)))

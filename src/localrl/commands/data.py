@@ -21,7 +21,7 @@ from localrl.recipe.paths import require_existing
 from localrl.recipe.section import Section
 from localrl.recipe.sft import SftSettings
 from localrl.runtime.loading import load_chat
-from localrl.runtime.targets import named_recipe
+from localrl.runtime.targets import named_recipe, with_model
 
 _LENGTHS = ("tokens", "learned_tokens", "too_long", "shortened", "left_out", "without_reasoning", "without_text")
 
@@ -106,7 +106,7 @@ def _settings(name: str | None, model: str | None) -> _DataSettings:
         model = str(path.resolve()) if (path := Path(model).expanduser()).exists() else model
         longest = raw["model"].get("max_length", ModelSettings(name=model).max_length)
         sections["model"] = {"name": model, "quantization": "none", "max_length": capped_length(model, longest)}
-        sections["model"]["chat_template"] = raw["model"].get("chat_template")
+        sections["model"]["chat_template"] = with_model(raw["model"], model).get("chat_template")
     require_existing(sections)
     try:
         return _DataSettings.model_validate(sections)

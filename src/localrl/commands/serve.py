@@ -30,6 +30,7 @@ from localrl.runtime.targets import (
     require_known_base,
     resolve_target,
     run_elsewhere,
+    with_model,
 )
 from localrl.sampling.protocol import Sampler
 from localrl.serve.client import ClientEnv
@@ -177,12 +178,11 @@ def _model_of(target: Target, trained: dict[str, Any]) -> dict[str, Any]:
     else:
         from localrl.models.devices import pick_device
 
-        name = str(target.path) if target.path.exists() else target.name
-        as_stored = is_merged(name) or pick_device().type == "cpu"
-        own = {"name": name, "adapter": None, "quantization": "none" if as_stored else "nf4"}
+        as_stored = is_merged(target.model_name) or pick_device().type == "cpu"
+        own = {"name": target.model_name, "adapter": None, "quantization": "none" if as_stored else "nf4"}
     usual = ModelSettings(name="any").max_length
     longest = min(trained.get("max_length", usual), context_limit(own["name"]) or usual)
-    return trained | own | {"max_length": longest}
+    return with_model(trained, **own, max_length=longest)
 
 
 def _runtime(stack: ExitStack, recipe: Recipe, adapted: bool, verifier: Path | None = None) -> Runtime:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from localrl import console
+from localrl.chat.named_templates import read_template
 from localrl.errors import InputError
 from localrl.evaluation.grid import EvalModel
 from localrl.evaluation.scores import evaluate
@@ -21,7 +22,7 @@ from localrl.records import Episode
 from localrl.rollout.agents.model import ModelAgent
 from localrl.rollout.requests import Agent
 from localrl.runtime.loading import Runtime, load_experience, load_gguf
-from localrl.runtime.targets import Target, require_gguf, require_known_base, run_elsewhere
+from localrl.runtime.targets import Target, require_gguf, require_known_base, run_elsewhere, with_model
 
 Opened = tuple[Runtime, EvalSettings, list[EvalModel]]
 
@@ -32,7 +33,7 @@ def opened(
 ) -> Iterator[Opened]:
     """The target's models, ready to play the recipe `raw`. `is_own` says whether that is the target's own recipe."""
     raw, run = deepcopy(raw), target.run
-    merged = target.runs_here and is_merged(str(target.path) if target.path.exists() else target.name)
+    merged = target.runs_here and is_merged(target.model_name)
     trained = _point_at(target, raw, is_own, merged)
     recipe = resolve(raw, overrides)
     if (settings := recipe.eval) is None:
@@ -79,7 +80,8 @@ def local_model(runtime: Runtime, name: str, adapter: Path | None, settings: Eva
             yield ModelAgent(PolicySampler(policy), runtime.chat, agent, model.max_length, settings.temperature)
 
     weights = digest(adapter / ADAPTER_WEIGHTS) if adapter else None
-    identity = fingerprint(base_identity(model), hub_revision(model.name), model.precision, weights)
+    template = [read_template(model.chat_template)] if model.chat_template else []
+    identity = fingerprint(base_identity(model), hub_revision(model.name), model.precision, weights, *template)
     return EvalModel(name, identity, playing, runtime.evaluator, lambda: runtime.chat)
 
 
@@ -109,9 +111,9 @@ def _point_at(target: Target, raw: dict[str, Any], is_own: bool, merged: bool) -
     if target.kind == "adapter":
         stored = adapter_settings(path)
         quantization = (raw["model"] if run and is_own else {}).get("quantization", stored["quantization"])
-        raw["model"] |= {"name": stored["name"], "adapter": str(path), "quantization": quantization}
+        raw["model"] = with_model(raw["model"], stored["name"], adapter=str(path), quantization=quantization)
     else:
-        raw["model"] |= {"name": target.name, "adapter": None}
+        raw["model"] = with_model(raw["model"], target.model_name, adapter=None)
     raw["model"] |= {"quantization": "none"} if merged else {}
     raw["eval"]["models"] = ["start" if raw["model"]["adapter"] else "base"]
     return {}

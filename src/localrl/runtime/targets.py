@@ -36,6 +36,11 @@ class Target:
     def path(self) -> Path:
         return Path(self.name).expanduser().resolve()
 
+    @property
+    def model_name(self) -> str:
+        """As `model.name` has it: a folder's absolute path, or a hub name."""
+        return str(self.path) if self.path.exists() else self.name
+
     @cached_property
     def kind(self) -> Literal["endpoint", "run", "gguf", "export", "adapter", "model"]:
         if "://" in self.name:
@@ -136,6 +141,11 @@ def require_quantized_base(adapter: Path, base: str) -> None:
 def run_elsewhere(model: dict[str, Any]) -> dict[str, Any]:
     """What is left of a `model` section where an endpoint or llama.cpp runs the model."""
     return {key: value for key, value in model.items() if key == "max_length"} | {"name": "served"}
+
+
+def with_model(section: dict[str, Any], name: str, **changes: Any) -> dict[str, Any]:
+    """A `model` section for the model `name`. A chat template that it names is for its own model alone."""
+    return section | {"name": name} | changes | ({} if section.get("name") == name else {"chat_template": None})
 
 
 def require_gguf(path: Path) -> None:

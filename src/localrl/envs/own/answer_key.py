@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from localrl import console
 from localrl.envs.own.answers import answer_read, answers_match, final_answer, names_a_form
 from localrl.envs.own.prompting import messages_of
 from localrl.envs.task_rows import each_row
@@ -59,6 +60,7 @@ def take_solutions_as_answers(rows: Mapping[str, list[Row]]) -> None:
     tables = [row.value for some in rows.values() for row in some if isinstance(row.value, dict)]
     stated = [(row, solution) for row in tables if _states_an_answer(solution := lowered(row).get("solution"))]
     if 2 * len(stated) > len(tables) and all(answer_of(row) is None for row in tables):
+        console.say("The tasks have no answer column, so replies are graded against their solution column.")
         for row, solution in stated:
             row["answer"] = solution
 
@@ -92,7 +94,8 @@ def _read(row: Row, with_commas: set[Path]) -> tuple[str, list[Any]]:
         value = listed if isinstance(listed, list) else [listed, value]
     items = value if isinstance(value, list) else [value]
     if not (accepted := [item for item in items if item is not None and final_answer(str(item)).strip()]):
-        raise ValueError("it has no answer. Give it one, or name a function that grades in env.verdict")
+        also = ", and its solution states none" if "solution" in lowered(row.value) else ""
+        raise ValueError(f"it has no answer{also}. Give it one, or name a function that grades in env.verdict")
     return repr(answer), accepted
 
 

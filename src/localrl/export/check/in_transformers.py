@@ -24,7 +24,7 @@ from localrl.sampling.plain import PlainSampler
 
 def check_folder(folder: Path, source: ExportSource, reference: Reference, max_kl_share: float) -> CheckResult:
     result, probes = CheckResult("transformers"), reference.probes
-    changes = {"name": str(folder), "adapter": None, "quantization": "none", "precision": "auto"}
+    changes = {"name": str(folder), "adapter": None, "chat_template": None, "quantization": "none", "precision": "auto"}
     settings = source.recipe.model.model_copy(update=changes | {"gradient_checkpointing": False})
     try:
         chat = _check_tokenizer(settings, source.chat, probes, result)
