@@ -18,6 +18,7 @@ from localrl.harness.experience import Experience
 from localrl.recipe.loading import load_recipe
 from localrl.rewards.combined import Rewards
 from localrl.runs.logs import MetricsLog, read_episodes, read_metrics
+from localrl.serve.workspace_files import read_belief
 from scripts.release_folder import ROOT, digests, leaks, on_the_hub
 from tests.support import commands
 from tests.support.serving import obedient, served_script
@@ -145,8 +146,9 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(kept, home, monkeypatch, 
     summary = localrl.run(home / name / "recipe.yaml")
     assert "damaged" not in capsys.readouterr().err
     assert (list(summary["eval"]), summary["export"]["builds"][0]["ok"]) == (["base", "grpo"], True)
-    assert read_metrics(home / name / "metrics.jsonl") == lines(kept / name / "metrics.jsonl")[:-1] + done
-    assert [row["step"] for row in done if row["stage"] == "validation"] == [0, 3]
+    rows = read_metrics(home / name / "metrics.jsonl")
+    assert rows == lines(kept / name / "metrics.jsonl")[:-1] + done
+    assert [row["step"] for row in rows if row["stage"] == "validation"] == [0, 3]
     done = training(done)
     assert (done[0]["stage"], done[0]["step"]) == (stage, 3)
 
@@ -159,7 +161,8 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(kept, home, monkeypatch, 
 
 
 @pytest.mark.slow
-def test_an_unfinished_run_can_go_on_as_plain_grpo(home):
+@pytest.mark.parametrize("kept", [FIXTURES / "release-0.1"])
+def test_a_run_from_before_hindsight_can_go_on_as_plain_grpo(kept, home):
     run = home / "stopped-in-grpo"
     localrl.run(run / "recipe.yaml", ["grpo.hindsight=false", "grpo.imitation=0", "eval=null", "export=null"])
     assert training(read_metrics(run / "metrics.jsonl"))[-1]["imitated_tokens"] == 0
@@ -167,7 +170,7 @@ def test_an_unfinished_run_can_go_on_as_plain_grpo(home):
 
 @pytest.mark.slow
 def test_the_finished_run_can_be_given_more_steps(kept, home):
-    run, before = home / "finished", lines(kept / "finished/metrics.jsonl")
+    run, before = home / "finished", training(lines(kept / "finished/metrics.jsonl"))
     summary = localrl.run(run / "recipe.yaml", ["grpo.steps=4"])
     *old, new = training(read_metrics(run / "metrics.jsonl"))
     assert (old, new["step"], new["reward_state"]) == (before, 4, {"varied": {"calls": 4}})
@@ -186,6 +189,11 @@ def test_the_serving_log_is_read_whole_with_its_feedback(home, expected):
     assert said == expected["conversation"]
     assert [turn.score for turn in transcript.labels.turns] == [None, None, 1]
     assert localrl.gate_data(home / "log", home / "gated")["rows"] == 1
+
+
+def test_a_stored_goal_is_a_persons_only_where_the_format_could_not_tell(kept, expected):
+    belief, is_a_persons = read_belief(kept / "project/.localrl/conversations/work/belief.json")
+    assert (belief.goal, is_a_persons) == (expected["conversation"][-2], kept.name == "release-0.1")
 
 
 def test_the_served_workspace_and_log_are_taken_up_by_a_new_server(home):
