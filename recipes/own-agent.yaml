@@ -6,10 +6,11 @@ env: {name: agent, file: examples/agent.py, tasks: examples/logs.jsonl, read_onl
 agent: {max_reply_tokens: 48}
 sft: {data: examples/logs.jsonl, epochs: 2, batch_size: 4, accumulation: 1, learning_rate: 1e-3}
 grpo:
-  steps: 12
+  steps: 32
   tasks_per_step: 4
   group_size: 6
   learning_rate: 1e-4
+  schedule: linear
   rewards: {success: {}, tool_cost: {prices: {search: 0.25}}}
 eval: {}
 export: {to: [q8_0, ollama]}
