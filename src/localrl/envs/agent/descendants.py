@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -15,6 +16,7 @@ class Descendants:
 
     def __init__(self) -> None:
         self.variables = {_MARK: secrets.token_hex(16)}
+        self._older = set(psutil.pids())
         self._lock = threading.Lock()
         self._roots: list[psutil.Process] = []
         self._kill_group: Callable[[], None] | None = None
@@ -36,13 +38,14 @@ class Descendants:
                 with suppress(psutil.Error):
                     process.kill()
 
-    def _find(self) -> set[psutil.Process]:
-        roots, found = list(self._roots), set[psutil.Process]()
-        for pid in psutil.pids():
+    def _find(self) -> list[psutil.Process]:
+        """Reading every process of the machine would take as long as a short episode."""
+        found = [root for root in self._roots if root.is_running()]
+        children = defaultdict[int, list[psutil.Process]](list)
+        for pid in set(psutil.pids()) - self._older:
             with suppress(psutil.Error, OSError):
-                if (process := psutil.Process(pid)).environ().get(_MARK) == self.variables[_MARK]:
-                    roots.append(process)
-        for root in roots:
-            with suppress(psutil.Error):
-                found |= set() if root in found else {root, *root.children(recursive=True)}
+                children[(process := psutil.Process(pid)).ppid()].append(process)
+                found += [process] * (process.environ().get(_MARK) == self.variables[_MARK])
+        for parent in found:  # It grows as it is read.
+            found += children.pop(parent.pid, [])
         return found

@@ -68,7 +68,7 @@ class Function:
             signature.bind(**dict.fromkeys(_PARAMETERS))
         except TypeError as error:
             raise InputError(f"env.function: {name} must take ({', '.join(_PARAMETERS)}): {error}.") from None
-        self._server = ForkServer(file, module.__name__, name, _NO_TIME_LIMIT, _private_variables())
+        self._server = ForkServer(file, module.__name__, name, _NO_TIME_LIMIT, _private_variables(), [__name__])
 
     def start(self, task: Task, base_url: str, key: str, on_exit: OnExit) -> Callable[[], None]:
         process, descendants = self._server.fork(), Descendants()

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -24,11 +24,18 @@ class ForkServer:
     """Starts a worker that imports a file, on first use, and has it fork a process for each piece of work."""
 
     def __init__(
-        self, file: str, module: str, factory: str, timeout: float, variables: dict[str, str] | None = None
+        self,
+        file: str,
+        module: str,
+        factory: str,
+        timeout: float,
+        variables: dict[str, str] | None = None,
+        preload: Sequence[str] = (),
     ) -> None:
+        """`preload` names modules that each fork would otherwise have to import."""
         # The order of a set is part of a task, on resuming too.
         self._environment = {"PYTHONHASHSEED": "0"} | os.environ | (variables or {})
-        self._arguments = (file, module, factory)
+        self._arguments = (file, module, factory, *preload)
         self._timeout = timeout
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None

@@ -3,12 +3,14 @@
 It ends when its socket closes, and takes its children with it, so nothing outlives a killed run.
 """
 
+import gc
 import os
 import pickle
 import signal
 import socket
 import sys
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -17,12 +19,15 @@ from localrl.envs.own.instance import warm_up
 from localrl.recipe.importing import import_as
 
 
-def main(descriptor: str, file: str, module: str, name: str) -> None:
+def main(descriptor: str, file: str, module: str, name: str, *preload: str) -> None:
     control, children = socket.socket(fileno=int(descriptor)), set[int]()
     control.set_inheritable(False)
+    for needed in preload:
+        import_module(needed)
     whole = import_as(Path(file), module)
     imported = getattr(whole, name) if name else whole
     warm_up()
+    gc.freeze()  # A child's collector would otherwise touch, and so copy, every page.
     try:
         while received := socket.recv_fds(control, 1, 1)[1]:
             os.set_inheritable(received[0], False)
