@@ -1,6 +1,5 @@
 # Your own agent and its logs: a 135M model is trained inside it, with a price on each search. Runs on a CPU.
-#   localrl init own-agent mine    # then replace mine/agent.py and mine/data/logs.jsonl
-#   localrl run mine/recipe.yaml
+#   localrl init own-agent mine    # then replace mine/agent.py and mine/data/logs.jsonl, and run mine/recipe.yaml
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, max_length: 1024, gradient_checkpointing: false}
 env: {name: agent, file: examples/agent.py, tasks: examples/logs.jsonl, read_only: [search]}
 agent: {max_reply_tokens: 48}

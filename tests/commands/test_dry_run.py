@@ -43,8 +43,8 @@ def test_the_example_passes_with_no_weights_and_its_calls_are_estimated(mine, no
     ] * 3
     assert "price alone" in found["prompt"] and "additionalProperties" not in found["prompt"]
     searches = mine.with_name("data").joinpath("logs.jsonl").read_text().count('"role":"tool"')
-    assert found["estimate"]["episodes"] == 12 * 4 * 6 + 3 * 40
-    assert found["estimate"]["tool_calls"] == round(408 * searches / 200)
+    assert found["estimate"]["episodes"] == 32 * 4 * 6 + 3 * 40
+    assert found["estimate"]["tool_calls"] == round(888 * searches / 200)
 
 
 def test_it_names_what_would_spoil_the_run(mine, no_weights, tmp_path):

@@ -60,8 +60,9 @@ def test_a_run_is_exported_with_its_card_and_harness(run, tmp_path):
 
     moved = shutil.move(run / "export", tmp_path / "elsewhere")
     shutil.rmtree(run)
-    assert localrl.evaluate(moved / "merged")["merged"]["splits"] == summary["eval"]["grpo"]["splits"]
-    assert localrl.evaluate(moved / "fp8")["merged"]["splits"]["seen"]["outcomes"] == quantized["play"]["outcomes"]
+    scores = [localrl.evaluate(moved / build, ["model.precision=float32"])["merged"] for build in ("merged", "fp8")]
+    assert scores[0]["splits"] == summary["eval"]["grpo"]["splits"]
+    assert scores[1]["splits"]["seen"]["outcomes"] == quantized["play"]["outcomes"]
 
 
 def test_the_log_probs_that_a_run_saves_are_those_that_streaming_finds(run):
@@ -176,7 +177,7 @@ def test_an_interrupted_export_leaves_nothing_half_written(run, monkeypatch, fai
     [("sys.exit('unknown model')", "unknown model"), ("open(sys.argv[3], 'w').write('GGUF')", "cannot load")],
 )
 def test_a_failed_conversion_leaves_no_file(run, tmp_path, script, cause):
-    (tmp_path / "convert_hf_to_gguf.py").write_text(f"import sys\n{script}")
+    (tmp_path / "convert_hf_to_gguf.py").write_text(f'import sys\nKNOWN = "LlamaForCausalLM"\n{script}')
     result = commands.localrl("export", run, "--to", "f16,ollama", f"export.converter={tmp_path}")
     assert result.exit_code == 1
     assert cause in result.stderr

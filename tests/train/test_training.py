@@ -73,11 +73,13 @@ def test_grpo_warms_up_and_both_stages_decay_their_weights(tiny_recipe, tmp_path
     for decay in (0, 1):
         run = tmp_path / str(decay)
         localrl.run(tiny_recipe, [*overrides, f"sft.weight_decay={decay}", f"grpo.weight_decay={decay}"], run)
-        adapters = (load_file(run / stage / "adapter/adapter_model.safetensors") for stage in ("sft", "grpo"))
+        trained = "sft/undone" if (run / "sft/undone").exists() else "sft/adapter"  # Validation may reject this rate.
+        folders = (trained, "sft/adapter", "grpo/adapter")
+        adapters = (load_file(run / folder / "adapter_model.safetensors") for folder in folders)
         norms[decay] = [sum(w.norm() for name, w in one.items() if "lora_A" in name) for one in adapters]
         assert [step["learning_rate"] for step in grpo_steps(run)] == pytest.approx([2e-3, 4e-3, 4e-3])
     assert norms[1][0] < 0.99 * norms[0][0]
-    assert norms[1][1] / norms[1][0] < 0.997 * norms[0][1] / norms[0][0]
+    assert norms[1][2] / norms[1][1] < 0.997 * norms[0][2] / norms[0][1]
 
 
 def test_the_kl_reference_is_the_sft_policy(tiny_run):

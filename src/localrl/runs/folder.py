@@ -10,7 +10,7 @@ from typing import Any
 
 from localrl import console
 from localrl.errors import InputError
-from localrl.files import claimed, fingerprint, read_json, remove, set_aside, write_json, write_text
+from localrl.files import claimed, fingerprint, read_json, remove, require_claimable, set_aside, write_json, write_text
 from localrl.recipe import paths, yaml_io
 from localrl.recipe.schema import Recipe
 from localrl.recipe.stages import POLICY_STAGES, TRAINING_STAGES, undoing
@@ -52,6 +52,9 @@ class RunFolder:
 
     def exists(self) -> bool:
         return self._identity.is_file()
+
+    def require_claimable(self) -> None:
+        require_claimable(self.path, self._identity.name, "run")
 
     def settings_in_training(self) -> dict[str, Any]:
         """The run's settings by dotted key, once a stage has saved some training. Before that there are none."""

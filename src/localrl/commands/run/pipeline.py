@@ -47,6 +47,7 @@ def run_recipe(recipe: Recipe, out: Path, home: Path | None = None, *, name_prob
         with Runtime(recipe.model_copy(update={"env": None})) as runtime:
             processes.assist(runtime.policy, recipe.grpo)
         return {"eval": {}}
+    folder.require_claimable()
     require_trackers(recipe.trackers)
     data = Corpus(recipe.sft)
     uses_tools = data.uses_tools or bool(recipe.distill and any_tools(recipe.distill.data))
