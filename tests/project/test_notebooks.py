@@ -43,7 +43,7 @@ def first_cell(name):
 
 def test_every_notebook_has_a_test_a_picture_and_the_same_first_cell():
     paths = sorted(FOLDER.glob("*.ipynb"))
-    assert [path.stem for path in paths] == ["agent_8b", "export_to_ollama", "quickstart", "your_own"]
+    assert [path.stem for path in paths] == ["agent_8b", "export_to_ollama", "own_agent", "quickstart", "your_own"]
     assert all('"image/png"' in path.read_text() for path in paths)
     cells = {tuple(line for line in first_cell(path.stem).split("\n") if "EXTRAS =" not in line) for path in paths}
     assert len(cells) == 1
@@ -104,6 +104,12 @@ def test_the_8b_agent(smol_shaped, few_games, tmp_path):
 def test_your_own_environment_and_reward(apprentice, tmp_path):
     execute("your_own", tmp_path, f"CHANGES += {[*SMALL, f'model.name={apprentice}']}")
     assert '"halving"' in (tmp_path / "runs/guessing/metrics.jsonl").read_text()
+
+
+def test_your_own_agent(smol_shaped, tmp_path):
+    changes = [*SMALL[1:-1], f"model.name={smol_shaped}", "model.precision=float32", "sft.max_steps=2", "eval.tasks=1"]
+    execute("own_agent", tmp_path, f"CHANGES += {changes}")
+    assert scored(tmp_path / "runs/support-run") == ["base", "sft", "grpo"]
 
 
 def test_the_export(family_export, tmp_path):
