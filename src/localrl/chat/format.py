@@ -28,6 +28,7 @@ _RESULT: Message = {"role": "tool", "content": "probe result"}
 _TOOL = string_tool("probe_tool", "probe description", "key")
 _CALL = Action("probe_tool", {"key": "probe value"})
 _CALLING = assistant_message("", [_CALL])
+_CALLING_WITH_TEXT = assistant_message("probe answer", [_CALL])
 _TOOLS_PREAMBLE, _SYSTEM_PREAMBLE = (
     Path(__file__).with_name(f"{name}_preamble.jinja").read_text(encoding="utf-8").rstrip()
     for name in ("tools", "system")
@@ -112,7 +113,7 @@ class ChatFormat:
 
     @property
     def keeps_text_with_calls(self) -> bool:
-        return "probe answer" in self._tried([_QUESTION, assistant_message("probe answer", [_CALL])], [_TOOL])
+        return "probe answer" in self._tried([_QUESTION, _CALLING_WITH_TEXT], [_TOOL])
 
     def mention_added_tools(self) -> None:
         """For where tools are sure to be used. A server only keeps them ready."""
@@ -230,7 +231,7 @@ class ChatFormat:
 
     def _mend_prompts_after_calls(self) -> None:
         """Mistral's loses its system message. Gemma 4's puts a call's text after the result, and ends the turn."""
-        said = [_QUESTION, assistant_message("probe answer", [_CALL]), _RESULT]
+        said = [_QUESTION, _CALLING_WITH_TEXT, _RESULT]
         self._misplaces_text = "probe answer" in self._tried(said, [_TOOL], True).partition("probe result")[2]
         prompt = self._tried([_SYSTEM, _QUESTION, _CALLING, _RESULT], [_TOOL], True)
         if prompt and _SYSTEM["content"] not in prompt:

@@ -21,7 +21,7 @@ from localrl.recipe.paths import require_existing
 from localrl.recipe.section import Section
 from localrl.recipe.sft import SftSettings
 from localrl.runtime.loading import load_chat
-from localrl.runtime.targets import named_recipe, with_model
+from localrl.runtime.targets import Target, named_recipe, with_model
 
 _LENGTHS = ("tokens", "learned_tokens", "too_long", "shortened", "left_out", "without_reasoning", "without_text")
 
@@ -103,7 +103,7 @@ def _settings(name: str | None, model: str | None) -> _DataSettings:
     sections = {key: raw[key] for key in ("model", "agent") if key in raw}
     sections |= {key: value for key, value in (raw.get("sft") or {}).items() if key == "split_long"}
     if model:  # Only its template matters, and there are no overrides with which to make the rest fit it.
-        model = str(path.resolve()) if (path := Path(model).expanduser()).exists() else model
+        model = Target(model).model_name
         longest = raw["model"].get("max_length", ModelSettings(name=model).max_length)
         sections["model"] = {"name": model, "quantization": "none", "max_length": capped_length(model, longest)}
         sections["model"]["chat_template"] = with_model(raw["model"], model).get("chat_template")

@@ -45,7 +45,8 @@ class Descendants:
         for pid in set(psutil.pids()) - self._older:
             with suppress(psutil.Error, OSError):
                 children[(process := psutil.Process(pid)).ppid()].append(process)
-                found += [process] * (process.environ().get(_MARK) == self.variables[_MARK])
+                if process.environ().get(_MARK) == self.variables[_MARK]:
+                    found.append(process)
         for parent in found:  # It grows as it is read.
             found += children.pop(parent.pid, [])
         return found
